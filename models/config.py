@@ -174,8 +174,13 @@ class ConstraintConfig(MethodConfig):
         tags = super().get_method_tags()
         if not self.has_bound:
             return tags
-        bounds: dict[str, Any] = {"max_gap": self.max_gap, "min_ratio": self.min_ratio}
-        return replace(tags, is_fair=True, criterion=self.fairness, **bounds)
+        return replace(
+            tags,
+            is_fair=True,
+            criterion=self.fairness,
+            max_gap=self.max_gap,
+            min_ratio=self.min_ratio,
+        )
 
 
 @declare_parameters

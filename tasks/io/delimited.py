@@ -74,7 +74,7 @@ def parse_delimited(
     parser = RowParser(separator, width, header, has_quotes, bool(quoted), source)
     cells = parser.parse(content)
     if has_quotes and not quoted and header.row_count + len(cells) < line_count:
-        parser.reject_stray_quotes(cells)
+        parser.validate_quotes(cells)
     for column in cells.columns[len(header.names) :]:
         if (is_filled := find_filled(column)).any():
             raise parser.create_length_error(header.row_count + 1 + int(is_filled.argmax()))

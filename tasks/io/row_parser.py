@@ -73,7 +73,7 @@ class RowParser:
         order = np.where(is_ragged, len(cells) + is_ragged.cumsum(), (~is_ragged).cumsum()) - 1
         return pa.concat_tables([cells, padded]).take(order)
 
-    def reject_stray_quotes(self, cells: pa.Table) -> None:
+    def validate_quotes(self, cells: pa.Table) -> None:
         """Refuse a cell whose first two lines would each complete a row, or that holds rows."""
         for index, column in enumerate(cells.columns):
             row_indices = np.flatnonzero(pc.match_substring(column, "\n").to_numpy())

@@ -16,7 +16,7 @@ from fairveil.models.errors import UserError
 from fairveil.models.quadratic.aggregator import create_plaintext_aggregator
 from fairveil.tasks.multiparty.counted_columns import encode_columns
 from fairveil.tasks.multiparty.owner_table import Arrangement, OwnerTable
-from fairveil.tasks.multiparty.row_files import BlockLayout, read_row_file, write_row_file
+from fairveil.tasks.multiparty.row_files import read_row_file, write_row_file
 from fairveil.tasks.multiparty.scoring_requests import CandidateModels
 from fairveil.tasks.splits.extra_columns import OutputColumns
 from fairveil.tasks.splits.roles import read_role
@@ -55,7 +55,7 @@ class OwnerWriter:
             dataset[self.arrangement.rows], bundle.schema.inputs, layout.block_sizes
         )
         blocks = encrypt_rows(rows, bundle.public_key.create_encryptor())
-        self._write(layout, blocks, has_labels=has_labels, has_groups=has_groups)
+        self._write(blocks, has_labels=has_labels, has_groups=has_groups)
 
     def encrypt_groups(self) -> None:
         """The file has a slot for everyone in the index, so it does not show who has a group."""
@@ -80,7 +80,7 @@ class OwnerWriter:
             ).to_bytes()
             for block in layout.list_blocks()
         )
-        self._write(layout, blocks, content="groups")
+        self._write(blocks, content="groups")
 
     def encrypt_audit(self, outputs: OutputColumns) -> None:
         schema = self.table.public_bundle.schema
@@ -147,13 +147,13 @@ class OwnerWriter:
                 yield Block(features=features, cells=cells).to_bytes()
 
     def _write_counted(self, blocks: Iterator[bytes], **fields: Any) -> None:
-        self._write(self.arrangement.layout, blocks, has_groups=self._includes_groups, **fields)
+        self._write(blocks, has_groups=self._includes_groups, **fields)
 
-    def _write(self, layout: BlockLayout, blocks: Iterator[bytes], **fields: Any) -> None:
+    def _write(self, blocks: Iterator[bytes], **fields: Any) -> None:
         write_row_file(
             self.output_path,
             self.table.public_bundle,
-            layout,
+            self.arrangement.layout,
             blocks,
             overwrite=self.overwrite,
             **fields,

@@ -13,14 +13,14 @@ from fairveil.tasks.explainability.attributions import estimate_shapley_values
 from tests.support.trials import load_splits, run_method
 
 
-def fit_trees(classes, max_depth=None):
+def fit_trees(classes, max_depth=None, class_count=4):
     rng = np.random.default_rng(0)
     x = rng.random((2000, 4)).round(2)
     y = np.array(classes)[
         (len(classes) * x[:, 0] * x[:, 1] + rng.random(2000)).astype(int) % len(classes)
     ]
     classifier = HistGradientBoostingClassifier(max_iter=20, max_depth=max_depth).fit(x, y)
-    trees = TreeEnsemble.from_classifier(classifier, np.ones(4), np.arange(4), max(classes) + 1)
+    trees = TreeEnsemble.from_classifier(classifier, np.ones(4), np.arange(4), class_count)
     return x, classifier, trees
 
 
@@ -48,7 +48,7 @@ def test_attributions_of_depth_two_are_shapley_values():
 
 
 def test_attributions_under_a_bound_sum_to_the_shifted_score_difference():
-    x, _, base = fit_trees([0, 1])
+    x, _, base = fit_trees([0, 1], class_count=2)
     shift = np.random.default_rng(0).uniform(-0.4, 0.4, 9)
     predictor = AdjustedPredictor(base, fit_trees([0, 1, 2, 3])[2], shift)
     scores, terms = predictor.compute_terms(x, None)

@@ -154,7 +154,7 @@ def test_sample_has_at_most_max_count_distinct_rows():
     assert rows.max() > 3_000
 
 
-@pytest.mark.parametrize(("row_count", "power", "tolerance"), [(5, 1, 1e-9), (1, 2, 0.03)])
+@pytest.mark.parametrize(("row_count", "power", "tolerance"), [(5, 1, 0), (1, 2, 0.03)])
 def test_shapley_values_match_the_definition(row_count, power, tolerance):
     """Pairwise interactions are exact. A single row gets enough orders for higher ones."""
     rng = np.random.default_rng(0)
