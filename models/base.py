@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Literal, Protocol, Self
+from typing import Any, ClassVar, Literal, Protocol, Self, TypedDict, Unpack
 
 import numpy as np
 import pandas as pd
@@ -23,8 +23,8 @@ from fairveil.models.config import (
     get_values,
     validate_settings,
 )
-from fairveil.models.data import EncodedDataset, Predictions, Predictor
-from fairveil.models.errors import UserError
+from fairveil.models.data import EncodedDataset, Predictions, Predictor, normalize_weights
+from fairveil.models.errors import UserError, format_names
 from fairveil.models.fairness.adjustment import ScoreAdjustment
 from fairveil.models.fairness.criteria import validate_strata
 from fairveil.models.fairness.decision_rule import DEFAULT_THRESHOLD, ThresholdedPredictor
@@ -39,16 +39,35 @@ from fairveil.models.fairness.operating_point import (
 )
 from fairveil.models.fairness.scorer import HoldoutScorer
 from fairveil.models.fairness.search import PRIVATE_CANDIDATE_COUNT, search_candidates
+from fairveil.models.nn.network import Network
 from fairveil.models.parser_options import ParserOptions
-from fairveil.models.preprocessing.derivation import derive_schema, is_code_name
+from fairveil.models.preprocessing.column_names import is_code_name
+from fairveil.models.preprocessing.derivation import derive_schema
 from fairveil.models.preprocessing.normalization import list_categorical_columns, normalize_frame
 from fairveil.models.preprocessing.private_schema import estimate_schema
-from fairveil.models.preprocessing.schema import Schema, declare_columns
+from fairveil.models.preprocessing.schema import CategoricalColumn, Schema, declare_columns
 from fairveil.models.preprocessing.shift import detect_distribution_shift
-from fairveil.models.preprocessing.targets import encode_groups, encode_labels
+from fairveil.models.preprocessing.targets import (
+    encode_groups,
+    encode_labels,
+    validate_indexes,
+    validate_weights,
+)
 from fairveil.models.privacy.fit_budgets import PrivacyBudgets
 from fairveil.models.privacy.recorder import StepRecorder
 from fairveil.models.quadratic.aggregator import GradientAggregator
+
+MAX_VALIDATED_ROW_COUNT = 2_000  # on which a plug-in's scores are checked
+
+
+class Weighting(TypedDict, total=False):
+    """The weights are relative, as a survey's are.
+
+    `fit` does not name them in its signature, since scikit-learn then takes a weight of 2 to mean
+    a repeated row, and the encoding and the defaults here follow the number of real rows.
+    """
+
+    sample_weight: ArrayLike | None
 
 
 class EpochListener(Protocol):
@@ -98,8 +117,8 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
         bounds: Declares numeric columns, as `{"age": (18, 90)}`.
         segments: The linear pieces of each numeric column. By default they follow the data.
         categories: Declares categorical columns, as `{"sector": ["care", "retail"]}`.
-        positive: The positive label. `fairness="opportunity"` needs it, unless the labels are
-            0/1, -1/1, no/yes or booleans.
+        positive: The positive label. `min_ratio`, `selection_rate`, a `threshold` and
+            `fairness="opportunity"` need it, unless the labels are 0/1, -1/1, no/yes or booleans.
         validation_share: The fraction of the rows that is held out, if the fit needs any.
         decimal, day_first: Settle numbers and dates in text, such as 1,234 and 01/02/2024.
         random_state: Fixes the held-out rows and the initial weights, and never privacy noise.
@@ -113,7 +132,10 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
     """
 
     # Requested by default, so that metadata routing needs no `set_fit_request`.
-    __metadata_request__fit: ClassVar[dict[str, bool]] = {"sensitive_features": True}
+    __metadata_request__fit: ClassVar[dict[str, bool | None]] = {
+        "sensitive_features": True,
+        "sample_weight": None,
+    }
 
     bounds: Mapping[str, tuple[float, ...]] | None = None
     segments: SegmentCount | None = None
@@ -124,24 +146,44 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
     day_first: bool | None = None
     random_state: Any = None
 
-    def fit(self, X: Any, y: ArrayLike, *, sensitive_features: ArrayLike | None = None) -> Self:
+    def fit(
+        self,
+        X: Any,
+        y: ArrayLike,
+        *,
+        sensitive_features: ArrayLike | None = None,
+        **weighting: Unpack[Weighting],
+    ) -> Self:
         """Fit the encoding of the columns, and then the model.
 
         Args:
             X: A DataFrame or a 2-D array of numbers, text, categories, dates and missing values.
             y: One of two labels for each row.
             sensitive_features: Each row's group. Several columns are crossed.
+            **weighting: `sample_weight`, each row's relative weight, as `data.sample_weight` is.
 
         Raises:
             ValueError: If a hyperparameter or the data is invalid, or training diverges.
         """
+        weights = weighting.pop("sample_weight", None)
+        if weighting:
+            raise TypeError(f"fit() got an unexpected keyword argument {min(weighting)!r}")
         config = self._begin_fit(has_groups=sensitive_features is not None)
+        validate_indexes(
+            {"X": X, "y": y, "sensitive_features": sensitive_features, "sample_weight": weights}
+        )
         tags, table = config.get_method_tags(), self._read_table(X, reset=True)
         if tags.delta and not tags.epsilon:
             raise UserError("delta guarantees nothing by itself. Set epsilon too.")
-        self.classes_, self._positive_index, labels = encode_labels(y, config.positive, tags)
+        self.classes_, self._positive_index, labels = encode_labels(
+            y, config.positive, config.find_one_sided_setting()
+        )
         group_names, groups = encode_groups(sensitive_features, len(table))
-        check_consistent_length(table, labels, groups)
+        if weights is not None and (tags.epsilon or not tags.accepts_weights):
+            condition = " under epsilon" if tags.epsilon else ""
+            raise UserError(f"{type(self).__name__} cannot use sample_weight{condition}.")
+        weights = None if weights is None else validate_weights(weights)
+        check_consistent_length(table, labels, groups, weights)
 
         seed = int(check_random_state(self.random_state).randint(2**31))
         is_held_out = tags.has_bound or tags.selection_rate or config.reads_validation_rows()
@@ -155,9 +197,16 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
             config, table.iloc[train_indices], labels[train_indices], categorical, budgets
         )
         train, validation = (
-            EncodedDataset(self._encode(table.iloc[i]), labels[i], groups[i], len(group_names))
+            EncodedDataset(
+                self._encode(table.iloc[i]),
+                labels[i],
+                groups[i],
+                len(group_names),
+                None if weights is None else normalize_weights(weights[i]),
+            )
             for i in (train_indices, validation_indices)
         )
+        self._warn_of_unused_columns(table.iloc[train_indices], is_private=bool(budgets))
         validate_strata(train, tags, group_names, "y")
         device = _select_device(config, len(train))
         self._fit(config, train, FitContext(self.schema_, validation, seed, budgets, device))
@@ -263,6 +312,8 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
                 f"{type(self).__name__} left part of its training budget unreserved, so its ledger "
                 "may not cover the fit. Its last `reserve` must have fraction=1."
             )
+        if not isinstance(result.predictor, Network):
+            _validate_scores(result.predictor, self.embed_dataset(train[:MAX_VALIDATED_ROW_COUNT]))
         if result.base_rate is not None and not len(reference.dataset):
             threshold = derive_threshold(config, result.base_rate)
         predictor, self.candidate_, density = result.predictor, None, 1.0
@@ -327,6 +378,23 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
             raise UserError("X: every column is constant, an identifier or free text.")
         return schema
 
+    def _warn_of_unused_columns(self, table: pd.DataFrame, *, is_private: bool) -> None:
+        if not self.schema_.columns:  # the rows are images
+            return
+        reason = "constant, an identifier or free text"
+        if is_private:
+            reason = "hidden by the privacy noise; declare it in `bounds` or `categories`"
+        if unused := [name for name in table if name not in self.schema_.column_names]:
+            message = f"X: the model does not read {format_names(unused)}, as each is {reason}."
+            warnings.warn(message, stacklevel=3)
+        for column in () if is_private else self.schema_.columns:
+            if (
+                isinstance(column, CategoricalColumn)
+                and (fraction := np.mean(column.find_indices(table[column.name]) < 0)) > 0.5
+            ):
+                message = f"X: {fraction:.0%} of {column.name!r} is of no category that it reads."
+                warnings.warn(message, stacklevel=3)
+
     def _encode(self, table: pd.DataFrame) -> Any:
         return self.schema_.encode(table, "X")
 
@@ -341,6 +409,15 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
     def _predict(self, X: Any) -> Predictions:
         features = self._compute_features(X)
         return self.predictor_.predict(features)
+
+
+def _validate_scores(predictor: Predictor, rows: EncodedDataset) -> None:
+    scores = predictor.predict(rows.features, rows.sensitive_features).scores
+    if scores is not None and not ((scores >= 0) & (scores <= 1)).all():
+        raise UserError(
+            "the classifier's scores are not all in [0, 1]. `predict_proba` and "
+            "`Predictions.scores` must be probabilities: apply a sigmoid to logits."
+        )
 
 
 def _select_device(config: MethodConfig, row_count: int) -> str:

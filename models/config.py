@@ -118,6 +118,17 @@ class MethodConfig:
         if tags.min_ratio and tags.criterion != "parity":
             raise UserError("min_ratio compares selection rates, and so needs `fairness: parity`.")
 
+    def find_one_sided_setting(self) -> str | None:
+        """Name a setting whose meaning would change if the two labels were swapped."""
+        tags = self.get_method_tags()
+        is_set = {
+            "min_ratio": tags.min_ratio,
+            "selection_rate": self.selection_rate,
+            "threshold": isinstance(self.threshold, float) and self.threshold != 0.5,
+            'fairness="opportunity"': tags.is_fair and tags.criterion == "opportunity",
+        }
+        return next((name for name, value in is_set.items() if value), None)
+
     def needs_calibration(self) -> bool:
         """Whether the fitted model's raw scores are no probabilities, and can be mapped to them."""
         return False

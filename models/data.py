@@ -1,6 +1,6 @@
 """Encoded rows, and the interface of a fitted model that predicts from them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -21,6 +21,31 @@ class EncodedDataset:
     sensitive_features: np.ndarray
     group_count: int
     weights: np.ndarray | None = None  # they sum to the effective number of rows
+    # Under ε, with a filter on the rows' values: which of the split's rows are those above. The
+    # others are null rows. The length of this mask is public, and `len(self)` is not.
+    is_included: np.ndarray | None = None
+
+    @property
+    def public_row_count(self) -> int:
+        """The number of rows in the split, null rows included."""
+        return len(self) if self.is_included is None else len(self.is_included)
+
+    def insert_null_rows(self, values: np.ndarray) -> np.ndarray:
+        """Spread `values`, which has an entry for each row, over the split. Null rows get zeros."""
+        if self.is_included is None:
+            return values
+        padded = np.zeros((len(self.is_included), *values.shape[1:]), values.dtype)
+        padded[self.is_included] = values
+        return padded
+
+    def sample_rows(self, max_count: int) -> "EncodedDataset":
+        """Draw up to `max_count` of the split's rows. No row's values change which are drawn."""
+        is_drawn = np.zeros(self.public_row_count, bool)
+        is_drawn[np.random.default_rng(0).permutation(len(is_drawn))[:max_count]] = True
+        if self.is_included is None:
+            return self[np.flatnonzero(is_drawn)]
+        sample = self[np.flatnonzero(is_drawn[self.is_included])]
+        return replace(sample, is_included=self.is_included[is_drawn])
 
     @property
     def unit_weights(self) -> np.ndarray | None:
@@ -54,6 +79,11 @@ class Predictor(Protocol):
     def predict(
         self, features: np.ndarray, sensitive_features: np.ndarray | None = None
     ) -> Predictions: ...
+
+
+def normalize_weights(weights: np.ndarray) -> np.ndarray:
+    """Scale the weights to sum to Kish's effective number of rows, on which intervals rest."""
+    return weights * weights.sum() / max(weights @ weights, 1e-300)
 
 
 def compute_moments(x: np.ndarray, stratum_ids: np.ndarray, group_count: int) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fairveil.models.config import Label
-from fairveil.models.data import EncodedDataset, Predictions
+from fairveil.models.data import EncodedDataset, Predictions, normalize_weights
 from fairveil.models.errors import UserError
 from fairveil.models.fairness.metrics import compute_confusion_matrices
 from fairveil.models.parser_options import ParserOptions
@@ -22,7 +22,6 @@ from fairveil.tasks.io.tables import read_table
 from fairveil.tasks.output import Evaluation
 from fairveil.tasks.splits.extra_columns import (
     OutputColumns,
-    normalize_weights,
     read_weights,
 )
 from fairveil.tasks.splits.roles import (
@@ -55,12 +54,14 @@ def run_audit(request: AuditRequest, directory: Path, *, overwrite: bool) -> lis
     measurement, label_names, group_names = _read_measurement(request)
     name = request.outputs.prediction or request.outputs.score
     subject = f"{name!r} in {request.table.name}, for {request.target} = {label_names[1]!r}"
-    return write_audit(
+    rule = request.outputs.describe_rule(measurement.predictions.scores)
+    findings = write_audit(
         {str(name): evaluate_measurement(measurement, group_names)},
         f"{subject}, on {len(measurement.rows):,} rows, by {CROSS.join(request.sensitive)}",
-        "The figures are exact, and have no privacy guarantee.",
+        f"The figures are exact, and have no privacy guarantee. {rule}".strip(),
         directory,
     )
+    return [rule, *findings] if rule else findings
 
 
 def validate_audit_directory(directory: Path, inputs: Sequence[Path], *, overwrite: bool) -> None:

@@ -1,5 +1,6 @@
 """`fairveil audit` of owners' encrypted decisions, from totals that the cluster has noised."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -32,8 +33,8 @@ def run_encrypted_audit(data: DataConfig, directory: Path, *, overwrite: bool) -
             "encrypts them with `fairveil encrypt --prediction COLUMN`."
         )
     row_count = sum(file.row_count for file in files)
-    noise = ClusterNoise.create(data.get_key_holder_epsilon(), row_count, log_path)
     log_path.parent.mkdir(parents=True, exist_ok=True)
+    noise = ClusterNoise.create(data.get_key_holder_epsilon(), row_count, log_path, "audit")
     client = CountClient(
         location.keys.secret_key, len(schema.groups), location.get_count_service(), noise
     )
@@ -61,11 +62,13 @@ def run_encrypted_audit(data: DataConfig, directory: Path, *, overwrite: bool) -
     if noise and (cost := compute_logged_epsilon(log_path, has_one_split=True)):
         std = next(iter(totals.values()))[0].count_noise_std
         noise_source = "cluster" if data.cluster else "key holder, who has the files and the key"
-        privacy = (
-            f"Each count of decisions has noise of standard deviation {std:.2g}. "
-            f"All noised audits in this directory together have ε = {cost[0]:.3g} at δ = "
-            f"{cost[1]:.2g}, against everyone but the {noise_source}."
+        total = (
+            f"All audits in this directory together have ε = {cost[0]:.3g} at δ = {cost[1]:.2g}, "
+            f"against everyone but the {noise_source}."
         )
+        if math.isinf(cost[0]):
+            total = "No ε holds for this directory: an earlier audit decrypted exact counts."
+        privacy = f"Each count of decisions has noise of standard deviation {std:.2g}. {total}"
     return [*write_audit(evaluations, subject, privacy, directory), privacy]
 
 

@@ -70,6 +70,8 @@ class TrialResult(NamedTuple):
 def run_trial(method: Method, splits: DatasetSplits, options: TrialOptions) -> TrialResult:
     tags, estimator = method.tags, method.create_estimator()
     budgets, explain = open_budgets(tags, splits), options.explain and not tags.is_existing
+    if budgets:
+        _estimate_included_rows(budgets, splits, options.recorder)
     baseline = (
         ([], 1.0)
         if tags.is_existing
@@ -140,7 +142,7 @@ def open_budgets(tags: MethodTags, splits: DatasetSplits) -> PrivacyBudgets | No
     budgets = PrivacyBudgets.from_tags(
         tags,
         splits.train_row_count,
-        splits.holdout_row_count,
+        *splits.holdout_row_counts,
         has_public_holdout=splits.metadata.has_public_holdout,
     )
     if not budgets or splits.is_schema_public:
@@ -152,6 +154,16 @@ def open_budgets(tags: MethodTags, splits: DatasetSplits) -> PrivacyBudgets | No
     ):
         raise ValueError("a private fit needs a schema that is declared, or estimated within its ε")
     return replace(budgets, training=copy.copy(remaining))
+
+
+def _estimate_included_rows(
+    budgets: PrivacyBudgets, splits: DatasetSplits, recorder: StepRecorder
+) -> None:
+    """Release the counts by which sums are divided, in the parts that may have null rows."""
+    if splits.train.is_included is not None:
+        budgets.training.estimate_included_rows(len(splits.train), recorder)
+    if splits.validation.is_included is not None and budgets.validation:
+        budgets.validation.estimate_included_rows(len(splits.validation), recorder)
 
 
 def _score_validation_rows(

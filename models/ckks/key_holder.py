@@ -57,6 +57,7 @@ class KeyHolder:
     layout: Layout
     constant: float
     workers: WorkerPool
+    has_null_rows: bool = False
     is_rounded: bool = True
     _cache: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
     moment_noise_std = 0.0

@@ -11,6 +11,7 @@ from fairveil.models.linear.moments import (
     impose_shared_covariance,
 )
 from fairveil.models.privacy.cluster_noise import ClusterNoise
+from fairveil.models.privacy.mechanisms import round_to_grid
 from fairveil.models.quadratic.dp_aggregator import (
     MOMENTS_FRACTION,
     compute_moments_allowance,
@@ -55,11 +56,12 @@ class NoisedKeyHolder(KeyHolder):
         moments = self.get_cached_moments()
         if not self.is_rounded:
             return moments
+        second_std, first_std = self._get_moment_stds()
         return impose_shared_covariance(
-            moments.sum(axis=0),
-            moments[:, -1] / self.constant,
+            round_to_grid(moments.sum(axis=0), second_std),
+            round_to_grid(moments[:, -1] / self.constant, first_std),
             self.constant,
-            sum(self.batch_sizes),
+            None if self.has_null_rows else sum(self.batch_sizes),
         )
 
     def aggregate_batch(self, weights: QuadraticWeights, batch_index: int) -> BatchSums:

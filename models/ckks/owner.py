@@ -29,6 +29,7 @@ def encrypt_rows(rows: PlaintextAggregator, encrypt: Encryptor) -> Iterator[byte
             cells = _encode_labels(rows.labels[indices]) * _encode_groups(
                 rows.sensitive_features[indices], rows.group_count
             )
+            cells *= rows.x[indices, -1] > 0  # a null row is in no stratum
             yield Block(
                 features=_encrypt_columns(ROW_SCALE * rows.x[indices].T, encrypt),
                 cells=_encrypt_columns(ROW_SCALE * cells, encrypt),

@@ -98,7 +98,8 @@ def _create_aggregator(
     config: EncryptedConfig, train: EncodedDataset, context: FitContext
 ) -> GradientAggregator:
     config.validate_shape(*train.features.shape)
-    batch_sizes = get_batch_sizes(len(train), config.get_batch_count(len(train)))
+    row_count = train.public_row_count
+    batch_sizes = get_batch_sizes(row_count, config.get_batch_count(row_count))
     rows = create_plaintext_aggregator(train, context.schema, batch_sizes)
     if config.encryption == "none":
         return rows

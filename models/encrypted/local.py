@@ -56,7 +56,7 @@ def create_local_key_holder(
     worker = Worker(
         create_evaluator(evaluation_keys, plan.layout, plan.resources), plan.layout, blocks
     )
-    return KeyHolder(secret_key, plan.layout, float(rows.x[0, -1]), worker)
+    return KeyHolder(secret_key, plan.layout, rows.constant, worker, rows.has_null_rows)
 
 
 def predict_under_encryption(network: Network, schema: Schema, features: np.ndarray) -> Predictions:

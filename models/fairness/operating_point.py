@@ -45,12 +45,12 @@ class ReferenceRows:
         """On the label's probability. The base rate maximizes balanced accuracy."""
         if isinstance(config.threshold, float):
             return config.threshold
-        if not len(self.dataset):
+        if not self.dataset.public_row_count:
             return DEFAULT_THRESHOLD
         rate, error = np.average(self.dataset.labels, weights=self.dataset.weights), 0.0
         if self.budget:
             mechanism = self.budget.reserve(fraction=BASE_RATE_FRACTION)
-            row_count = len(self.dataset)
+            row_count = mechanism.row_count
             centered = np.sum(self.dataset.labels - 0.5, keepdims=True)
             (total,) = self.recorder.release(mechanism, centered, sensitivity=0.5)
             rate = 0.5 + total / row_count
@@ -63,7 +63,7 @@ class ReferenceRows:
             self.budget.estimate_noise_multiplier(CALIBRATION_FRACTION) if self.budget else 0
         )
         if (
-            len(self.dataset)
+            self.dataset.public_row_count
             < MIN_CALIBRATION_ROW_COUNT + CALIBRATION_ROWS_PER_NOISE_STD * noise_std
         ):
             return None
@@ -132,8 +132,8 @@ def _release_quantiles(
 ) -> np.ndarray:
     """From one noised histogram. The row count is public, and cancels the noise in its sum."""
     counts = mechanism.release(np.histogram(scores.clip(0, 1), edges)[0], sensitivity=1)
-    cumulative = fit_cumulative(counts + (len(scores) - counts.sum()) / len(counts))
-    return np.interp(levels * len(scores), cumulative, edges)
+    cumulative = fit_cumulative(counts + (mechanism.row_count - counts.sum()) / len(counts))
+    return np.interp(levels * mechanism.row_count, cumulative, edges)
 
 
 def _fit_calibration(negatives: np.ndarray, positives: np.ndarray) -> tuple[float, ...]:

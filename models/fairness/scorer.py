@@ -29,7 +29,7 @@ class HoldoutScorer:
     def count_decisions(self, decisions: np.ndarray) -> np.ndarray:
         """The confusion matrices. A row adds one row of `COUNT_ENCODING` to the release."""
         counts = compute_confusion_matrices(decisions, self.holdout)
-        if self.mechanism is None or not len(self.holdout):
+        if self.mechanism is None or not self.holdout.public_row_count:
             return counts
         noised = self.mechanism.release(counts @ COUNT_ENCODING, sensitivity=1)
         return (noised @ np.linalg.inv(COUNT_ENCODING)).clip(0)

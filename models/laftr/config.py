@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
@@ -107,13 +108,24 @@ class LAFTRConfig(FairnessConfig, PrivacyConfig):
         return row_count * self.get_schedule(row_count).sample_rate >= MIN_GPU_BATCH_SIZE
 
     def estimate_fit_seconds(self, row_count: int, feature_count: int) -> float:
-        schedule = self.get_schedule(row_count)
-        row_seconds = schedule.epoch_count * row_count * (3e-7 + 1e-9 * feature_count)
-        return (
-            super().estimate_fit_seconds(row_count, feature_count)
-            + 8e-4 * schedule.step_count
-            + row_seconds
+        config, schedule = self.resolve(row_count), self.get_schedule(row_count)
+        networks = [
+            (feature_count, config.encoder, self.latent),
+            (self.latent, config.classifier, 1),
+        ]
+        if config.fairness_weight:
+            networks.append((self.latent, self.adversary, 1))
+        if self.reconstruction_weight:
+            networks.append((self.latent, self.decoder, feature_count))
+        weight_count = sum(
+            math.prod(sizes)
+            for input_size, hidden, output_size in networks
+            for sizes in pairwise([input_size, *parse_architecture(hidden), output_size])
         )
+        row_seconds = schedule.epoch_count * row_count * (2e-7 + 8e-11 * weight_count)
+        # The adequacy rule is seldom met early.
+        fit_seconds = (self.adequacy_tries or 1) * (8e-4 * schedule.step_count + row_seconds)
+        return super().estimate_fit_seconds(row_count, feature_count) + fit_seconds
 
     def get_schedule(self, row_count: int) -> Schedule:
         """The rows fall into the fewest equal batches of at most `batch_size`."""

@@ -36,7 +36,8 @@ class LAFTRClassifier(
     def fit_predictor(
         self, config: LAFTRConfig, train: EncodedDataset, context: FitContext
     ) -> FitResult:
-        if context.budgets and config.uses_moments_alone(len(train)):
+        row_count = train.public_row_count
+        if context.budgets and config.uses_moments_alone(row_count):
             regression = MomentRegression.from_rows(
                 context.schema, train, context.budgets.training.reserve()
             )
@@ -48,7 +49,7 @@ class LAFTRClassifier(
                 rule = DecisionRule(context.threshold)
                 context.on_epoch({}, lambda rows: rule.convert(network.predict(rows)).decisions)
             return FitResult(network, build_input_adjustment(network, regression))
-        defaults, config = config.get_defaults(len(train)), config.resolve(len(train))
+        defaults, config = config.get_defaults(row_count), config.resolve(row_count)
         attempt_count, validation = config.adequacy_tries or 1, context.validation
         mechanisms = adjustment_mechanism = validation_mechanism = None
         if budgets := context.budgets:

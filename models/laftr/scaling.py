@@ -65,9 +65,9 @@ def scale_features(
         # A row adds at most 1/2 to a feature's first sum and 1/8 to its second.
         sensitivity = math.sqrt(feature_count * (1 / 4 + 1 / 64))
         noised = mechanism.release(sums.numpy(), sensitivity=sensitivity)
-        first, second = torch.from_numpy(noised) / row_count
+        first, second = torch.from_numpy(noised) / mechanism.row_count
         mean = (first + 1 / 2).clamp(0, 1)
-        noise_std = mechanism.event.noise_multiplier * sensitivity / row_count
+        noise_std = mechanism.event.noise_multiplier * sensitivity / mechanism.row_count
         variance = (second + 1 / 8 - first.square()).clamp(min=0).add(noise_std).clamp(max=1 / 4)
     scale = _TARGET_STD * torch.rsqrt(variance + _VARIANCE_FLOOR)
     scaling = FeatureScaling(basis, mean.float(), scale.float())

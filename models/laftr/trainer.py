@@ -89,10 +89,11 @@ class LAFTRTrainer:
     ) -> None:
         _validate_dataset(train)
         self.config, self.mechanisms = config, mechanisms
-        self.schedule = config.get_schedule(len(train))
+        self.schedule = config.get_schedule(train.public_row_count)
         if mechanisms and mechanisms.gradients.event.sample_rate != self.schedule.sample_rate:
             raise ValueError("the mechanisms were reserved for another batch size or row count")
-        self._expected_batch_size = len(train) * self.schedule.sample_rate
+        row_count = mechanisms.gradients.row_count if mechanisms else len(train)
+        self._expected_batch_size = row_count * self.schedule.sample_rate
         self._temperature = 1 + _OVERCONFIDENCE / max(config.clip, 0.5) if mechanisms else 1.0
         self._threshold = self._temperature * math.log(threshold / (1 - threshold))
         self._generator = torch.Generator().manual_seed(seed)

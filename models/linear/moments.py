@@ -12,13 +12,14 @@ SECOND_FRACTION, TOTAL_FRACTION, LABEL_FRACTION, STRATUM_FRACTION = 0.45, 0.1, 0
 def release_moments(
     moments: np.ndarray,
     constant: float,
-    row_count: int,
+    row_count: int | None,
     mechanism: GaussianMechanism,
     sensitivity: float = 1,
 ) -> np.ndarray:
     """One release, of rows that have a norm of at most 1 and end in `constant`.
 
     The strata get their own sizes and means, and share one covariance, which spares much noise.
+    `row_count` is None if some rows may be null, so that the number of the others is not public.
     """
     stratum_count, width, _ = moments.shape
     design = np.vstack(
@@ -39,15 +40,16 @@ def release_moments(
 
 
 def impose_shared_covariance(
-    total: np.ndarray, sums: np.ndarray, constant: float, row_count: int
+    total: np.ndarray, sums: np.ndarray, constant: float, row_count: int | None
 ) -> np.ndarray:
     """The strata's moments, from all rows' noised Σ x·xᵀ and each stratum's Σ x. It edits both."""
     sizes = (sums[:, -1] / constant).clip(1)
-    sizes *= row_count / sizes.sum()  # the number of rows is public
+    if row_count:
+        sizes *= row_count / sizes.sum()
     sums[:, -1] = constant * sizes
     total[-1] = total[:, -1] = constant * sums.sum(axis=0)
     between = sums[:, :, None] * sums[:, None] / sizes[:, None, None]
-    return between + (total - between.sum(axis=0)) * (sizes / row_count)[:, None, None]
+    return between + (total - between.sum(axis=0)) * (sizes / sizes.sum())[:, None, None]
 
 
 def get_entry_noise_std(noise_std: float) -> float:

@@ -48,7 +48,8 @@ class MomentRegression:
         )
         if not mechanism:
             return cls(schema, moments * norm_bound**2, train.group_count)
-        noised = release_moments(moments, 1 / norm_bound, len(train), mechanism)
+        row_count = len(train) if train.is_included is None else None
+        noised = release_moments(moments, 1 / norm_bound, row_count, mechanism)
         return cls(
             schema, noised * norm_bound**2, train.group_count, mechanism.event.noise_multiplier
         )

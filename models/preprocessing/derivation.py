@@ -7,46 +7,24 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from fairveil.models.preprocessing.codes import find_codes
 from fairveil.models.preprocessing.knots import (
     count_sorted_values,
     list_quantile_knots,
     select_knots,
 )
+from fairveil.models.preprocessing.pools import MIN_POOLED_COUNT, add_pools
 from fairveil.models.preprocessing.schema import CategoricalColumn, Column, NumericColumn, Schema
-from fairveil.models.preprocessing.values import count_labels, parse_numeric
+from fairveil.models.preprocessing.values import count_labels, factorize_labels, parse_numeric
 from fairveil.models.system.threads import map_in_threads
 
 MAX_CATEGORY_COUNT = 32
 MIN_CATEGORY_SIZE = 5
 MIN_CATEGORY_FRACTION = 0.002
-MAX_WORD_COUNT, MAX_CODE_COUNT = 8, 3  # in a numeric column; codes at each end
-MIN_AMOUNT_COUNT = 8  # the distinct values that make the others codes
-MIN_CODE_GAP = 3  # in spans of the amounts
-MAX_KNOT_ROW_COUNT = 40_000
+MAX_WORD_COUNT = 8  # in a numeric column
+MAX_KNOT_ROW_COUNT, MAX_POOL_ROW_COUNT = 40_000, 200_000
 MAX_MAGNITUDE = 1e150  # of a bound or a knot; unless that is 0, its inverse is the least
 _LETTER_CODE = re.compile(r"[a-z]\d+(\.\d+)?|\d+[a-z]\d+")
-_CODE_WORDS = {"id", "uuid", "code", "zip", "zipcode", "postcode", "unnamed"}
-_CODE_NAMES = {"index", "row", "row number", "no", "nr"}
-_SUBJECT_PATTERN = (
-    r"(.* )?(person|patient|subject|customer|client|member|user|employee|student|applicant|"
-    r"borrower|respondent|participant|individual)"
-    r" ?(id|uuid|key|nbr|no|nr|num|number)|id|mrn|ssn"
-)
-
-
-def is_code_name(name: str) -> bool:
-    """Whether a name, such as `branch_id` or `ZipCode`, marks its numbers as codes."""
-    words = _split_words(name)
-    return (
-        bool(_CODE_WORDS & set(words[-1:]))
-        or " ".join(words) in _CODE_NAMES
-        or is_subject_name(name)
-    )
-
-
-def is_subject_name(name: str) -> bool:
-    """Whether a name, such as `patient_nbr` or `CustomerID`, is that of a person's identifier."""
-    return bool(re.fullmatch(_SUBJECT_PATTERN, " ".join(_split_words(name))))
 
 
 def count_letter_codes(counts: Mapping[str, int]) -> int:
@@ -74,22 +52,34 @@ def derive_schema(
     declared: Sequence[Column] = (),
     nominal: Collection[str] = (),
     segment_count: int | None = None,
+    subject_ids: np.ndarray | None = None,
 ) -> Schema:
     """Keep the `declared` columns, and derive the others from the training rows in `table`.
 
     The numbers in `nominal` columns are categories. A column that gives no feature (a constant, an
     identifier, free text) is left out. A numeric one without declared knots gets `segment_count`
-    quantile segments, or else the knots that help to predict `labels`.
+    quantile segments, or else the knots that help to predict `labels`. With `subject_ids`, a value
+    is common if enough people have it, however many rows each of them has.
     """
     declared_by_name = {column.name: column for column in declared}
 
     def derive(cells: pd.Series) -> Column | None:
-        return declared_by_name.get(str(cells.name)) or _derive_column(
-            cells, cells.name in nominal or is_row_identifier(cells)
-        )
+        if column := declared_by_name.get(str(cells.name)):
+            return column
+        is_nominal = cells.name in nominal or is_row_identifier(cells)
+        if subject_ids is not None:
+            pairs = pd.DataFrame({"person": subject_ids, "value": factorize_labels(cells)[0]})
+            cells = cells[~pairs.duplicated().to_numpy()]
+        return _derive_column(cells, is_nominal)
 
     derived = map_in_threads(derive, [cells for _, cells in table.items()], row_count=len(table))
-    columns = {column.name: column for column in derived if column}
+    columns = {
+        name: column or CategoricalColumn(name=name, categories=())
+        for name, column in zip(table.columns, derived, strict=True)
+    }
+    undeclared = [column for name, column in columns.items() if name not in declared_by_name]
+    columns |= _pool_categories(table, labels, subject_ids, list(columns.values()), undeclared)
+    columns = {name: column for name, column in columns.items() if column.feature_names}
     numeric = [c for c in columns.values() if isinstance(c, NumericColumn) and not c.knots]
     if numeric and segment_count != 1:
         indices = np.random.default_rng(0).permutation(len(table))[:MAX_KNOT_ROW_COUNT]
@@ -102,6 +92,37 @@ def derive_schema(
             numeric = select_knots(numeric, values, _compute_residuals(features, labels[indices]))
         columns |= {column.name: column for column in numeric}
     return Schema(columns=tuple(columns.values()))
+
+
+def _pool_categories(
+    table: pd.DataFrame,
+    labels: np.ndarray,
+    subject_ids: np.ndarray | None,
+    columns: Sequence[Column],
+    undeclared: Sequence[Column],
+) -> dict[str, Column]:
+    """Add pools to the `undeclared` columns that have many further categories, by name."""
+    categorical = [column for column in undeclared if isinstance(column, CategoricalColumn)]
+    if not categorical:
+        return {}
+    indices = np.sort(np.random.default_rng(0).permutation(len(table))[:MAX_POOL_ROW_COUNT])
+    candidates = [
+        column
+        for column in categorical
+        if np.sum(table[column.name].iloc[indices].value_counts() >= MIN_CATEGORY_SIZE)
+        >= len(column.categories) + MIN_POOLED_COUNT
+    ]
+    if not candidates:
+        return {}
+    sample, residuals = table.iloc[indices], labels[indices].astype(float)
+    if encoded := tuple(column for column in columns if column.feature_names):
+        features = Schema(columns=encoded).encode(sample, "the table", order="F")
+        residuals = _compute_residuals(features, labels[indices])
+    people = None if subject_ids is None else subject_ids[indices]
+    return {
+        column.name: add_pools(column, sample[column.name], residuals, people, MIN_CATEGORY_SIZE)
+        for column in candidates
+    }
 
 
 def _limit_magnitudes(values: np.ndarray) -> np.ndarray:
@@ -126,19 +147,6 @@ def _compute_residuals(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return np.linalg.solve(x @ x.T + np.eye(len(x)), y)
     weights = np.linalg.solve(x.T @ x + np.eye(x.shape[1]), y.astype(x.dtype) @ x)
     return y - x @ weights.astype(x.dtype)
-
-
-def _find_codes(distinct: np.ndarray, counts: np.ndarray, min_count: float) -> np.ndarray:
-    """The few common values, such as 9999, that lie far from all the others."""
-    codes = []
-    for ordered, sizes in [(distinct, counts), (distinct[::-1], counts[::-1])]:
-        for count in range(1, min(MAX_CODE_COUNT, len(distinct) - MIN_AMOUNT_COUNT) + 1):
-            code, nearest, farthest = _limit_magnitudes(ordered[[count - 1, count, -1]])
-            is_far = abs(nearest - code) > MIN_CODE_GAP * abs(farthest - nearest)
-            codes += (
-                list(ordered[:count]) if is_far and sizes[:count].sum() >= min_count * count else []
-            )
-    return np.unique(codes)
 
 
 def _derive_column(cells: pd.Series, is_nominal: bool) -> Column | None:
@@ -172,7 +180,7 @@ def _derive_numeric_column(cells: pd.Series, min_count: float) -> NumericColumn 
     )
     if not is_numeric or count_letter_codes(text_counts) >= min_count:
         return None
-    codes = _find_codes(distinct, counts, min_count)
+    codes = find_codes(distinct, counts, min_count)
     amounts = _limit_magnitudes(present[~np.isin(present, codes)] if len(codes) else present)
     for tail in (0.005, 0):
         low, fill, high = np.quantile(amounts, [tail, 0.5, 1 - tail])
@@ -187,7 +195,3 @@ def _derive_numeric_column(cells: pd.Series, min_count: float) -> NumericColumn 
                 words=tuple(sorted(words)),
             )
     return None
-
-
-def _split_words(name: str) -> list[str]:
-    return re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())

@@ -1,9 +1,10 @@
 """A schema whose undeclared columns are estimated within a privacy budget.
 
 Two noised histograms give everything about such a column, its type included. The first counts its
-missing cells, its codes such as V58, its other text, and its numbers by power of two. The second
-places the bounds and knots of numbers, or finds the categories that are common enough to name. Each
-row adds one to one bin of each, whatever the other rows hold. The columns' names are public.
+missing cells, its codes such as V58, its other text, each of a fixed list of numeric codes, and its
+other numbers by power of two. The second places the bounds and knots of numbers, or finds the
+categories that are common enough to name. Each row adds one to one bin of each, whatever the other
+rows hold. The columns' names are public.
 """
 
 import math
@@ -14,6 +15,7 @@ import pandas as pd
 from scipy.optimize import isotonic_regression
 
 from fairveil.models.errors import UserError
+from fairveil.models.preprocessing.codes import CANDIDATE_CODES, are_negative_codes, is_far_value
 from fairveil.models.preprocessing.derivation import (
     MAX_CATEGORY_COUNT,
     MIN_CATEGORY_FRACTION,
@@ -34,7 +36,7 @@ _ZERO_INDEX = len(_POWERS) - 1
 _BIN_STDS = 4
 _THRESHOLD_STDS = 5  # an empty bin passes less than once in three million
 _TAIL_FRACTION = 0.005
-_MAX_BIN_COUNT = 128
+_MAX_BIN_COUNT, _MIN_EMPTY_BIN_COUNT = 128, 8
 
 
 def reserve_schema_budget(
@@ -61,7 +63,7 @@ def estimate_schema(
     """
     categorical = {*nominal, *(c.name for c in declared if isinstance(c, CategoricalColumn))}
     segment_count = segment_count or count_private_segments(
-        len(table), budget.epsilon, len(set(table.columns) - categorical)
+        budget.row_count, budget.epsilon, len(set(table.columns) - categorical)
     )
     columns_by_name: dict[str, Column | None] = {
         c.name: add_even_knots(c, segment_count) for c in declared
@@ -75,7 +77,7 @@ def estimate_schema(
     columns = tuple(column for name in table.columns if (column := columns_by_name[name]))
     if not columns:
         raise UserError(
-            f"{len(table)} training rows are too few to estimate any column's bounds or "
+            f"{budget.row_count} training rows are too few to estimate any column's bounds or "
             f"categories at epsilon = {budget.epsilon:g}. Declare them under data.bounds and "
             "data.categories (an estimator's `bounds` and `categories`), or raise epsilon."
         )
@@ -88,19 +90,34 @@ def _estimate_column(
     values = parse_numeric(cells)
     present = values[~np.isnan(values)]
     missing = cells.isna().sum()
-    codes = count_letter_codes(count_labels(cells[np.isnan(values)]))
-    text = len(cells) - missing - len(present) - codes
-    exact = [missing, codes, text, *_compute_histogram(present, _OCTAVES)]
-    noised = mechanism.release(np.array(exact), sensitivity=1)
+    letter_codes = count_letter_codes(count_labels(cells[np.isnan(values)]))
+    text = len(cells) - missing - len(present) - letter_codes
+    candidate_ids = pd.Index(CANDIDATE_CODES).get_indexer(present)
+    exact = [
+        np.array([missing, letter_codes, text]),
+        np.bincount(candidate_ids + 1, minlength=1 + len(CANDIDATE_CODES))[1:],
+        _compute_histogram(present[candidate_ids < 0], _OCTAVES),
+    ]
+    noised = mechanism.release(np.concatenate(exact), sensitivity=1)
     noised[noised < MIN_CATEGORY_SIZE + _THRESHOLD_STDS * mechanism.event.noise_multiplier] = 0
-    (missing, codes, text), octaves = noised[:3], noised[3:]
-    min_count = max(MIN_CATEGORY_SIZE, MIN_CATEGORY_FRACTION * len(cells))
+    (missing, letter_codes, text), candidates, octaves = np.split(noised, [3, 3 + len(exact[1])])
 
-    if not is_nominal and codes < min_count and octaves.sum() > text:
-        (low, *knots, high), fill = _estimate_edges(present, octaves, mechanism, segment_count)
-        flag = bool(missing + text >= min_count)
+    min_count = max(MIN_CATEGORY_SIZE, MIN_CATEGORY_FRACTION * mechanism.row_count)
+    if not is_nominal and letter_codes < min_count and octaves.sum() + candidates.sum() > text:
+        is_code = _identify_codes(candidates, octaves)
+        octaves += _compute_histogram(CANDIDATE_CODES, _OCTAVES, candidates * ~is_code)
+        codes = CANDIDATE_CODES[is_code]
+        (low, *knots, high), fill = _estimate_edges(
+            present[~np.isin(present, codes)], octaves, mechanism, segment_count
+        )
         return NumericColumn(
-            name=cells.name, low=low, high=high, fill=fill, flag_missing=flag, accepts_text=True
+            name=cells.name,
+            low=low,
+            high=high,
+            fill=fill,
+            flag_missing=bool(missing + text >= min_count),
+            codes=tuple(codes),
+            accepts_text=True,
         ).with_knots(knots)
     counts = mechanism.select_keys(count_labels(cells))
     categories = [name for name, count in counts.items() if count >= min_count][:MAX_CATEGORY_COUNT]
@@ -109,6 +126,21 @@ def _estimate_column(
         if categories
         else None
     )
+
+
+def _identify_codes(candidate_counts: np.ndarray, octaves: np.ndarray) -> np.ndarray:
+    """Mark the `CANDIDATE_CODES` that were seen, and that the amounts' octaves do not explain."""
+    is_seen, seen_octaves = candidate_counts > 0, np.flatnonzero(octaves)
+    if not len(seen_octaves):
+        return np.zeros(len(is_seen), bool)
+    low, high = _OCTAVES[seen_octaves[0]], _OCTAVES[seen_octaves[-1] + 1]
+    is_code = np.array([code > high and is_far_value(code, high, low) for code in CANDIDATE_CODES])
+    is_negative = CANDIDATE_CODES < 0
+    if seen_octaves[0] >= _ZERO_INDEX and are_negative_codes(
+        CANDIDATE_CODES[is_seen & is_negative], len(seen_octaves), _OCTAVES[seen_octaves[-1]]
+    ):
+        is_code |= is_negative
+    return is_seen & is_code
 
 
 def _estimate_edges(
@@ -132,6 +164,8 @@ def _estimate_edges(
     first, last = np.flatnonzero(octaves)[[0, -1]]
     edges = np.unique(np.concatenate([*parts, _OCTAVES.take([first - 1, last + 2], mode="clip")]))
     counts = mechanism.release(_compute_histogram(values, edges), sensitivity=1)
+    for ordered in (counts, counts[::-1]):
+        _clear_empty_end(ordered, noise_std)
     cumulative = isotonic_regression(np.append(0, counts.cumsum())).x
     cumulative += np.linspace(0, 1e-3, len(edges))  # interpolation needs it to rise
     tail = min(_TAIL_FRACTION * total + 2 * noise_std, np.ptp(cumulative) / 4)
@@ -146,6 +180,15 @@ def _estimate_edges(
     return np.where(np.abs(knots) <= _POWERS[0], 0, knots).tolist(), float(median)
 
 
-def _compute_histogram(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    """Counts between the edges; the outer bins take whatever lies beyond them."""
-    return np.bincount(np.searchsorted(edges[1:-1], values, "right"), minlength=len(edges) - 1)
+def _clear_empty_end(counts: np.ndarray, noise_std: float) -> None:
+    """Set a long leading run of bins to zero if it holds only noise, which would add up."""
+    length = int(np.argmax(counts > _BIN_STDS * noise_std))
+    if length >= _MIN_EMPTY_BIN_COUNT and counts[:length].sum() < 3 * noise_std * length**0.5:
+        counts[:length] = 0
+
+
+def _compute_histogram(
+    values: np.ndarray, edges: np.ndarray, weights: np.ndarray | None = None
+) -> np.ndarray:
+    """Count the values between the edges. The outer bins take whatever lies beyond them."""
+    return np.bincount(np.searchsorted(edges[1:-1], values, "right"), weights, len(edges) - 1)

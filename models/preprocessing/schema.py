@@ -16,6 +16,7 @@ from fairveil.models.preprocessing.values import (
     factorize_labels,
     normalize_label,
     parse_numeric,
+    round_number,
 )
 from fairveil.models.system.threads import map_in_threads
 
@@ -117,25 +118,35 @@ class NumericColumn(BaseModel, frozen=True, extra="forbid"):
 
 
 class CategoricalColumn(BaseModel, frozen=True, extra="forbid"):
-    """One feature a category, "" being a missing value. Any other value sets none of them."""
+    """One feature a category, "" being a missing value, and then one for each of `pools`.
+
+    Any other value sets none of them.
+    """
 
     name: str
     categories: tuple[str, ...]
+    pools: tuple[tuple[str, ...], ...] = create_optional_field(())  # each has many categories
 
     @property
     def feature_names(self) -> list[str]:
-        return [f"{self.name} = {category or 'missing'}" for category in self.categories]
+        own = [f"{self.name} = {category or 'missing'}" for category in self.categories]
+        return own + [f"{self.name} in pool {number + 1}" for number in range(len(self.pools))]
 
     @property
     def missing_index(self) -> int | None:
         return self.categories.index("") if "" in self.categories else None
 
     def find_indices(self, cells: pd.Series) -> np.ndarray:
-        """Each cell's index in `categories`, or -1."""
+        """Return the index of each cell's feature, or -1."""
         codes, texts = factorize_cells(cells)
-        indices = {category: index for index, category in enumerate(self.categories)}
-        table = [indices.get(form, -1) for form in [*map(normalize_label, texts), ""]]
-        return np.array(table, np.min_scalar_type(-1 - len(indices))).take(codes)
+        members = [*zip(self.categories), *self.pools]
+        indices = {category: index for index, pool in enumerate(members) for category in pool}
+        # Formats 1 and 2 stored a long number rounded.
+        table = [
+            indices[form] if form in indices else indices.get(round_number(form), -1)
+            for form in [*map(normalize_label, texts), ""]
+        ]
+        return np.array(table, np.min_scalar_type(-1 - len(members))).take(codes)
 
     def encode(self, cells: pd.Series, out: np.ndarray) -> None:
         """Fill `out`, which is float32 [feature, row]."""

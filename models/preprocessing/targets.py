@@ -1,45 +1,87 @@
-"""Encode the `y` and `sensitive_features` arguments of an estimator's `fit`."""
+"""Encode the arguments of an estimator's `fit` that have a value for each row."""
 
+from collections.abc import Mapping
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import column_or_1d
+from sklearn.utils.validation import check_array, column_or_1d
 
-from fairveil.models.config import Label, MethodTags
+from fairveil.models.config import Label
 from fairveil.models.data import MAX_GROUP_COUNT
 from fairveil.models.errors import UserError, format_names
-from fairveil.models.preprocessing.values import CONVENTIONAL_LABELS, normalize_label
+from fairveil.models.preprocessing.normalization import MISSING_VALUES
+from fairveil.models.preprocessing.values import (
+    CONVENTIONAL_LABELS,
+    factorize_labels,
+    normalize_label,
+)
+
+
+def validate_indexes(arguments: Mapping[str, Any]) -> None:
+    """Refuse pandas arguments whose indexes disagree on which rows belong together.
+
+    Rows are matched by position. That is also right for an index that was reset, unless it is a
+    permutation of the other one.
+    """
+    indexes = {
+        name: value.index
+        for name, value in arguments.items()
+        if isinstance(value, pd.Series | pd.DataFrame)
+    }
+    for (name, index), (other_name, other) in combinations(indexes.items(), 2):
+        if len(index) != len(other) or index.equals(other):
+            continue
+        is_reset = any(candidate.equals(pd.RangeIndex(len(index))) for candidate in (index, other))
+        if not is_reset or (index.isin(other).all() and other.isin(index).all()):
+            raise UserError(
+                f"The index of {other_name} ({format_names(other[:4], 3)}) differs from the index "
+                f"of {name} ({format_names(index[:4], 3)}), and fit matches rows by position. Pass "
+                f"{other_name}.loc[{name}.index] to match them by index, or "
+                f"{other_name}.to_numpy() if their order is right."
+            )
 
 
 def encode_labels(
-    y: Any, positive: Label | None, tags: MethodTags
+    y: Any, positive: Label | None, one_sided_setting: str | None
 ) -> tuple[np.ndarray, int, np.ndarray]:
-    """The two sorted classes, the index of the positive one, and each row's label as 0 or 1."""
+    """Return the two sorted classes, the positive one's index, and each row's label as 0 or 1.
+
+    `one_sided_setting` names a hyperparameter whose meaning depends on which label is positive.
+    """
     if y is None:
         raise UserError("fit requires y to be passed, but the target y is None.")
     y = column_or_1d(y, warn=True)
-    if pd.isna(y).any():
+    if pd.isna(y).any() or set(map(normalize_label, pd.unique(y))) & set(MISSING_VALUES):
         raise UserError("Input y contains NaN or another missing value. Remove those rows.")
     check_classification_targets(y)
     classes, indices = np.unique(y, return_inverse=True)
     if len(classes) != 2:
-        count = f"{len(classes)} class" + "es" * (len(classes) != 1)
+        count = "1 class" if len(classes) == 1 else f"{len(classes)} classes"
         raise UserError(f"Only binary classification is supported. y has {count}.")
     names = list(map(normalize_label, classes))
     if positive is None and set(names) in CONVENTIONAL_LABELS:
         positive = max(names)
-    elif positive is None and not (tags.is_fair and tags.criterion == "opportunity"):
-        positive = names[1]  # the other criteria treat both labels alike
-    if positive is None or normalize_label(positive) not in names:
-        raise UserError(f"set `positive` to one of the labels {format_names(classes)}.")
+    elif positive is None and one_sided_setting:
+        raise UserError(
+            f"{one_sided_setting} depends on which label is the positive one. Set `positive` to "
+            f"one of {format_names(classes)}."
+        )
+    elif positive is None:
+        positive = names[1]
+    if normalize_label(positive) not in names:
+        raise UserError(f"positive={positive!r} is none of the labels {format_names(classes)}.")
     positive_index = names.index(normalize_label(positive))
     return classes, positive_index, (indices == positive_index).astype(int)
 
 
 def encode_groups(sensitive_features: Any, row_count: int) -> tuple[list[str], np.ndarray]:
-    """The groups' names, and each row's group index. With None, all rows are in one group."""
+    """Return the groups' names, and each row's group index. With None, there is one group.
+
+    Values are compared as a study compares them, without regard to case or spacing.
+    """
     if sensitive_features is None:
         return ["all"], np.zeros(row_count, int)
     if isinstance(sensitive_features, str):
@@ -47,12 +89,34 @@ def encode_groups(sensitive_features: Any, row_count: int) -> tuple[list[str], n
             f"sensitive_features takes each row's group, as in table[{sensitive_features!r}], and "
             "not a name."
         )
-    table = pd.DataFrame(sensitive_features)
-    if table.isna().any(axis=None):
-        raise UserError("sensitive_features has missing values. Fill them in, or remove the rows.")
-    indices, groups = pd.MultiIndex.from_frame(table.astype("str")).factorize(sort=True)
+    is_pandas = isinstance(sensitive_features, pd.Series | pd.DataFrame)
+    table = pd.DataFrame(
+        sensitive_features if is_pandas else np.asarray(sensitive_features, object)
+    )
+    columns = []
+    for _, values in table.items():
+        codes, forms = factorize_labels(values)
+        if (is_missing := np.isin(forms, MISSING_VALUES)[codes]).any():
+            raise UserError(
+                f"sensitive_features has {is_missing.sum():,} missing value(s), first "
+                f"{values[is_missing].iloc[0]!r} at position {is_missing.argmax()}. Remove those "
+                "rows, or give them a group's name, such as 'unknown'."
+            )
+        columns.append(codes)
+    _, first_rows, indices = np.unique(columns, axis=1, return_index=True, return_inverse=True)
+    groups = table.iloc[first_rows].astype("str").to_numpy()
     if not 2 <= len(groups) <= MAX_GROUP_COUNT:
         raise UserError(
             f"sensitive_features must have 2 to {MAX_GROUP_COUNT} groups, but has {len(groups)}."
         )
-    return [" × ".join(group) for group in groups], indices
+    return [" × ".join(group) for group in groups], indices.ravel()
+
+
+def validate_weights(sample_weight: Any) -> np.ndarray:
+    """Return the weights as floats. They must be finite, at least 0, and not all 0."""
+    weights = check_array(
+        sample_weight, ensure_2d=False, ensure_non_negative=True, input_name="sample_weight"
+    )
+    if weights.ndim != 1 or not weights.any():
+        raise UserError("sample_weight must have one number for each row, and not all 0.")
+    return weights.astype(float)

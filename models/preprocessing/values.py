@@ -16,6 +16,8 @@ WHITESPACE = " \t\r\n\u00a0\u200b\ufeff\x1a"
 # Pairs of normalized labels in which the positive one sorts last.
 CONVENTIONAL_LABELS = [{"0", "1"}, {"-1", "1"}, {"no", "yes"}, {"n", "y"}]
 _SYNONYMS = {"true": "yes", "false": "no"}
+# As floats, different ones would be equal: 16 digits or more, or hexadecimal such as 12e45678.
+_LONG_CODE = re.compile(r"0*[1-9][0-9]{15,}|[0-9]+e[0-9]{3,}")
 _NUMBER, _YEAR_FIRST = re.compile(NUMBER_PATTERN), re.compile(YEAR_FIRST_PATTERN, re.ASCII)
 
 
@@ -23,9 +25,14 @@ def normalize_label(value: object) -> str:
     """The form in which names and labels are compared: `Yes. `, `yes`; `1.0`, `1`."""
     text = " ".join(unicodedata.normalize("NFKC", str(value)).casefold().split()).strip(WHITESPACE)
     if _NUMBER.fullmatch(text):
-        return f"{float(text) + 0:.15g}"
+        return text if _LONG_CODE.fullmatch(text) else round_number(text)
     text = text.rstrip(".") or text
     return _SYNONYMS.get(text, text)
+
+
+def round_number(text: str) -> str:
+    """Round the text of a number to 15 digits. Any other text is returned as it is."""
+    return f"{float(text) + 0:.15g}" if _NUMBER.fullmatch(text) else text
 
 
 def factorize_cells(cells: pd.Series) -> tuple[np.ndarray, list[str]]:

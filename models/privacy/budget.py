@@ -5,9 +5,13 @@ null row, which adds nothing to any sum, count or gradient (the zero-out relatio
 is that of adding or removing a row, but the number of rows is the same in both tables and so is
 public: sampling rates, step counts and divisors may depend on it. Every other number read from
 the rows must pass through a `GaussianMechanism`.
+
+A row that a filter excludes is a null row too. The number of the other rows is then private.
 """
 
 import math
+
+import numpy as np
 
 from fairveil.models.errors import UserError
 from fairveil.models.privacy.accounting import (
@@ -17,8 +21,10 @@ from fairveil.models.privacy.accounting import (
     compute_mu,
 )
 from fairveil.models.privacy.mechanisms import GaussianMechanism
+from fairveil.models.privacy.recorder import StepRecorder
 
 MIN_EPSILON = 0.01
+ROW_COUNT_FRACTION = 0.02
 _SELECTION_DELTA_FRACTION = 1e-7
 
 
@@ -32,14 +38,13 @@ class PrivacyBudget:
     def __init__(self, *, epsilon: float, delta: float, row_count: int) -> None:
         if not MIN_EPSILON <= epsilon < math.inf:
             raise ValueError(f"epsilon must be finite and at least {MIN_EPSILON}, not {epsilon}")
-        if row_count < 1:
-            raise ValueError("a privacy budget needs at least one row")
-        if not 0 < delta <= 1 / row_count or delta == 1:
+        if not 0 < delta <= 1 / max(1, row_count) or delta == 1:
             raise ValueError(
                 f"delta must be above 0 and at most 1/rows = {1 / row_count:.3g}, not {delta:g}: a "
                 f"larger one allows whole rows to be published. Try delta: {0.1 / row_count:.1e}"
             )
         self.epsilon, self.delta, self.row_count = epsilon, delta, row_count
+        self.included_row_count: float = row_count  # exact, or an estimate within the budget
         self.events: tuple[GaussianDpEvent, ...] = ()
         self._remaining = 1.0
         self.is_forfeited = False
@@ -77,7 +82,17 @@ class PrivacyBudget:
                 "accountant cannot certify it with any amount of noise. Raise epsilon or delta"
             )
         self._remaining, self.events = remaining, (*self.events, event)
-        return GaussianMechanism(event)
+        return GaussianMechanism(event, self.included_row_count)
+
+    def estimate_included_rows(self, exact_count: int, recorder: StepRecorder) -> None:
+        """Release the number of rows that are not null, for the mechanisms that follow.
+
+        An estimate that noise alone could explain is replaced by `row_count`.
+        """
+        mechanism = self.reserve(fraction=ROW_COUNT_FRACTION)
+        (noised,) = recorder.release(mechanism, np.array([exact_count]), sensitivity=1)
+        if noised < self.row_count - 2 * mechanism.event.noise_multiplier:
+            self.included_row_count = max(1.0, float(noised))
 
     def estimate_noise_multiplier(self, fraction: float) -> float:
         """Of one release over all rows, with `fraction` of the whole budget."""

@@ -5,11 +5,12 @@ again, whether or not its first reply was decrypted.
 """
 
 import json
+import math
 import os
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 from fairveil.models.config import get_default_delta
 from fairveil.models.privacy.accounting import (
@@ -29,11 +30,17 @@ class ClusterNoise:
     epsilon: float
     delta: float
     log_path: Path
+    split_id: str = ""  # equal wherever the same rows are in the same parts
 
     @classmethod
-    def create(cls, epsilon: float | None, row_count: int, log_path: Path) -> Self | None:
-        """None without `epsilon`."""
-        return cls(epsilon, get_default_delta(row_count), log_path) if epsilon else None
+    def create(
+        cls, epsilon: float | None, row_count: int, log_path: Path, split_id: str
+    ) -> Self | None:
+        """Without `epsilon`, log that exact sums are about to be decrypted, and return None."""
+        if epsilon:
+            return cls(epsilon, get_default_delta(row_count), log_path, split_id)
+        record_exact_decryption(log_path)
+        return None
 
     def get_multiplier(self, fraction: float) -> float:
         """Of one release that takes `fraction` of a part's budget."""
@@ -44,27 +51,51 @@ class ClusterNoise:
         self, part: RowPart, multiplier: float, batch_count: int = 1, batch_index: int = 0
     ) -> None:
         """A draw over one of `batch_count` disjoint batches of `part`."""
-        line = json.dumps([part, batch_count, batch_index, multiplier, self.delta])
-        with self.log_path.open("a") as file:
-            print(line, file=file, flush=True)
-            os.fsync(file.fileno())
+        draw = _Draw(part, batch_count, batch_index, multiplier, self.delta, self.split_id)
+        _append_draw(self.log_path, draw)
+
+
+class _Draw(NamedTuple):
+    """A line of the log. Format 2 has no `split_id`, and no `multiplier` of 0."""
+
+    part: str
+    batch_count: int
+    batch_index: int
+    multiplier: float
+    delta: float
+    split_id: str = ""
+
+
+def record_exact_decryption(log_path: Path) -> None:
+    _append_draw(log_path, _Draw("training", 1, 0, multiplier=0, delta=0))
 
 
 def compute_logged_epsilon(log_path: Path, *, has_one_split: bool) -> tuple[float, float] | None:
-    """The ε and δ of all the logged draws. None if there are none.
+    """Return the ε and δ of all the logged draws, or None if there are none.
 
-    Gaussian releases compose exactly, also if later ones depend on earlier results (Smith and
-    Thakurta, 2022). Without `has_one_split`, a row may have been in every part.
+    ε is infinite if exact sums were decrypted. Gaussian releases compose exactly, also if later
+    ones depend on earlier results (Smith and Thakurta, 2022). `has_one_split` tells whether each
+    row was in one part in all the draws that have no `split_id`.
     """
     if not log_path.exists():
         return None
-    draws = list(map(json.loads, log_path.read_text().splitlines()))
-    by_batch: dict[tuple[str, int], dict[int, float]] = defaultdict(lambda: defaultdict(float))
-    for part, batch_count, batch_index, multiplier, _ in draws:
-        by_batch[part, batch_count][batch_index] += multiplier**-2
-    by_part: dict[str, float] = defaultdict(float)
-    for (part, _), squared_mus in by_batch.items():
-        by_part[part if has_one_split else ""] += max(squared_mus.values())
-    delta = min(draw[-1] for draw in draws)
-    event = GaussianDpEvent(max(by_part.values()) ** -0.5, 1, 1)
-    return compute_epsilon([event], delta=delta), delta
+    draws = [_Draw(*json.loads(line)) for line in log_path.read_text().splitlines()]
+    if not all(draw.multiplier for draw in draws):
+        return math.inf, 0.0
+    by_batch: dict[tuple[str, str, int], dict[int, float]] = defaultdict(lambda: defaultdict(float))
+    for draw in draws:
+        by_batch[draw.split_id, draw.part, draw.batch_count][draw.batch_index] += (
+            draw.multiplier**-2
+        )
+    by_part: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for (split_id, part, _), squared_mus in by_batch.items():
+        by_part[split_id][part if split_id or has_one_split else ""] += max(squared_mus.values())
+    squared_mu = sum(max(parts.values()) for parts in by_part.values())
+    delta = min(draw.delta for draw in draws)
+    return compute_epsilon([GaussianDpEvent(squared_mu**-0.5, 1, 1)], delta=delta), delta
+
+
+def _append_draw(log_path: Path, draw: _Draw) -> None:
+    with log_path.open("a") as file:
+        print(json.dumps(draw), file=file, flush=True)
+        os.fsync(file.fileno())

@@ -1,6 +1,5 @@
 """A fit's budgets: one each for its training, validation and test rows."""
 
-import copy
 from dataclasses import dataclass
 from typing import Self
 
@@ -23,14 +22,15 @@ class PrivacyBudgets:
         cls,
         tags: MethodTags,
         train_count: int,
-        holdout_count: int,
+        validation_count: int,
+        test_count: int = 0,
         *,
         has_public_holdout: bool = False,
     ) -> Self | None:
         """None without `epsilon`. Raises `UserError` for an ε or δ that cannot be met."""
         if not tags.epsilon:
             return None
-        row_count = train_count + (0 if has_public_holdout else holdout_count)
+        row_count = train_count + (0 if has_public_holdout else validation_count + test_count)
         delta = tags.delta or get_default_delta(row_count)
         try:
             budget = PrivacyBudget(epsilon=tags.epsilon, delta=delta, row_count=train_count)
@@ -38,7 +38,11 @@ class PrivacyBudgets:
             raise UserError(f"method.epsilon and method.delta: {error}.") from None
         if has_public_holdout:
             return cls(budget, None, None)
-        return cls(budget, copy.copy(budget), copy.copy(budget))
+        validation, test = (
+            PrivacyBudget(epsilon=tags.epsilon, delta=delta, row_count=count)
+            for count in (validation_count, test_count)
+        )
+        return cls(budget, validation, test)
 
     def get_ledger(self) -> PrivacyLedger | None:
         """None if the guarantee is forfeited."""

@@ -1,5 +1,6 @@
 """The Gaussian mechanism, and its cryptographic source of randomness."""
 
+import math
 from collections.abc import Mapping
 from secrets import token_bytes
 from statistics import NormalDist
@@ -8,6 +9,8 @@ import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from fairveil.models.privacy.accounting import GaussianDpEvent
+
+GRID_BITS = 12  # a release is rounded to about 2⁻¹² of its noise's standard deviation
 
 
 class SecureRandom:
@@ -54,8 +57,9 @@ class SecureRandom:
 class GaussianMechanism:
     """Makes the releases of one `GaussianDpEvent`, and raises `RuntimeError` on any further one."""
 
-    def __init__(self, event: GaussianDpEvent) -> None:
-        self.event = event
+    def __init__(self, event: GaussianDpEvent, row_count: float) -> None:
+        """`row_count` is the public number of rows, by which a released sum may be divided."""
+        self.event, self.row_count = event, row_count
         self._remaining_count = event.steps
         self._random = SecureRandom()
 
@@ -64,12 +68,20 @@ class GaussianMechanism:
         return self._random.sample_poisson(row_count, self.event.sample_rate)
 
     def release(self, total: np.ndarray, *, sensitivity: float) -> np.ndarray:
-        """Add float64 noise to a sum that one row moves by at most `sensitivity` in norm."""
+        """Add noise to a sum that one row moves by at most `sensitivity` in norm.
+
+        The result is rounded to a grid, since the low bits of a floating-point sum show which
+        totals it can have come from (Mironov, 2012). The noise is added to the total's offset from
+        the grid alone, so its precision does not depend on the total's magnitude.
+        """
         if self._remaining_count == 0:
             raise RuntimeError(f"release() was called more than steps={self.event.steps} times.")
         self._remaining_count -= 1
-        noise = self._random.sample_normal(total.size).reshape(total.shape)
-        return total + self.event.noise_multiplier * sensitivity * noise
+        noise_std = self.event.noise_multiplier * sensitivity
+        spacing = get_grid_spacing(noise_std)
+        noise = self._random.sample_normal(total.size).reshape(total.shape) * (noise_std / spacing)
+        fractions, integers = np.modf(np.divide(total, spacing, dtype=float))
+        return (integers + np.rint(fractions + noise)) * spacing + 0.0  # −0.0 becomes 0.0
 
     def select_keys(self, counts: Mapping[str, int]) -> dict[str, float]:
         """The common keys of a histogram whose keys are private, by falling noised count.
@@ -85,3 +97,14 @@ class GaussianMechanism:
         noised = self.release(np.array(list(counts.values())), sensitivity=1).tolist()
         passed = [pair for pair in zip(noised, counts, strict=True) if pair[0] > threshold]
         return {key: count for count, key in sorted(passed, reverse=True)}
+
+
+def get_grid_spacing(noise_std: float) -> float:
+    """Return the power of two to whose multiples a release with this noise is rounded."""
+    return 2.0 ** (round(math.log2(noise_std)) - GRID_BITS)
+
+
+def round_to_grid(noised: np.ndarray, noise_std: float) -> np.ndarray:
+    """Round sums to which the cluster has added noise of `noise_std` under encryption."""
+    spacing = get_grid_spacing(noise_std)
+    return np.rint(noised / spacing) * spacing + 0.0

@@ -27,6 +27,10 @@ class GradientAggregator(Protocol):
         """The moments have two further strata if some people have no group."""
 
     @property
+    def has_null_rows(self) -> bool:
+        """Whether `batch_sizes` may count rows that a filter has replaced by zeros."""
+
+    @property
     def moment_noise_std(self) -> float:
         """The standard deviation of the privacy noise in the release of the moments."""
 
@@ -51,11 +55,17 @@ class PlaintextAggregator:
     sensitive_features: np.ndarray
     group_count: int
     batches: Sequence[np.ndarray]
+    has_null_rows: bool = False
     moment_noise_std = 0.0
 
     @property
     def width(self) -> int:
         return self.x.shape[1]
+
+    @property
+    def constant(self) -> float:
+        """The last entry of every row that is not null."""
+        return float(self.x[:, -1].max())
 
     @property
     def batch_sizes(self) -> tuple[int, ...]:
@@ -103,6 +113,10 @@ class AggregatorWrapper:
         return self.inner.group_count
 
     @property
+    def has_null_rows(self) -> bool:
+        return self.inner.has_null_rows
+
+    @property
     def moment_noise_std(self) -> float:
         return self.inner.moment_noise_std
 
@@ -117,8 +131,10 @@ def create_plaintext_aggregator(
     dataset: EncodedDataset, schema: Schema, batch_sizes: Sequence[int]
 ) -> PlaintextAggregator:
     """Batches are consecutive and disjoint: the sums of overlapping ones would reveal rows."""
-    batches = np.split(np.arange(len(dataset)), np.cumsum(batch_sizes)[:-1])
-    x = transform_inputs(dataset.features, schema)
-    return PlaintextAggregator(
-        x, dataset.labels, dataset.sensitive_features, dataset.group_count, batches
+    batches = np.split(np.arange(dataset.public_row_count), np.cumsum(batch_sizes)[:-1])
+    x, labels, groups = map(
+        dataset.insert_null_rows,
+        (transform_inputs(dataset.features, schema), dataset.labels, dataset.sensitive_features),
     )
+    has_null_rows = dataset.is_included is not None
+    return PlaintextAggregator(x, labels, groups, dataset.group_count, batches, has_null_rows)

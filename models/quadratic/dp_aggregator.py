@@ -104,7 +104,7 @@ class DPAggregator(AggregatorWrapper):
         batch_mechanisms = []
         if epoch_count:
             event = budget.reserve(steps=epoch_count).event
-            batch_mechanisms = [GaussianMechanism(event) for _ in inner.batch_sizes]
+            batch_mechanisms = [GaussianMechanism(event, size) for size in inner.batch_sizes]
         return cls(inner.without_rounding(), constant, moments_mechanism, batch_mechanisms)
 
     @property
@@ -137,7 +137,7 @@ class DPAggregator(AggregatorWrapper):
         return release_moments(
             self.inner.aggregate_moments(),
             self.constant,
-            sum(self.batch_sizes),
+            None if self.has_null_rows else sum(self.batch_sizes),
             self.moments_mechanism,
             self._moments_sensitivity,
         )

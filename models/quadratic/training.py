@@ -84,7 +84,9 @@ def train_network(
             )
         )
     parameters = [torch.tensor(part, requires_grad=True) for part in initial]
-    batch_count = len(aggregator.batch_sizes)
+    batch_count, included_fraction = len(aggregator.batch_sizes), 1.0
+    if regression and aggregator.has_null_rows:
+        included_fraction = regression.row_count / sum(aggregator.batch_sizes)
     moment_tensor = torch.from_numpy(moments[: 2 * aggregator.group_count])
     # Adam's steps do not shrink as noise dominates the gradient, so the rate has to.
     damping = min(0.15, 0.004 / max(privacy_variance, 1e-9)) if aggregator.moment_noise_std else 1
@@ -105,8 +107,9 @@ def train_network(
     for _ in range(config.epochs):
         for batch_index in rng.permutation(batch_count):
             weights = get_current_weights()
+            sums = aggregator.aggregate_batch(weights, int(batch_index))
             loss_gradient = compute_gradient(
-                weights, aggregator.aggregate_batch(weights, int(batch_index))
+                weights, sums._replace(row_count=included_fraction * sums.row_count)
             )
             w1, w2, bias = compute_weights()
             penalty = w1.new_zeros(())

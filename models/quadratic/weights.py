@@ -38,7 +38,7 @@ class QuadraticWeights(NamedTuple):
 class BatchSums(NamedTuple):
     products: np.ndarray  # [2, width, HIDDEN_SIZE]: Σ δ_k·x_j·z_h
     errors: np.ndarray  # [2]: Σ δ_k
-    row_count: int
+    row_count: float
 
 
 def compute_gradient(weights: QuadraticWeights, sums: BatchSums) -> QuadraticWeights:

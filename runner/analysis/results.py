@@ -1,5 +1,6 @@
 """A study's results as tables, computed from its stored records alone."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fairveil.models.fairness.metrics import VALIDATION_METRICS
 from fairveil.models.privacy.cluster_noise import compute_logged_epsilon
 from fairveil.runner.analysis.privacy import (
     TotalPrivacy,
@@ -25,6 +27,7 @@ from fairveil.runner.storage.records import (
     TrialRecord,
     TrialStatus,
 )
+from fairveil.tasks.evaluation.scoring import INTERVAL_METRICS, PROBE_METRICS
 from fairveil.tasks.output import ConstraintStatus, TrialOutput
 
 POOLED_METRICS = ["dp_gap", "eo_gap_sum", "accuracy", "acc_fair_dp", "acc_fair_eo"]
@@ -45,6 +48,16 @@ REQUIRED_COLUMNS = [
     "model",
     "status",
     "collapsed",
+]
+# `results.csv` has these too, even where no trial fills them.
+OPTIONAL_COLUMNS = [
+    *("positive_rate", "precision", "fpr_gap", "acc_fair_dp", "acc_fair_eo", "delta", "threshold"),
+    *(f"{name}_{end}" for name in (*INTERVAL_METRICS, "gap", "auc") for end in ("low", "high")),
+    *(f"validation_{name}" for name in VALIDATION_METRICS),
+    *(f"probe_{name}" for name in PROBE_METRICS),
+    *("leak_auc", "tries", "adequate", "fro", "ks"),
+    *("epoch_seconds", "fit_seconds", "shared_setup_seconds", "memory_gb"),
+    *("verdict", "error", "stopped_epoch", "lost_starts"),
 ]
 
 
@@ -189,23 +202,31 @@ class StudyResults:
 
     @cached_property
     def key_holder_cost(self) -> tuple[float, float] | None:
-        """The ε and δ of all that the key holder has decrypted, if all of it was noised."""
-        configurations = self.manifest.configurations
-        if not all(each.key_holder_epsilon for each in self.manifest.datasets.values()):
+        """The ε and δ of all that the key holder has decrypted. ε is infinite for exact sums."""
+        if not any(dataset.key_holder_epsilon for dataset in self.manifest.datasets.values()):
             return None
+        if self.manifest.has_exact_decryptions:
+            return math.inf, 0.0
+        configurations = self.manifest.configurations
         has_one_split = len({bool(each.data["holdout"]) for each in configurations}) == 1
         return compute_logged_epsilon(self.directory / NOISE_LOG_FILE, has_one_split=has_one_split)
 
+    def describe_key_holder_cost(self) -> str:
+        if not (cost := self.key_holder_cost):
+            return ""
+        if math.isinf(cost[0]):
+            return (
+                "No ε holds against the key holder: it decrypted exact sums for this directory, in "
+                "this study or in one that was overwritten."
+            )
+        return (
+            f"All that the key holder decrypted for this directory, repeated requests "
+            f"included, has ε = {cost[0]:.3g} at δ = {cost[1]:.2g}."
+        )
+
     def describe_privacy(self) -> list[str]:
         lines = describe_total_privacy(self.total_privacy, self.manifest)
-        if cost := self.key_holder_cost:
-            lines.append(
-                f"All that the key holder decrypted for this directory, repeated requests "
-                f"included, has ε = {cost[0]:.3g} at δ = {cost[1]:.2g}."
-            )
-        elif any(each.key_holder_epsilon for each in self.manifest.datasets.values()):
-            lines.append("No ε holds against the key holder: some trials decrypted exact sums.")
-        return lines
+        return list(filter(None, [*lines, self.describe_key_holder_cost()]))
 
     @cached_property
     def coverage(self) -> str:

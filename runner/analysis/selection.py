@@ -11,7 +11,7 @@ from fairveil.models.fairness.criteria import GAP_NAMES
 from fairveil.models.fairness.decision_rule import DEFAULT_THRESHOLD
 from fairveil.runner.analysis.costs import GAP_METRICS, compare_costs
 from fairveil.runner.analysis.privacy import compute_total_privacy
-from fairveil.runner.analysis.results import StudyResults
+from fairveil.runner.analysis.results import OPTIONAL_COLUMNS, StudyResults
 from fairveil.runner.storage.records import ConfigurationRecord, TrialStatus
 
 DEFAULT_ACCEPTABLE_GAP = 0.05
@@ -103,7 +103,8 @@ def _split_by_selection_rate(
 def build_results_table(results: StudyResults) -> pd.DataFrame:
     """`results.csv`: the trials, with the recommended ones marked."""
     table, names = results.trial_table, [each.name for each in list_recommendations(results)]
-    return table.assign(
+    columns = list(dict.fromkeys([*table, *OPTIONAL_COLUMNS]))
+    return table.reindex(columns=columns).assign(
         recommended=table["configuration"].isin(names) & ~table["configuration"].duplicated()
     )
 

@@ -22,4 +22,4 @@ def encrypt_on_actors(rows: PlaintextAggregator, plan: ShardingPlan) -> Iterator
         spool_parts(encrypt_rows(rows, secret_key.create_encryptor())) as parts,
         open_actor_pool(plan, evaluation_keys, list(map(StoredBlock, parts)), public_key) as pool,
     ):
-        yield KeyHolder(secret_key, plan.layout, float(rows.x[0, -1]), pool)
+        yield KeyHolder(secret_key, plan.layout, rows.constant, pool, rows.has_null_rows)

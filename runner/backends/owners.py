@@ -94,6 +94,7 @@ class OwnerRows:
                 plan.layout,
                 1 / compute_norm_bound(bundle.schema.inputs),
                 workers,
+                any(file.has_null_rows for file in self.files),
             )
             yield NoisedKeyHolder(*arguments, noise=noise) if noise else KeyHolder(*arguments)
 

@@ -38,7 +38,11 @@ def audit(
         str | None, typer.Option(help="The column of scores; higher is positive.")
     ] = None,
     threshold: Annotated[
-        float | None, typer.Option(help="On --score, in place of --prediction; 0.5 by default.")
+        float | None,
+        typer.Option(
+            help="A row is positive if its --score is strictly over this; 0.5 by default. "
+            "To include the threshold, write --prediction 'COLUMN >= 7'."
+        ),
     ] = None,
     positive: Annotated[
         str | None, typer.Option(help="The positive label, or several: [early, late].")

@@ -1,6 +1,7 @@
 """The commands of a data owner, who needs the public key and nothing else."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,6 +18,7 @@ from fairveil.runner.cli.options import (
 
 if TYPE_CHECKING:
     from fairveil.models.parser_options import ParserOptions
+    from fairveil.tasks.multiparty.index_files import PersonIndex
     from fairveil.tasks.multiparty.owner_table import OwnerTable
 
 TablePath = Annotated[Path, typer.Argument(help="Rows, or labels that name image files.")]
@@ -51,7 +53,10 @@ def encrypt(
     validation_share: Annotated[float, _declare_index("Of the rest.", min=0.01, max=0.9)] = 0.25,
     prediction: Annotated[str | None, _declare_audit("The column of a model's decisions.")] = None,
     score: Annotated[str | None, _declare_audit("The column of its probabilities.")] = None,
-    threshold: Annotated[float | None, _declare_audit("On --score; 0.5 by default.")] = None,
+    threshold: Annotated[
+        float | None,
+        _declare_audit("A row is positive if its --score is strictly over this; 0.5 by default."),
+    ] = None,
     as_is: Annotated[
         bool, typer.Option("--as-is", help="Accept columns that are outside the schema.")
     ] = False,
@@ -79,9 +84,11 @@ def encrypt(
     owner = _read_table(public_key, table, parser_options, id_column, subject_id, is_rows)
     if groups:
         owner = owner.select_groups(parse_collection(groups, "--groups"))
+    people = read_index(index, owner.public_bundle) if index else None
+    owner = _select_people(owner, subject_id, id_column, people)
     new_index = None
-    if id_column and index:
-        arrangement = owner.arrange_by_index(id_column, read_index(index, owner.public_bundle))
+    if id_column and people:
+        arrangement = owner.arrange_by_index(id_column, people)
     elif id_column:
         shares = (0, 0) if is_audit or not test_share else (validation_share, test_share)
         arrangement, new_index = owner.arrange_in_new_index(id_column, *shares)
@@ -122,8 +129,22 @@ def score(
 
     owner = _read_table(public_key, table, parser_options, id_column, subject_id, True)
     trials = read_scoring_request(request, owner.public_bundle)
-    arrangement = owner.arrange_by_index(id_column, read_index(index, owner.public_bundle))
-    OwnerWriter(owner, arrangement, out, overwrite).encrypt_scores(trials)
+    people = read_index(index, owner.public_bundle)
+    owner = _select_people(owner, subject_id, id_column, people)
+    arrangement = owner.arrange_by_index(id_column, people)
+    OwnerWriter(owner, arrangement, out, overwrite).encrypt_scores(trials, people)
+
+
+def _select_people(
+    owner: OwnerTable, subject_id: str | None, id_column: str | None, index: PersonIndex | None
+) -> OwnerTable:
+    """With `subject_id`, keep each person's row that `index` names, or else a random one."""
+    if not subject_id:
+        return owner
+    owner = replace(owner, cells=owner.cells.sample(frac=1))
+    if id_column and index:
+        owner = owner.sort_indexed_rows_first(id_column, index)
+    return owner.keep_first_row_per_subject(subject_id)
 
 
 def _read_table(
@@ -136,9 +157,10 @@ def _read_table(
 ) -> OwnerTable:
     """Identifiers stay as they are written."""
     from fairveil.models.preprocessing.values import normalize_label
+    from fairveil.runner.storage.fingerprint_key import load_fingerprint_key
     from fairveil.tasks.io.tables import read_table
     from fairveil.tasks.multiparty.key_files import compute_key_fingerprint, read_public_bundle
-    from fairveil.tasks.multiparty.owner_table import OwnerTable, keep_one_row_per_subject
+    from fairveil.tasks.multiparty.owner_table import OwnerTable, compute_table_digest
 
     bundle = read_public_bundle(public_key)
     print(
@@ -149,12 +171,12 @@ def _read_table(
     if id_form in map(normalize_label, inputs):
         raise UserError(f"--id {id_column} is one of the schema's inputs. Name another column.")
     expected = [*inputs * has_inputs, *filter(None, [id_column])]
+    verbatim = {id_form, normalize_label(subject_id or "")} - set(map(normalize_label, inputs))
     cells = read_table(
-        table, options, lambda name: normalize_label(name) != id_form, expected=expected
+        table, options, lambda name: normalize_label(name) not in verbatim, expected=expected
     )
-    if subject_id:
-        cells = keep_one_row_per_subject(cells, subject_id, f"{table}, --subject-id")
-    return OwnerTable(bundle, cells, str(table), print)
+    digest = compute_table_digest(cells, bundle, load_fingerprint_key())
+    return OwnerTable(bundle, cells, str(table), print, digest)
 
 
 COMMANDS: list[Callable[..., None]] = [encrypt, score]

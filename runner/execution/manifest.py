@@ -93,7 +93,7 @@ def _describe_dataset(source: TableSource, partition: Partition) -> DatasetRecor
         validation_count=validation_count,
         test_count=test_count,
         test_key=sha256(
-            repr(_identify_rows(source)).encode() + partition.test.tobytes()
+            repr(_identify_rows(source)).encode() + _identify_test_rows(source, partition)
         ).hexdigest()[:16],
         has_public_holdout=metadata.has_public_holdout,
         is_public=metadata.is_public,
@@ -106,16 +106,25 @@ def _describe_dataset(source: TableSource, partition: Partition) -> DatasetRecor
 def _have_one_split(partitions: list[tuple[TableSource, Partition]]) -> bool:
     """Whether each row is in the same part in all of them. Another file may reorder the rows."""
     keys = {
-        (_identify_rows(source), each.validation.tobytes(), each.test.tobytes())
+        (
+            _identify_rows(source),
+            *(each.positions[name].tobytes() for name in ("validation", "test")),
+        )
         for source, each in partitions
     }
     return len(keys) <= 1
 
 
 def _identify_rows(source: TableSource) -> object:
-    """Equal for sources whose rows have the same indices."""
-    data = source.data
-    selection = {"target", "sensitive", "groups", "missing_values", "drop_incomplete"}
-    return data.model_dump_json(
-        include=_ROW_SOURCE_KEYS | (selection if data.drop_incomplete or data.groups else set())
+    """Return a value that is equal for sources whose files have the same rows in the same order."""
+    return source.data.model_dump_json(include=_ROW_SOURCE_KEYS | {"subject_id", "copies"})
+
+
+def _identify_test_rows(source: TableSource, partition: Partition) -> bytes:
+    """Return a value that is equal for equal test rows, and that depends on no row's values."""
+    filter_keys = {"target", "sensitive", "groups", "missing_values", "drop_incomplete"}
+    has_filter = source.table.file_rows.has_filter
+    settings = source.data.model_dump_json(include=filter_keys if has_filter else set())
+    return (
+        f"{settings}{partition.count_rows('test')}".encode() + partition.positions["test"].tobytes()
     )

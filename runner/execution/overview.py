@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rich.console import Console
 
-from fairveil.models.preprocessing.derivation import is_subject_name
+from fairveil.models.preprocessing.column_names import is_subject_name
 from fairveil.models.preprocessing.schema import NumericColumn
 from fairveil.runner.cluster.session import RaySession
 from fairveil.runner.config.study import Study
@@ -41,7 +41,7 @@ def _describe_rows(study: Study, dataset: PreparedDataset) -> Iterator[str]:
         f"({splits.train_row_count:,} training, {validation_count:,} validation and "
         f"{test_count:,} test rows{f'; {feature_count} features' if feature_count else ''})"
     )
-    is_secret = study.has_epsilon and table.has_inferred_subjects
+    is_secret = study.has_epsilon and table.file_rows.subject_ids is None  # copies follow values
     for line in [*source.describe(), *([] if is_secret else describe_subjects(table))]:
         yield f"  {line}"
     if table.incomplete_row_count and not study.has_epsilon:

@@ -90,10 +90,10 @@ class OwnerSource(TableSource):
             key_holder_epsilon=self.data.get_key_holder_epsilon(),
             is_remote=bool(self.data.cluster),
         )
-        owner_holdout, row_count = None, sum(self.count_held_out_rows(partition))
-        if row_count and not self.data.holdout:
+        owner_holdout, row_counts = None, self.count_held_out_rows(partition)
+        if any(row_counts) and not self.data.holdout:
             owner_holdout = OwnerHoldout(
-                self.rows.files, self.rows.location.get_count_service(), row_count
+                self.rows.files, self.rows.location.get_count_service(), row_counts
             )
         return replace(
             splits,
@@ -120,7 +120,8 @@ class OwnerSource(TableSource):
         self, splits: DatasetSplits, plan: ShardingPlan, noise_log_path: Path
     ) -> AbstractContextManager[KeyHolder]:
         epsilon = self.data.get_key_holder_epsilon()
-        noise = ClusterNoise.create(epsilon, self.rows.count_rows(), noise_log_path)
+        split_id = f"{compute_fingerprint(self.rows.files)[:16]} {self.rows.training_parts}"
+        noise = ClusterNoise.create(epsilon, self.rows.count_rows(), noise_log_path, split_id)
         return self.rows.open_key_holder(plan, noise)
 
     def share_moments(self, key_holder: KeyHolder, method: Method, steps_root: Path) -> None:

@@ -27,7 +27,11 @@ from fairveil.tasks.splits.encoded import (
     encode_splits_privately,
 )
 from fairveil.tasks.splits.partition import Partition
-from fairveil.tasks.splits.table import LabeledTable, extract_labels_and_groups
+from fairveil.tasks.splits.table import (
+    LabeledTable,
+    extract_labels_and_groups,
+    generalize_negative_label,
+)
 
 if TYPE_CHECKING:
     from fairveil.models.vision.feature_cache import CachedFeatures
@@ -84,7 +88,7 @@ class DataPreparer:
         return PrivacyBudgets.from_tags(
             trial.configuration.method.tags,
             source.count_training_rows(partition),
-            sum(source.count_held_out_rows(partition)),
+            *source.count_held_out_rows(partition),
             has_public_holdout=source.table.metadata.has_public_holdout,
         )
 
@@ -183,6 +187,8 @@ class DataPreparer:
         table = extract_labels_and_groups(
             load_source(data, self._study.plugins, self._study.frames), data
         )
+        if self._study.has_epsilon:
+            table = generalize_negative_label(table, data)
         return (ImageSource if table.image_files else TableSource)(data, table)
 
     def _get_cached[Value](self, kind: str, key: str, compute: Callable[[], Value]) -> Value:

@@ -52,10 +52,12 @@ class TableSource:
     def fingerprint(self) -> str:
         """Of every row and name that a study reads, held-out rows included."""
         metadata = self.table.metadata
+        file_rows = self.table.file_rows
         rows = (
             self.table.compute_fingerprint(slice(None)),
-            self.table.test_row_count,
-            self.table.pretrain_row_count,
+            sha256(file_rows.is_included.tobytes() + file_rows.leaders.tobytes()).digest(),
+            file_rows.test_row_count,
+            file_rows.pretrain_row_count,
         )
         subjects = (
             None
@@ -84,11 +86,11 @@ class TableSource:
         return partition_rows(self.table, self.data, seed, is_private=bool(method.tags.epsilon))
 
     def count_training_rows(self, partition: Partition) -> int:
-        return len(partition.train)
+        return partition.count_rows("train")
 
     def count_held_out_rows(self, partition: Partition) -> tuple[int, int]:
         """The validation rows and the test rows."""
-        return len(partition.validation), len(partition.test)
+        return partition.count_rows("validation"), partition.count_rows("test")
 
     def compute_training_fingerprint(self, partition: Partition) -> str:
         return self.table.compute_fingerprint(partition.train)
@@ -105,9 +107,9 @@ class TableSource:
     def plan_encryption(
         self, splits: DatasetSplits, method: Method, available: ComputeResources
     ) -> ShardingPlan | None:
-        if not (options := method.config.get_encryption_options(len(splits.train))):
+        if not (options := method.config.get_encryption_options(splits.train_row_count)):
             return None
-        batch_sizes = get_batch_sizes(len(splits.train), options.batch_count)
+        batch_sizes = get_batch_sizes(splits.train_row_count, options.batch_count)
         layout = Layout(splits.schema.feature_count + 1, splits.train.group_count, batch_sizes)
         return plan_workers(
             layout,
@@ -195,7 +197,7 @@ class ImageSource(TableSource):
 
     def _is_projected(self, method: Method) -> bool:
         """Pretraining adds no noise, so under ε it may read public images only."""
-        has_public_images = self.table.metadata.is_public or self.table.pretrain_row_count
+        has_public_images = self.table.metadata.is_public or self.table.file_rows.pretrain_row_count
         return bool(method.tags.epsilon) and not has_public_images
 
 

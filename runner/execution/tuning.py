@@ -16,13 +16,13 @@ from typing import Any
 import ray
 from ray import tune
 from ray.tune.experiment import Trial as TuneTrial
-from ray.tune.schedulers import ASHAScheduler
+from ray.tune.schedulers import ASHAScheduler, FIFOScheduler
 from ray.tune.search import Searcher
 
 from fairveil.models.ckks.key_holder import KeyHolder
 from fairveil.models.privacy.ledger import PrivacyLedger
 from fairveil.runner.cluster.session import RaySession, get_driver_node_resource
-from fairveil.runner.config.study import Study, Trial
+from fairveil.runner.config.study import MAX_TRIAL_COUNT, Study, Trial
 from fairveil.runner.environment import override_environment
 from fairveil.runner.execution.attempts import (
     TrialAttempt,
@@ -78,9 +78,9 @@ def run_with_tune(
     session: RaySession,
     callbacks: TrialCallbacks,
 ) -> None:
-    storage_path, search, scheduler = session.start(), study.search, None
+    storage_path, search, scheduler = session.start(), study.search, _FifoScheduler()
     if search and search.scheduler:
-        scheduler = ASHAScheduler(
+        scheduler = _AshaScheduler(
             "epoch", OBJECTIVE, "max", MAX_EPOCH_COUNT, search.grace_period, search.reduction_factor
         )
     shared = _SharedInputs(
@@ -94,19 +94,22 @@ def run_with_tune(
         group.device,
         callbacks.steps_root,
     )
-    searcher = _QueueSearcher(group, pop_trial)
+    resources = _get_trial_resources(group, session)
+    # On a cluster, one waiting trial tells the autoscaler that there is demand.
+    searcher = _QueueSearcher(
+        group, pop_trial, lambda: _count_trial_slots(resources) + (not session.is_local)
+    )
     settings = {
         # Without a scheduler, a trial need not wait for the driver after each epoch.
-        "TUNE_RESULT_BUFFER_LENGTH": "1" if scheduler else "1000",
+        "TUNE_RESULT_BUFFER_LENGTH": "1" if search and search.scheduler else "1000",
         "TUNE_RESULT_BUFFER_MIN_TIME_S": "2",
-        # A later proposal is based on more results.
-        "TUNE_MAX_PENDING_TRIALS_PG": "1" if search and search.is_adaptive else "200",
+        "TUNE_MAX_PENDING_TRIALS_PG": str(MAX_TRIAL_COUNT),  # the searcher limits them
     }
     with override_environment(TUNE_SETTINGS | settings):
         tune.Tuner(
             tune.with_resources(
                 tune.with_parameters(_train_trial, shared=shared),
-                _get_trial_resources(group, session),
+                resources,
             ),
             # While one trial's key holder encrypts, or explains its model, the workers serve
             # another.
@@ -137,6 +140,15 @@ def _get_trial_resources(group: TrialGroup, session: RaySession) -> dict[str, fl
     return {"cpu": 1, "gpu": gpu_fraction} | (
         get_driver_node_resource() if group.driver_node_only else {}
     )
+
+
+def _count_trial_slots(resources: dict[str, float]) -> int:
+    """Count the trials that the live nodes can run at once."""
+    names = {"cpu": "CPU", "gpu": "GPU"}
+    demand = {names.get(name, name): amount for name, amount in resources.items() if amount}
+    nodes = (node["Resources"] for node in ray.nodes() if node["Alive"])
+    counts = (min(node.get(name, 0) / demand[name] for name in demand) for node in nodes)
+    return max(1, sum(int(count + 1e-6) for count in counts))
 
 
 def _train_trial(config: dict[str, Any], shared: _SharedInputs) -> None:
@@ -178,11 +190,37 @@ def _train_trial(config: dict[str, Any], shared: _SharedInputs) -> None:
     tune.report(attempt.record.metrics | {"attempt": attempt, "done": True})
 
 
-class _QueueSearcher(Searcher):
-    """Suggests the study's next trial, whether a grid, a sampler or Optuna chose it."""
+class _FifoScheduler(FIFOScheduler):
+    """Gives a free actor to the newest waiting trial.
 
-    def __init__(self, group: TrialGroup, pop_trial: Callable[[], PlannedTrial | None]) -> None:
+    Tune would give it to the oldest, and kill the actor that is starting for that trial. Where a
+    start takes longer than a trial, one actor would then run them all.
+    """
+
+    def choose_trial_to_run(self, tune_controller: Any) -> TuneTrial | None:
+        trials = reversed(tune_controller.get_trials())
+        return next((trial for trial in trials if trial.status == TuneTrial.PENDING), None)
+
+
+class _AshaScheduler(_FifoScheduler, ASHAScheduler):
+    """ASHA, with that assignment of actors."""
+
+
+class _QueueSearcher(Searcher):
+    """Suggests the study's next trial, whether a grid, a sampler or Optuna chose it.
+
+    It suggests one only when a slot is free. So each older waiting trial has an actor starting,
+    and an adaptive search bases each proposal on all the results that there can be.
+    """
+
+    def __init__(
+        self,
+        group: TrialGroup,
+        pop_trial: Callable[[], PlannedTrial | None],
+        count_slots: Callable[[], int],
+    ) -> None:
         super().__init__()
+        self._count_slots, self._live_ids = count_slots, set[str]()
         self._group, self._pop_trial = group, pop_trial
         self._error: Exception | None = None
         self.trials: dict[int, Trial] = {}
@@ -195,6 +233,8 @@ class _QueueSearcher(Searcher):
         """The study's checkpoint has the state."""
 
     def suggest(self, trial_id: str) -> Any:
+        if len(self._live_ids) >= self._count_slots():
+            return None
         try:
             planned = self._pop_trial()
         except Exception as error:  # Tune would wrap it, and abandon the running trials
@@ -203,6 +243,7 @@ class _QueueSearcher(Searcher):
             return Searcher.FINISHED
         trial, configuration = planned.trial, planned.trial.configuration
         self.trials[trial.index] = trial
+        self._live_ids.add(trial_id)
         return {
             # Tune flattens nested dicts, and fails on a key that is not text.
             "method": {
@@ -220,6 +261,7 @@ class _QueueSearcher(Searcher):
         self, trial_id: str, result: dict | None = None, error: bool = False
     ) -> None:
         """An adaptive search reads its results from the study's checkpoint."""
+        self._live_ids.discard(trial_id)
 
     def raise_error(self) -> None:
         if self._error:

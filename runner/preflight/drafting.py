@@ -1,7 +1,6 @@
 """`fairveil init`: inspect a table, and write a commented study file for it."""
 
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from fairveil.models.data import MAX_GROUP_COUNT
 from fairveil.models.errors import UserError, format_names
+from fairveil.models.preprocessing.column_names import split_words
 from fairveil.models.preprocessing.values import (
     CONVENTIONAL_LABELS,
     normalize_label,
@@ -22,14 +22,19 @@ from fairveil.runner.config.study import create_study
 from fairveil.runner.config.yaml_files import format_yaml, parse_overrides
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.datasets.loading import load_source
-from fairveil.tasks.evaluation.inspection import ColumnReport, inspect_columns
+from fairveil.tasks.evaluation.inspection import ColumnReport, inspect_columns, is_subject_column
 from fairveil.tasks.splits.encoded import derive_training_schema
 from fairveil.tasks.splits.partition import partition_rows
-from fairveil.tasks.splits.roles import read_role
+from fairveil.tasks.splits.roles import MIN_LABEL_COUNT, read_role
 from fairveil.tasks.splits.table import LabeledTable, extract_labels_and_groups
 
-TARGET_WORDS = "target label outcome approved accepted granted decision default class y"
+TARGET_WORDS = "target label outcome result approved accepted granted decision default class y"
 SENSITIVE_WORDS = "sex gender race ethnicity group age"
+PROTECTED_WORDS = (
+    f"{SENSITIVE_WORDS} male female woman man disability disabled religion nationality citizen "
+    "citizenship origin foreign marital married pregnant pregnancy orientation veteran hispanic "
+    "latino black white asian minority ethnic caste"
+)
 POSITIVE_WORDS = "approved accepted granted good ja oui si sim"
 HEADER_COMMENT = "Check it with `fairveil check`, then run it with `fairveil run`."
 GUESS_COMMENT = "a guess: check it"
@@ -64,6 +69,10 @@ def draft_study(table: Path, output_path: Path, overrides: Sequence[str]) -> str
     source = load_source(data)
     guessed = _guess_roles(source.table, data, table.name)
     data = data.model_copy(update=guessed)
+    if not data.subject_id and (name := _guess_subject_column(source.table, data)):
+        guessed["subject_id"] = (name,)
+        data = data.model_copy(update=guessed)
+        source = load_source(data)  # with the identifiers as they are written
     labeled = extract_labels_and_groups(source, data.model_copy(update={"drop_incomplete": True}))
     partition = partition_rows(labeled, data, 0)
     reports = (
@@ -87,11 +96,13 @@ def draft_study(table: Path, output_path: Path, overrides: Sequence[str]) -> str
         "positive": f"the other label is {negative!r}",
         "sensitive": "a column, a threshold (age >= 30), or a list of them to cross",
     }
+    if "subject_id" in guessed:
+        (keys["subject_id"],), comments["subject_id"] = data.subject_id, "a person has several rows"
     comments |= {key: f"{GUESS_COMMENT}; {comments[key]}" for key in guessed}
     for key, value in source.inferred.items():
         if value is not None and key not in keys:
             keys[key], comments[key] = value, "inferred from the file"
-    for key, (value, comment) in _guess_row_keys(labeled, data, reports).items():
+    for key, (value, comment) in _guess_row_keys(labeled).items():
         keys[key], comments[key] = value, comment
     study = CommentedMap(
         name=_quote_text(table.name.split(".")[0] or "study"),
@@ -105,20 +116,22 @@ def draft_study(table: Path, output_path: Path, overrides: Sequence[str]) -> str
         *(
             f"{report.name!r}: {report.advice}"
             for report in reports
-            if report.advice and not (report.should_drop or report.identifies_subjects)
+            if report.advice and not report.should_drop
         ),
     ]
     return format_yaml(study) + "".join(f"  # {note}\n" for note in notes) + METHOD_TEMPLATE
 
 
-def _guess_row_keys(
-    table: LabeledTable, data: DataConfig, reports: list[ColumnReport]
-) -> dict[str, tuple[Any, str]]:
-    """The value and the comment of each key that says which rows to use, and whose they are."""
+def _guess_subject_column(table: pd.DataFrame, data: DataConfig) -> str | None:
+    dropped = set(map(normalize_label, data.drop))
+    columns = (values for name, values in table.items() if normalize_label(name) not in dropped)
+    return next((str(values.name) for values in columns if is_subject_column(values)), None)
+
+
+def _guess_row_keys(table: LabeledTable) -> dict[str, tuple[Any, str]]:
+    """Return the value and the comment of each key that says which rows to use."""
     keys: dict[str, tuple[Any, str]] = {}
-    if not data.subject_id and (names := [r.name for r in reports if r.identifies_subjects]):
-        keys["subject_id"] = names[0], f"{GUESS_COMMENT}; a person has several rows"
-    elif table.has_inferred_subjects and table.subject_ids is not None:
+    if table.copies and table.copies.is_inferred:
         keys["copies"] = True, f"{GUESS_COMMENT}; equal rows are one person"
     if count := table.incomplete_row_count:
         keys["drop_incomplete"] = True, f"{count} row(s) lack a label or a group"
@@ -163,9 +176,10 @@ def _quote_text(value: Any) -> Any:
 def _guess_roles(table: pd.DataFrame, data: DataConfig, source: str) -> dict[str, Any]:
     """Guess from the columns' names, and else from their values."""
     labels = {
-        str(name): set(map(normalize_label, distinct))
+        str(name): set(map(normalize_label, counts.index))
         for name, cells in table.items()
-        if len(distinct := cells.dropna().unique()) <= 4 * MAX_GROUP_COUNT
+        if 2 <= len(counts := cells.value_counts()) <= 4 * MAX_GROUP_COUNT
+        and counts.iloc[1:].sum() >= MIN_LABEL_COUNT
     }
     guessed: dict[str, Any] = {}
     sensitive = data.sensitive
@@ -182,9 +196,9 @@ def _guess_roles(table: pd.DataFrame, data: DataConfig, source: str) -> dict[str
         guessed["target"] = candidates[0]
     target = data.target or guessed.get("target")
     if not (target and sensitive):
-        key = "sensitive" if target else "target"
+        key, role_name = ("sensitive", "sensitive attribute") if target else ("target", "target")
         raise UserError(
-            f"{source}: cannot tell which column is the {key} one. Add data.{key}=COLUMN, or a "
+            f"{source}: cannot tell the {role_name}. Add data.{key}=COLUMN, or a "
             f"threshold such as 'data.{key}=COLUMN >= 30'. It has "
             f"{format_names(table.columns, 30)}."
         )
@@ -204,22 +218,27 @@ def _guess_roles(table: pd.DataFrame, data: DataConfig, source: str) -> dict[str
 
 def _list_target_candidates(labels: dict[str, set[str]], data: DataConfig) -> list[str]:
     """The columns, the likeliest first. `labels` has each one's normalized values."""
-    names = [name for name in reversed(labels) if 2 <= len(labels[name]) <= MAX_GROUP_COUNT]
+    protected = set(_filter_by_words(PROTECTED_WORDS, list(labels)))
+    names = [
+        name
+        for name in reversed(labels)
+        if 2 <= len(labels[name]) <= MAX_GROUP_COUNT and name not in protected
+    ]
     positives = data.positive if isinstance(data.positive, tuple) else [data.positive]
     forms = set(map(normalize_label, positives))
     matching = [name for name in names if data.positive is not None and forms < labels[name]]
     binary = [name for name in matching or names if len(labels[name]) == 2]
     return [
         *_filter_by_words(TARGET_WORDS, binary),
-        *binary,
         *_filter_by_words(TARGET_WORDS, matching or names),
+        *binary,
         *matching,
     ]
 
 
 def _filter_by_words(words: str, names: Sequence[str]) -> list[str]:
     """The names that hold one of these words and no "not", in the order of the words."""
-    tokens = {name: re.split(r"[\W_]", name.lower()) for name in names}
+    tokens = {name: split_words(name) for name in names}
     return [
         n for word in words.split() for n in names if word in tokens[n] and "not" not in tokens[n]
     ]

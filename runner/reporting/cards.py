@@ -1,6 +1,7 @@
-"""Add to each private model's card what publishing it costs, which the whole study decides."""
+"""Add to each model's card the privacy totals, which the whole study decides."""
 
 from fairveil.models.system.atomic import write_atomic
+from fairveil.runner.analysis.privacy import TotalPrivacy
 from fairveil.runner.analysis.results import StudyResults
 from fairveil.runner.analysis.selection import list_recommendations
 from fairveil.runner.storage.directory import get_model_path
@@ -10,25 +11,31 @@ TITLE = "Publishing this model"
 
 
 def update_model_cards(results: StudyResults) -> None:
-    if not (total := results.total_privacy):
+    total, key_holder_total = results.total_privacy, results.describe_key_holder_cost()
+    if not (total or key_holder_total):
         return
-    recommended = {each.model: each.privacy for each in list_recommendations(results)}
-    otherwise = (
+    recommended = {choice.model: choice.privacy for choice in list_recommendations(results)}
+    for trial, _ in results.finished:
+        model, lines = get_model_path(trial.index), []
+        if total and trial.configuration.tags.is_private:
+            is_adaptive = bool(results.manifest.proposed_points)
+            lines.append(recommended.get(model) or _describe_comparison(total, is_adaptive))
+        if key_holder_total:
+            lines.append(key_holder_total)
+        if lines and (path := results.directory / model / CARD_FILE).exists():
+            card = path.read_text().partition("\n" + format_section(TITLE, []))[0]
+            write_atomic(path, f"{card}\n{format_section(TITLE, lines)}".encode())
+
+
+def _describe_comparison(total: TotalPrivacy, is_adaptive: bool) -> str:
+    if is_adaptive and total.unprotected_count:
+        return "Its settings came from trials that have no guarantee, so no ε holds."
+    if is_adaptive:
+        return f"Its settings came from other trials, so it costs {total.format_cost()}."
+    text = (
         "The ε above is for this model alone. Publishing it after comparing it with the study's "
         f"other private trials costs up to {total.format_cost()}."
     )
     if total.unprotected_count:
-        otherwise += " No ε covers a choice that also reads the trials that have no guarantee."
-    if results.manifest.proposed_points:
-        otherwise = f"Its settings came from other trials, so it costs {total.format_cost()}."
-        if total.unprotected_count:
-            otherwise = "Its settings came from trials that have no guarantee, so no ε holds."
-    for trial, _ in results.finished:
-        model = get_model_path(trial.index)
-        if (
-            trial.configuration.tags.is_private
-            and (path := results.directory / model / CARD_FILE).exists()
-        ):
-            card = path.read_text().partition("\n" + format_section(TITLE, []))[0]
-            section = format_section(TITLE, [recommended.get(model, otherwise)])
-            write_atomic(path, f"{card}\n{section}".encode())
+        text += " No ε covers a choice that also reads the trials that have no guarantee."
+    return text

@@ -15,9 +15,11 @@ from pathlib import Path
 
 from fairveil.models.errors import UserError
 from fairveil.models.preprocessing.schema import Schema
+from fairveil.models.privacy.cluster_noise import record_exact_decryption
 from fairveil.models.system.atomic import write_atomic
 from fairveil.runner.config.study import Study
 from fairveil.runner.storage.directory import (
+    NOISE_LOG_FILE,
     UNFINISHED_DIRECTORY,
     clear_outputs,
     get_default_directory,
@@ -59,7 +61,11 @@ class StudyCheckpoint:
             self._resume(study, compute_fingerprint)
         else:
             with suppress(UserError):
-                self.overwritten_study_id = self._store.read_manifest().study_id
+                overwritten = self._store.read_manifest()
+                self.overwritten_study_id = overwritten.study_id
+                # Format 2 did not log them, and its manifest is about to be deleted.
+                if overwritten.format == 2 and overwritten.has_exact_decryptions:
+                    record_exact_decryption(self.directory / NOISE_LOG_FILE)
 
     @property
     def fingerprint_key_id(self) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any
 from fairveil.models.config import MethodTags
 from fairveil.tasks.output import StoredModel, TrainingProgress, TrialOutput
 
-FORMAT_VERSION = 2  # an output directory of format 1 has no records
+FORMAT_VERSION = 3  # an output directory of format 1 has no records
 
 
 class TrialStatus(StrEnum):
@@ -107,3 +107,11 @@ class StudyManifest(StoredModel):
     configurations: list[ConfigurationRecord]
     datasets: dict[str, DatasetRecord]
     trials: list[TrialEntry]
+
+    @property
+    def has_exact_decryptions(self) -> bool:
+        """Whether a trial reads owners' rows with `data.key_holder_epsilon` turned off."""
+        return any(
+            record.data.get("key_holder_epsilon") == "none" and record.data.get("secret_key")
+            for record in self.configurations
+        )

@@ -41,8 +41,8 @@ def list_guarantees(
         recipients = "none. Part of the training read the rows without noise, so no ε holds."
     elif data.key_holder_epsilon:
         recipients = (
-            "the key holder's ε, except against whoever ran the workers and knows the noise. The "
-            "key holder's own holdout, if any, has no guarantee."
+            "the key holder's total ε, except against whoever ran the workers and knows the noise. "
+            "The key holder's own holdout, if any, has no guarantee."
         )
     elif not model.metadata.has_estimator_file:
         recipients = "none. It may reveal its training rows."
@@ -58,12 +58,12 @@ def describe_key_holder(epsilon: float | None, *, is_remote: bool) -> str:
         return "The key holder is trusted."
     if not is_remote:
         return (
-            f"The key holder is trusted: its sums were noised, with ε = {epsilon:g} for each of "
-            "the owners' rows, but it had their files and could decrypt them."
+            f"The key holder is trusted: its sums for one trial were noised, with ε = {epsilon:g} "
+            "for each of the owners' rows, but it had their files and could decrypt them."
         )
     return (
-        f"The key holder decrypted only noised sums, with ε = {epsilon:g} for each of the owners' "
-        "rows, if it followed the protocol and did not collude with the cluster."
+        f"For one trial, the key holder decrypted only noised sums, with ε = {epsilon:g} for each "
+        "of the owners' rows, if it followed the protocol and did not collude with the cluster."
     )
 
 

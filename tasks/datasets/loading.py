@@ -120,5 +120,6 @@ def _load_plugin(path: str, data: DataConfig, plugins: PluginLoader) -> DatasetS
 
 
 def _create_column_filter(data: DataConfig) -> Callable[[str], bool]:
-    dropped = set(map(normalize_label, data.drop))
-    return lambda name: normalize_label(name) not in dropped
+    """Return the test for the columns to normalize. Identifiers stay as they are written."""
+    excluded = set(map(normalize_label, [*data.drop, *data.subject_id]))
+    return lambda name: normalize_label(name) not in excluded

@@ -1,11 +1,10 @@
 """What a data set loader returns, and where the files of named data sets are cached."""
 
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-import numpy as np
 import pandas as pd
 import platformdirs
 
@@ -31,16 +30,6 @@ class DatasetSource:
     original: pd.DataFrame | None = None  # set by fairveil: a DataFrame before normalization
     nominal: tuple[str, ...] = ()  # the columns whose numbers are categories
     inferred: dict[str, Any] = field(default_factory=dict)  # set by fairveil: see `TableFile`
-
-    def select_rows(self, is_kept: np.ndarray) -> Self:
-        test_start = len(self.table) - self.test_row_count
-        _, pretrain, test = np.split(is_kept, [test_start - self.pretrain_row_count, test_start])
-        return replace(
-            self,
-            table=self.table[is_kept],
-            test_row_count=int(test.sum()),
-            pretrain_row_count=int(pretrain.sum()),
-        )
 
 
 def get_data_directory() -> Path:

@@ -60,7 +60,7 @@ class HoldoutMechanisms:
                 or splits.encrypted_row_count
             )
             validation = budgets.validation.reserve(fraction=0.5 if is_shared else 1)
-        is_large = len(splits.test) >= MIN_LARGE_TEST_COUNT
+        is_large = splits.test.public_row_count >= MIN_LARGE_TEST_COUNT
         explanation_fraction, score_fraction = (
             LARGE_TEST_FRACTIONS if is_large else SMALL_TEST_FRACTIONS
         )
@@ -80,7 +80,7 @@ def measure_test_rows(
     predictions = predictor.predict(test.features, test.sensitive_features)
     scorer = HoldoutScorer(test, mechanisms.test)
     counts = scorer.count_decisions(predictions.decisions)
-    if not (mechanisms.scores and len(test)):
+    if not (mechanisms.scores and test.public_row_count):
         return Measurement(counts, predictions, test)
     histogram = None
     if predictions.scores is not None:

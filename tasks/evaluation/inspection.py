@@ -12,11 +12,11 @@ import pandas as pd
 
 from fairveil.models.data import MAX_GROUP_COUNT
 from fairveil.models.errors import format_names
-from fairveil.models.preprocessing.derivation import is_row_identifier, is_subject_name
+from fairveil.models.preprocessing.column_names import is_subject_name
+from fairveil.models.preprocessing.derivation import is_row_identifier
 from fairveil.models.preprocessing.schema import CategoricalColumn, Column, NumericColumn, Schema
 from fairveil.models.preprocessing.values import get_leading_cells, parse_numeric
 from fairveil.tasks.splits.partition import Partition
-from fairveil.tasks.splits.subjects import MAX_COPY_COUNT, MIN_DISTINCT_COUNT
 from fairveil.tasks.splits.table import LabeledTable
 
 LEAKAGE_ERROR_FRACTION = 0.1  # of the class-balanced error of a constant prediction
@@ -28,6 +28,7 @@ SUSPECT_ADVICE = "it alone predicts most labels. Check that it is known before t
 COPY_ADVICE = "it nearly copies the sensitive attribute. Drop it, or the model reads the group"
 _TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\dT")
 MIN_PURE_FRACTION, MIN_PURITY, MIN_PURE_COUNT = 0.2, 0.99, 30
+MIN_SUBJECT_COUNT = 10
 SUBJECT_ADVICE = (
     "it looks like an identifier. If a person can have several rows, name it in data.subject_id"
 )
@@ -40,7 +41,6 @@ class ColumnReport:
     missing_fraction: float  # of the training rows
     advice: str = ""
     should_drop: bool = False
-    identifies_subjects: bool = False
 
 
 def inspect_columns(
@@ -66,7 +66,7 @@ def detect_leakage(table: LabeledTable, partition: Partition, schema: Schema) ->
             training[name], labels
         ):
             advice[name] = LEAKAGE_ADVICE
-        elif name not in table.metadata.sensitive_columns and _determines_classes(
+        elif name not in table.metadata.sensitive_columns and _copies_groups(
             bins, is_ordered, groups
         ):
             advice[name] = COPY_ADVICE
@@ -87,23 +87,23 @@ def is_subject_column(cells: pd.Series) -> bool:
     """Whether it is named like a person's identifier, and has many values, some repeated."""
     if not is_subject_name(str(cells.name)) or cells.isna().any():
         return False
-    return (
-        len(cells) / MAX_COPY_COUNT < cells.nunique() < len(cells)
-        and cells.nunique() >= MIN_DISTINCT_COUNT
-    )
+    return MIN_SUBJECT_COUNT <= cells.nunique() < len(cells)
 
 
 def describe_codes(column: Column) -> str:
     if not (isinstance(column, NumericColumn) and column.codes):
         return ""
     codes = ", ".join(f"{code:.15g}" for code in column.codes)
-    return f"{codes} lies far from its other values, and is read as a code"
+    return (
+        f"fairveil reads {codes} as a code and not as an amount. Declare data.bounds to undo that"
+    )
 
 
 def describe_subjects(table: LabeledTable) -> list[str]:
-    if table.subject_ids is None:
+    subject_ids = table.file_rows.subject_ids if table.copies is None else table.copies.record_ids
+    if subject_ids is None or (person_count := len(np.unique(subject_ids))) == len(subject_ids):
         return []
-    counts = f"{len(table):,} rows belong to {len(np.unique(table.subject_ids)):,} people"
+    counts = f"{len(subject_ids):,} rows belong to {person_count:,} people"
     reason = "" if table.metadata.subject_columns else ", as some are exact copies"
     return [
         f"{counts}{reason}. Each person is on one side of the split, and gives one row under "
@@ -120,9 +120,7 @@ def _inspect_column(
         should_drop = leaking[name] != SUSPECT_ADVICE
         return ColumnReport(name, read_as, missing_fraction, leaking[name], should_drop)
     if is_subject_column(cells):
-        return ColumnReport(
-            name, read_as, missing_fraction, SUBJECT_ADVICE, identifies_subjects=True
-        )
+        return ColumnReport(name, read_as, missing_fraction, SUBJECT_ADVICE)
     if column is None:
         return ColumnReport(name, read_as, missing_fraction, should_drop=True)
     advice = describe_codes(column)
@@ -139,7 +137,8 @@ def _inspect_column(
 
 def _describe_column(cells: pd.Series, column: Column | None) -> str:
     if isinstance(column, CategoricalColumn):
-        return f"categories ({len(column.categories)})"
+        pooled = f", and {sum(map(len, column.pools))} in {len(column.pools)} pools"
+        return f"categories ({len(column.categories)}{pooled if column.pools else ''})"
     if (
         column
         and cells.dtype.kind not in "iuf"
@@ -197,6 +196,18 @@ def _determines_classes(
         weights.sum() - counts.max(axis=1).sum()
         <= error_fraction * (weights.sum() - counts.sum(axis=0).max())
     )
+
+
+def _copies_groups(bins: np.ndarray, is_ordered: bool, groups: np.ndarray) -> bool:
+    """Tell whether a column gives the group, or is a coarser code that the group gives."""
+    if _determines_classes(bins, is_ordered, groups):
+        return True
+    if is_ordered:  # several groups may be intervals of it, as age bands are
+        levels = np.linspace(0, 1, min(4 * MAX_GROUP_COUNT, len(bins) // MIN_PURE_COUNT) + 1)
+        intervals = np.searchsorted(np.unique(np.quantile(bins, levels)), bins)
+        return _determines_classes(intervals, False, groups)
+    has_two_values = np.sum(np.bincount(bins) >= MIN_PURE_COUNT) > 1
+    return bool(has_two_values) and _determines_classes(groups, False, bins)
 
 
 def _is_present_for_one_label(cells: pd.Series, labels: np.ndarray) -> bool:

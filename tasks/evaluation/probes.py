@@ -13,18 +13,8 @@ from sklearn.preprocessing import StandardScaler
 from fairveil.models.data import EncodedDataset
 from fairveil.models.fairness.metrics import compute_confusion_matrices, compute_metrics
 from fairveil.models.nn.network import Network
+from fairveil.tasks.evaluation.scoring import PROBE_METRICS
 
-PROBE_METRICS = (
-    "accuracy",
-    "dp_gap",
-    "tpr_gap",
-    "fpr_gap",
-    "eo_gap",
-    "eo_gap_sum",
-    "acc_fair_dp",
-    "acc_fair_eo",
-    "positive_rate",
-)
 MAX_LEAK_ROW_COUNT = 50_000
 
 

@@ -31,6 +31,17 @@ INTERVAL_METRICS = (
     "selection_rate_ratio",
 )
 INTERVAL_RATES = ("accuracy", "balanced_accuracy", "precision", "positive_rate", "tpr", "fpr")
+PROBE_METRICS = (
+    "accuracy",
+    "dp_gap",
+    "tpr_gap",
+    "fpr_gap",
+    "eo_gap",
+    "eo_gap_sum",
+    "acc_fair_dp",
+    "acc_fair_eo",
+    "positive_rate",
+)
 PAIRED_METRICS = (
     "accuracy",
     "balanced_accuracy",

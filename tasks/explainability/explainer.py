@@ -39,10 +39,13 @@ def explain_model(
     network = model.network
     group_names, images = splits.metadata.group_names, splits.images
     max_count = MAX_PRIVATE_ROW_COUNT if mechanism else MAX_ROW_COUNT
-    sample = test[sample_indices(len(test), max_count if network else MAX_SHAPLEY_ROW_COUNT)]
+    sample = test.sample_rows(max_count if network else MAX_SHAPLEY_ROW_COUNT)
     if not images:
         groups, norm_bound = sample.sensitive_features, ATTRIBUTION_NORM_BOUND
-        values = compute_attributions(model, sample.features, groups)
+        # The null rows keep the number of column orders, which follows the row count, public.
+        features, padded_groups = map(sample.insert_null_rows, (sample.features, groups))
+        values = compute_attributions(model, features, padded_groups)
+        values = values if sample.is_included is None else values[sample.is_included]
     elif network:
         values, groups = compute_attention(model, images.attention), images.attention_groups
         norm_bound = np.sqrt(values[0].size) / 2
@@ -84,7 +87,7 @@ def compute_baseline_features(
     It is the mean training row, noised under ε. Owners' rows cannot be read, so for them it is the
     center of the schema.
     """
-    schema, row_count = splits.schema, len(splits.train)
+    schema = splits.schema
     if splits.images:
         return [], 1
     if splits.encrypted_row_count:
@@ -92,16 +95,11 @@ def compute_baseline_features(
     total = splits.train.features.sum(axis=0, dtype=float)
     if budgets:
         mechanism = budgets.training.reserve(fraction=BASELINE_FRACTION)
-        sensitivity = schema.max_squared_norm**0.5
+        sensitivity, row_count = schema.max_squared_norm**0.5, mechanism.row_count
         noised = recorder.release(mechanism, total, sensitivity=sensitivity)
         error = BASELINE_ERROR_STDS * mechanism.event.noise_multiplier * sensitivity / row_count
         return (noised / row_count).clip(0, 1).tolist(), min(error, 1)
-    return (total / row_count).tolist(), 0
-
-
-def sample_indices(row_count: int, max_count: int) -> np.ndarray:
-    """All the indices, or `max_count` at random, in ascending order."""
-    return np.sort(np.random.default_rng(0).permutation(row_count)[:max_count])
+    return (total / len(splits.train)).tolist(), 0
 
 
 def _explain_examples(

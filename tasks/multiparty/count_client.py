@@ -14,7 +14,7 @@ from fairveil.models.ckks.messages import CountRequest
 from fairveil.models.ckks.parameters import GROUP_SCALE, ROW_SCALE
 from fairveil.models.ckks.secret_key import SecretKey
 from fairveil.models.privacy.cluster_noise import ClusterNoise, RowPart
-from fairveil.models.privacy.mechanisms import GaussianMechanism
+from fairveil.models.privacy.mechanisms import GaussianMechanism, round_to_grid
 from fairveil.models.quadratic.weights import HIDDEN_SIZE
 from fairveil.tasks.multiparty.count_service import CountService
 from fairveil.tasks.multiparty.counted_columns import (
@@ -98,4 +98,6 @@ class CountClient:
         if mechanism:
             sums = mechanism.release(sums, sensitivity=sensitivity)
             std = float(np.hypot(std, mechanism.event.noise_multiplier * sensitivity))
+        elif std:
+            sums = round_to_grid(sums, std)
         return NoisedSums(sums, std)

@@ -12,7 +12,8 @@ from fairveil.tasks.io.tables import read_table, resolve_image_paths
 from fairveil.tasks.multiparty.key_files import PublicKeyBundle
 from fairveil.tasks.multiparty.public_schema import PublicSchema
 from fairveil.tasks.splits.encoded import DatasetSplits, encode_splits
-from fairveil.tasks.splits.partition import Partition, group_by_subject, validate_group_sizes
+from fairveil.tasks.splits.file_rows import FileRows
+from fairveil.tasks.splits.partition import Partition, assign_rows, validate_group_sizes
 from fairveil.tasks.splits.table import DatasetMetadata, LabeledTable, mark_copies
 
 if TYPE_CHECKING:
@@ -38,7 +39,11 @@ def load_holdout(schema: PublicSchema, data: DataConfig) -> LabeledTable:
         has_public_holdout=bool(data.public_holdout),
     )
     holdout = LabeledTable(
-        metadata, inputs, *schema.encode_roles(table, source), schema.inputs.columns
+        metadata,
+        inputs,
+        *schema.encode_roles(table, source),
+        FileRows(np.ones(len(table), bool)),
+        schema.inputs.columns,
     )
     if schema.encoder and path:
         from fairveil.models.vision.images import load_image_files
@@ -57,9 +62,8 @@ def partition_holdout(
     order = np.random.default_rng(seed).permutation(len(holdout))
     fraction = data.validation_share / (data.validation_share + data.test_share)
     validation, test = np.split(order, [max(1, round(fraction * len(order)))])
-    partition = group_by_subject(
-        Partition(order[:0], validation, test, order[:0]), holdout, seed, is_private=is_private
-    )
+    people = order[:0], validation, test, order[:0]
+    partition = assign_rows(holdout, people, seed, is_private=is_private)
     if data.holdout:
         validate_group_sizes(holdout, partition.test, "test")
     return partition

@@ -19,8 +19,10 @@ from fairveil.models.privacy.cluster_noise import RowPart
 from fairveil.tasks.io.container import create_corruption_error, read_container, write_container
 from fairveil.tasks.multiparty.key_files import PublicKeyBundle
 from fairveil.tasks.multiparty.row_files import BlockLayout
+from fairveil.tasks.splits.identifiers import normalize_identifiers
 
 DIGEST_SIZE = 16
+NULL_DIGEST = bytes(DIGEST_SIZE)
 
 
 @dataclass(frozen=True)
@@ -29,33 +31,25 @@ class PersonIndex:
     key: bytes = field(repr=False)
     digests: np.ndarray = field(repr=False)
 
+    @property
+    def is_null(self) -> np.ndarray:
+        """Whether each slot is that of a person whom `--groups` left out."""
+        return self.digests == np.array([NULL_DIGEST], object)
+
+    def contains_people(self, identifiers: pd.Series) -> np.ndarray:
+        """Tell which of the normalized `identifiers` are in the index."""
+        return pd.Index(_compute_digests(identifiers, self.key)).isin(self.digests)
+
     def find_rows(self, identifiers: pd.Series) -> np.ndarray:
         """For each person of the index, the position in `identifiers`, or −1."""
         return pd.Index(_compute_digests(identifiers, self.key)).get_indexer(self.digests)
 
 
-def normalize_identifiers(cells: pd.Series, location: str) -> pd.Series:
-    """Undo what a spreadsheet changes: case, spaces, leading zeros, separators and a final `.0`.
-
-    Raises `UserError` for an identifier that is empty, repeated, or has lost digits.
-    """
-    text = cells.astype("str").fillna("")
-    forms = text.str.normalize("NFKC").str.casefold().str.replace(r"\s+|^'", "", regex=True)
-    is_grouped = forms.str.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.0+)?")
-    forms = forms.mask(is_grouped, forms[is_grouped].str.replace(",", ""))
-    forms = forms.str.replace(r"^0*(\d+?)([.,]0{1,2})?$", r"\1", regex=True)
-    problems = {
-        "is empty": forms == "",
-        "was rounded by a spreadsheet": forms.str.fullmatch(r"\d([.,]\d+)?e\+\d+"),
-    }
-    for problem, is_invalid in problems.items():
-        if is_invalid.any():
-            raise UserError(
-                f"{location}: the identifier {cells.name!r} {problem} in {is_invalid.sum():,} "
-                f"row(s), first in row {is_invalid.idxmax()}. Export it again, as text."
-            )
+def read_unique_identifiers(cells: pd.Series, location: str) -> pd.Series:
+    """Normalize the identifiers. Raises `UserError` for one that is invalid or repeated."""
+    forms = normalize_identifiers(cells, location)
     if (is_repeated := forms.duplicated()).any():
-        rows = text[forms == forms[is_repeated].iloc[0]]
+        rows = cells.astype("str")[forms == forms[is_repeated].iloc[0]]
         raise UserError(
             f"{location}: {is_repeated.sum():,} row(s) repeat an identifier in {cells.name!r}, "
             f"first rows {rows.index[0]} and {rows.index[1]}: {rows.iloc[0]!r} and "
@@ -65,9 +59,12 @@ def normalize_identifiers(cells: pd.Series, location: str) -> pd.Series:
 
 
 def create_index(
-    identifiers: pd.Series, fractions: Mapping[RowPart, float]
+    identifiers: pd.Series, is_included: np.ndarray, fractions: Mapping[RowPart, float]
 ) -> tuple[PersonIndex, np.ndarray]:
-    """Shuffle the people into parts of these sizes. Also returns their order."""
+    """Shuffle the people into parts of these sizes. Also returns their order.
+
+    A person for whom `is_included` is false keeps a slot, which names nobody.
+    """
     order, key = np.random.default_rng().permutation(len(identifiers)), secrets.token_bytes(32)
     ends = np.round(np.cumsum(list(fractions.values())) * len(order)).astype(int)
     blocks = [
@@ -78,7 +75,9 @@ def create_index(
     ]
     parts, sizes = zip(*blocks, strict=True)
     layout = BlockLayout(block_rows=sizes, block_parts=parts, index_id=secrets.token_hex(16))
-    return PersonIndex(layout, key, _compute_digests(identifiers, key)[order]), order
+    digests = _compute_digests(identifiers, key)
+    digests[~is_included] = np.array([NULL_DIGEST], object)
+    return PersonIndex(layout, key, digests[order]), order
 
 
 def write_index(

@@ -1,5 +1,6 @@
 """An owner's plaintext table: validate it, and assign its rows to the slots of blocks."""
 
+import hmac
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,20 +12,21 @@ from fairveil.models.ckks.layout import split_into_blocks
 from fairveil.models.encrypted.config import MIN_BATCH_SIZE
 from fairveil.models.errors import UserError, format_names
 from fairveil.models.preprocessing.columns import select_columns
-from fairveil.models.preprocessing.values import normalize_label, normalize_labels
+from fairveil.models.preprocessing.values import normalize_label, normalize_labels, parse_numeric
 from fairveil.models.privacy.cluster_noise import RowPart
-from fairveil.tasks.multiparty.index_files import PersonIndex, create_index, normalize_identifiers
+from fairveil.tasks.expressions import list_role_columns
+from fairveil.tasks.multiparty.index_files import PersonIndex, create_index, read_unique_identifiers
 from fairveil.tasks.multiparty.key_files import PublicKeyBundle
 from fairveil.tasks.multiparty.row_files import BlockLayout
+from fairveil.tasks.splits.identifiers import encode_subjects, normalize_identifiers
 from fairveil.tasks.splits.roles import read_role
-from fairveil.tasks.splits.subjects import encode_subjects
 
 MAX_OUT_OF_DOMAIN_FRACTION = 0.9
 
 
 @dataclass(frozen=True)
 class Arrangement:
-    """For each slot of the blocks in turn, its row of the table, or −1 for a person not in it."""
+    """For each slot of the blocks in turn, its row of the table, or −1 for a null row."""
 
     layout: BlockLayout
     rows: np.ndarray
@@ -39,17 +41,38 @@ class OwnerTable:
     cells: pd.DataFrame
     source: str
     log: Callable[[str], None]
+    table_digest: str = ""  # see `compute_table_digest`
+    # The rows that `--groups` leaves out. They become null rows, so that no count shows them.
+    excluded: pd.DataFrame | None = None
 
     def select_groups(self, values: Sequence[object]) -> "OwnerTable":
         role = read_role(self.cells, self.public_bundle.schema.sensitive, self.source)
         is_kept = normalize_labels(role.cells).isin(list(map(normalize_label, values)))
-        return replace(self, cells=self.cells[is_kept])
+        return replace(self, cells=self.cells[is_kept], excluded=self.cells[~is_kept])
+
+    def sort_indexed_rows_first(self, id_column: str, index: PersonIndex) -> "OwnerTable":
+        """Of a person's several rows, move those that `index` names to the front."""
+        location = f"{self.source}, --id"
+        (values,) = select_columns(self.cells, [id_column], location)
+        is_indexed = index.contains_people(normalize_identifiers(values, location))
+        return replace(self, cells=self.cells.iloc[np.argsort(~is_indexed, kind="stable")])
+
+    def keep_first_row_per_subject(self, column: str) -> "OwnerTable":
+        """A person whose rows are all excluded keeps one of those."""
+        location, rows = f"{self.source}, --subject-id", self._all_rows
+        subject_ids = encode_subjects(
+            select_columns(rows, [column], location)[0].to_frame(), location
+        )
+        is_first, count = ~pd.Index(subject_ids).duplicated(), len(self.cells)
+        excluded = None if self.excluded is None else self.excluded[is_first[count:]]
+        return replace(self, cells=self.cells[is_first[:count]], excluded=excluded)
 
     def arrange_without_index(self, *, shuffle: bool) -> Arrangement:
         """Rows to train on are shuffled, so that batches are alike."""
-        rows = np.arange(len(self.cells))
+        rows = np.arange(len(self._all_rows))
         layout = BlockLayout(block_rows=tuple(map(len, split_into_blocks(rows))))
-        return Arrangement(layout, np.random.default_rng().permutation(rows) if shuffle else rows)
+        order = np.random.default_rng().permutation(rows) if shuffle else rows
+        return Arrangement(layout, self._mark_null_rows(order))
 
     def arrange_in_new_index(
         self, id_column: str, validation_share: float, test_share: float
@@ -60,11 +83,13 @@ class OwnerTable:
             "validation": rest * validation_share,
             "test": test_share,
         }
-        index, order = create_index(self._read_identifiers(id_column), fractions)
-        return Arrangement(index.layout, order), index
+        identifiers = self._read_identifiers(self._all_rows, id_column)
+        is_included = np.arange(len(identifiers)) < len(self.cells)
+        index, order = create_index(identifiers, is_included, fractions)
+        return Arrangement(index.layout, self._mark_null_rows(order)), index
 
     def arrange_by_index(self, id_column: str, index: PersonIndex) -> Arrangement:
-        rows = index.find_rows(identifiers := self._read_identifiers(id_column))
+        rows = index.find_rows(identifiers := self._read_identifiers(self.cells, id_column))
         matched_count = np.count_nonzero(rows >= 0)
         summary = (
             f"{matched_count:,} of the {len(self.cells):,} people in {self.source} are among the "
@@ -105,9 +130,16 @@ class OwnerTable:
         )
         return groups
 
-    def _read_identifiers(self, id_column: str) -> pd.Series:
+    @cached_property
+    def _all_rows(self) -> pd.DataFrame:
+        return self.cells if self.excluded is None else pd.concat([self.cells, self.excluded])
+
+    def _mark_null_rows(self, order: np.ndarray) -> np.ndarray:
+        return np.where(order < len(self.cells), order, -1)
+
+    def _read_identifiers(self, rows: pd.DataFrame, id_column: str) -> pd.Series:
         location = f"{self.source}, --id"
-        return normalize_identifiers(select_columns(self.cells, [id_column], location)[0], location)
+        return read_unique_identifiers(select_columns(rows, [id_column], location)[0], location)
 
     def validate_inputs(self, as_is: bool) -> None:
         """The rows cannot be inspected once they are encrypted."""
@@ -133,9 +165,24 @@ class OwnerTable:
             )
 
 
-def keep_one_row_per_subject(cells: pd.DataFrame, column: str, location: str) -> pd.DataFrame:
-    shuffled = cells.sample(frac=1)
-    subject_ids = encode_subjects(
-        select_columns(shuffled, [column], location)[0].to_frame(), location
-    )
-    return shuffled[~pd.Index(subject_ids).duplicated()]
+def compute_table_digest(rows: pd.DataFrame, public_bundle: PublicKeyBundle, key: bytes) -> str:
+    """Digest a table, whatever the order of its rows and columns and the file's format.
+
+    If it has the schema's inputs, its other columns do not count. `key` is the owner's secret,
+    without which the digest would confirm a guess about a row.
+    """
+    columns = {normalize_label(name): values for name, values in rows.items()}
+    inputs = set(map(normalize_label, public_bundle.schema.input_columns))
+    if inputs and inputs <= columns.keys():
+        targets = map(normalize_label, list_role_columns(public_bundle.schema.target))
+        columns = {name: columns[name] for name in columns.keys() & {*inputs, *targets}}
+    hashes = np.zeros(len(rows), np.uint64)
+    for _, values in sorted(columns.items()):
+        numbers = parse_numeric(values)
+        texts = normalize_labels(values.where(np.isnan(numbers)))
+        hashes = (
+            31 * hashes + pd.util.hash_array(numbers) + pd.util.hash_array(texts.to_numpy(object))
+        )
+    return hmac.new(
+        key, public_bundle.key_id.encode() + np.sort(hashes).tobytes(), "sha256"
+    ).hexdigest()

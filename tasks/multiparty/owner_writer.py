@@ -1,7 +1,7 @@
 """Encrypt an owner's file: of rows, of groups, of decisions to audit, or of scores."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from fairveil.models.encrypted.config import MIN_BATCH_SIZE
 from fairveil.models.errors import UserError
 from fairveil.models.quadratic.aggregator import create_plaintext_aggregator
 from fairveil.tasks.multiparty.counted_columns import encode_columns
+from fairveil.tasks.multiparty.index_files import PersonIndex
 from fairveil.tasks.multiparty.owner_table import Arrangement, OwnerTable
 from fairveil.tasks.multiparty.row_files import read_row_file, write_row_file
 from fairveil.tasks.multiparty.scoring_requests import CandidateModels
@@ -39,9 +40,10 @@ class OwnerWriter:
             raise UserError(
                 f"{bundle.path} names no input columns, so it serves only --prediction."
             )
-        if has_labels and layout.count_rows("training") < MIN_BATCH_SIZE:
+        training_rows = self.arrangement.rows[: layout.count_rows("training")]
+        if has_labels and (row_count := np.count_nonzero(training_rows >= 0)) < MIN_BATCH_SIZE:
             raise UserError(
-                f"{self.output_path} would hold {layout.count_rows('training')} training rows, "
+                f"{self.output_path} would hold {row_count} training rows, "
                 f"and sums over fewer than {MIN_BATCH_SIZE} come close to revealing single rows. "
                 "Add rows."
             )
@@ -51,11 +53,16 @@ class OwnerWriter:
         dataset = EncodedDataset(bundle.encode_inputs(cells, source), labels, groups, group_count)
         if not bundle.schema.encoder:
             self.table.validate_inputs(as_is)
-        rows = create_plaintext_aggregator(
-            dataset[self.arrangement.rows], bundle.schema.inputs, layout.block_sizes
-        )
+        is_included = self.arrangement.rows >= 0
+        dataset = replace(dataset[self.arrangement.rows[is_included]], is_included=is_included)
+        rows = create_plaintext_aggregator(dataset, bundle.schema.inputs, layout.block_sizes)
         blocks = encrypt_rows(rows, bundle.public_key.create_encryptor())
-        self._write(blocks, has_labels=has_labels, has_groups=has_groups)
+        self._write(
+            blocks,
+            has_labels=has_labels,
+            has_groups=has_groups,
+            has_null_rows=self.table.excluded is not None,
+        )
 
     def encrypt_groups(self) -> None:
         """The file has a slot for everyone in the index, so it does not show who has a group."""
@@ -88,6 +95,8 @@ class OwnerWriter:
         decisions, scores = outputs.read(
             self.table.cells, self.table.source, schema.labels, target, self.table.labels
         )
+        if rule := outputs.describe_rule(scores):
+            self.table.log(rule)
         if scores is not None and (scores.min() < 0 or scores.max() > 1):
             self.table.log(
                 f"{outputs.score!r} is no probability, so only the decisions are encrypted."
@@ -100,11 +109,12 @@ class OwnerWriter:
         blocks = self._encrypt_counted(self.arrangement.layout.list_blocks(), [get_columns])
         self._write_counted(blocks, content="audit", has_scores=scores is not None)
 
-    def encrypt_scores(self, trials: Sequence[CandidateModels]) -> None:
+    def encrypt_scores(self, trials: Sequence[CandidateModels], index: PersonIndex) -> None:
         """Each candidate's decisions on the held-out rows."""
         if not (held_out := self.arrangement.layout.list_blocks("validation", "test")):
             raise UserError("that index holds no rows out. Give the one that came with your rows.")
-        rows = np.sort(np.concatenate(list(map(self.arrangement.get_block, held_out))))
+        start = self.arrangement.layout.count_rows("training")
+        rows = np.sort(self.arrangement.rows[start:][~index.is_null[start:]])
         if missing_count := np.count_nonzero(rows < 0):
             raise UserError(
                 f"{self.table.source} lacks {missing_count:,} of the {len(rows):,} people "
@@ -156,6 +166,7 @@ class OwnerWriter:
             self.arrangement.layout,
             blocks,
             overwrite=self.overwrite,
+            table_digest=self.table.table_digest,
             **fields,
         )
         file = read_row_file(self.output_path, verify=False)[0]

@@ -93,7 +93,12 @@ def build_public_schema(file: SchemaFile) -> tuple[PublicSchema, bytes]:
         forms = count_labels(read_role(source.table, file.target, source.name).cells)
         negatives = tuple(sorted(set(forms) - {normalize_label(file.positive)}))
         inputs = derive_schema(
-            table.inputs, table.labels, table.declared, table.nominal, file.segments
+            table.inputs,
+            table.labels,
+            table.declared,
+            table.nominal,
+            file.segments,
+            table.subject_ids,
         )
         labels, groups = table.metadata.label_names, groups or table.metadata.group_names
     elif not file.negative:

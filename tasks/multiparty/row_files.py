@@ -5,6 +5,7 @@ In plaintext it holds the key's and the schema's digests, and each block's size 
 
 from collections.abc import Iterable, Sequence
 from hashlib import sha256
+from itertools import combinations
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -64,6 +65,8 @@ class RowFile(BlockLayout, frozen=True):
     has_groups: bool = True
     has_scores: bool = False  # of an audit: besides the decisions
     column_sets: tuple[str, ...] = ()
+    has_null_rows: bool = False  # from format 3: `--groups` may have replaced rows by zeros
+    table_digest: str = ""  # from format 3: equal if one owner encrypts one table again
 
     def list_stored_blocks(self) -> list[tuple[str, int]]:
         """The column set and the block's index, for each part of the file."""
@@ -145,6 +148,13 @@ def validate_row_files(
                 "would count twice. Give it once."
             )
         names_by_digest[file.digest] = file.name
+    for file, other in combinations(files, 2):
+        is_same_table = file.table_digest and file.table_digest == other.table_digest
+        if is_same_table and file.content == other.content in ("rows", "audit"):
+            raise UserError(
+                f"{file.name} and {other.name} were encrypted from the same table, so its people "
+                "would count twice. Give one of them."
+            )
     for file in files:
         if file.index_id:
             _validate_partners(

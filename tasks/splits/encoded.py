@@ -5,11 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fairveil.models.data import EncodedDataset
+from fairveil.models.data import EncodedDataset, normalize_weights
 from fairveil.models.errors import UserError
 from fairveil.models.preprocessing.derivation import derive_schema
 from fairveil.models.preprocessing.schema import Schema
-from fairveil.tasks.splits.extra_columns import normalize_weights
 from fairveil.tasks.splits.partition import Partition
 from fairveil.tasks.splits.table import DatasetMetadata, LabeledTable
 
@@ -38,7 +37,7 @@ class OwnerHoldout:
 
     files: Any  # a sequence of `RowFile`
     service: Any  # a `CountService`
-    row_count: int
+    row_counts: tuple[int, int]  # of the validation rows and of the test rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,12 +55,13 @@ class DatasetSplits:
 
     @property
     def train_row_count(self) -> int:
-        return self.encrypted_row_count or len(self.train)
+        return self.encrypted_row_count or self.train.public_row_count
 
     @property
-    def holdout_row_count(self) -> int:
-        owners = self.owner_holdout
-        return owners.row_count if owners else len(self.validation) + len(self.test)
+    def holdout_row_counts(self) -> tuple[int, int]:
+        if self.owner_holdout:
+            return self.owner_holdout.row_counts
+        return self.validation.public_row_count, self.test.public_row_count
 
 
 def create_splits(
@@ -77,8 +77,10 @@ def create_splits(
             table.sensitive_features[indices],
             group_count,
             None if table.weights is None else normalize_weights(table.weights[indices]),
+            partition.inclusion_masks.get(name),
         )
-        for indices in (partition.train, partition.validation, partition.test)
+        for name in ("train", "validation", "test")
+        for indices in [getattr(partition, name)]
     )
     return DatasetSplits(table.metadata, schema, train, validation, test)
 
@@ -91,6 +93,7 @@ def derive_training_schema(table: LabeledTable, partition: Partition) -> Schema:
         table.declared,
         table.nominal,
         table.segment_count,
+        None if table.subject_ids is None else table.subject_ids[indices],
     )
     _validate_schema(table, schema)
     return schema

@@ -54,7 +54,24 @@ class OutputColumns:
             raise UserError(
                 f"{source}: {self.score!r} is no probability. Give --threshold or --prediction."
             )
-        return Predictions(scores > (0.5 if self.threshold is None else self.threshold), scores)
+        return Predictions(scores > self._get_threshold(), scores)
+
+    def describe_rule(self, scores: np.ndarray | None) -> str:
+        """State how a decision follows from a score, and how many rows tie at the threshold."""
+        if self.prediction or scores is None:
+            return ""
+        threshold = self._get_threshold()
+        rule = f"A decision is positive where {self.score!r} is strictly over {threshold:g}."
+        if not (tie_count := np.count_nonzero(scores == threshold)):
+            return rule
+        return (
+            f"{rule} {tie_count:,} rows ({tie_count / len(scores):.1%}) have exactly {threshold:g} "
+            f"and are negative. To count them as positive, replace --threshold by --prediction "
+            f"'{self.score} >= {threshold:g}'."
+        )
+
+    def _get_threshold(self) -> float:
+        return 0.5 if self.threshold is None else self.threshold
 
 
 def read_numbers(
@@ -77,11 +94,6 @@ def read_weights(table: pd.DataFrame, name: str, location: str) -> np.ndarray:
     if not weights.any():
         raise UserError(f"{location}: every weight is 0. Name another column.")
     return weights
-
-
-def normalize_weights(weights: np.ndarray) -> np.ndarray:
-    """So that they sum to Kish's effective number of rows, which intervals then rest on."""
-    return weights * weights.sum() / max(weights @ weights, 1e-300)
 
 
 def read_decisions(

@@ -1,31 +1,43 @@
-"""Assign a table's rows to training, validation and test, with each person in one of them."""
+"""Assign a table's rows to training, validation and test, with each person in one of them.
 
-from dataclasses import dataclass, fields, replace
+The split is drawn over the rows of the file, before any filter, so that no row's values move
+another row. Under ε, a row that is left out because of its values stays in its part as a null row.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
 from fairveil.models.errors import UserError
 from fairveil.tasks.config import DataConfig
+from fairveil.tasks.splits.copies import CopyDetection
 from fairveil.tasks.splits.table import LabeledTable
 
 PRETRAIN_FRACTION = 0.6  # of the training images, unless data.pretrain_rows is set
-MAX_UNDECLARED_COPY_FRACTION = 0.02  # under ε
 MIN_GROUP_SIZE_IN_SPLIT = 3
+PART_NAMES = ("train", "validation", "test", "pretrain")
 
 
 @dataclass(frozen=True, eq=False)
 class Partition:
-    """Row indices. They follow from the seed, the row count and which rows are one person's."""
+    """The indices of each part's rows in a `LabeledTable`."""
 
     train: np.ndarray
     validation: np.ndarray
     test: np.ndarray
     pretrain: np.ndarray  # images for the bottleneck
+    inclusion_masks: dict[str, np.ndarray]  # by part, if it may have null rows
+    positions: dict[str, np.ndarray]  # by part: in the file. Under ε, they depend on no value
 
     @property
     def parts(self) -> list[np.ndarray]:
-        return [getattr(self, field.name) for field in fields(self)]
+        return [getattr(self, name) for name in PART_NAMES]
+
+    def count_rows(self, part_name: str) -> int:
+        """Count a part's rows, null rows included."""
+        return len(self.inclusion_masks.get(part_name, getattr(self, part_name)))
 
 
 def partition_rows(
@@ -37,33 +49,32 @@ def partition_rows(
     is_private: bool = False,
 ) -> Partition:
     """With `pretrain`, training images go to the bottleneck, unless the data has its own for it."""
-    name, test_start = table.metadata.name, len(table) - table.test_row_count
-    pretrain_start = test_start - table.pretrain_row_count
-    order = np.random.default_rng(seed).permutation(pretrain_start)
+    name, file_rows = table.metadata.name, table.file_rows
+    own, public, separate_test = file_rows.list_people_by_file()
+    order = np.random.default_rng(seed).permutation(own)
     test, remaining = np.split(
-        order, [0 if table.test_row_count else round(data.test_share * len(order))]
+        order, [0 if len(separate_test) else round(data.test_share * len(order))]
     )
     validation, train = np.split(remaining, [max(1, round(data.validation_share * len(remaining)))])
     reserved_count = 0
-    if pretrain and not table.pretrain_row_count:
+    if pretrain and not file_rows.pretrain_row_count:
         reserved_count = data.pretrain_rows or round(PRETRAIN_FRACTION * len(train))
         if reserved_count >= len(train):
             raise UserError(
                 f"data.pretrain_rows leaves none of the {len(train)} images for training. Lower it."
             )
-    partition = Partition(
+    people = (
         train[reserved_count:],
         validation,
-        np.append(test, np.arange(test_start, len(table))),
-        np.append(train[:reserved_count], np.arange(pretrain_start, test_start)),
+        np.append(test, separate_test),
+        np.append(train[:reserved_count], public),
     )
-    partition = group_by_subject(partition, table, seed, is_private=is_private)
-    if data.train_rows and data.train_rows > len(partition.train):
+    partition = assign_rows(table, people, seed, data.train_rows, is_private=is_private)
+    if data.train_rows and data.train_rows > partition.count_rows("train"):
         raise UserError(
-            f"data.train_rows is {data.train_rows}, but {name} leaves {len(partition.train)} "
-            "rows for training. Lower it."
+            f"data.train_rows is {data.train_rows}, but {name} leaves "
+            f"{partition.count_rows('train')} rows for training. Lower it."
         )
-    partition = replace(partition, train=partition.train[: data.train_rows])
     if not len(partition.validation):
         raise UserError(f"{name}: no person is left for validation. Raise data.validation_share.")
     for purpose, indices in [("training", partition.train), ("test", partition.test)]:
@@ -73,46 +84,42 @@ def partition_rows(
     return partition
 
 
-def group_by_subject(
-    partition: Partition, table: LabeledTable, seed: int, *, is_private: bool
+def assign_rows(
+    table: LabeledTable,
+    people: Sequence[np.ndarray],
+    seed: int,
+    max_train_count: int | None = None,
+    *,
+    is_private: bool,
 ) -> Partition:
-    """Move each person's rows to the part of their first row, so that nobody moves anyone else.
+    """Give each part the rows of its `people`, who are named by their first positions in the file.
 
-    The rows of a test or pretraining file stay there, and their people's other rows are dropped.
-    With `is_private`, one random row of each person is kept, so that a row's ε is the person's.
+    With `is_private`, a person gives one random row, so that a row's ε is the person's.
     """
-    if (subject_ids := table.subject_ids) is None:
-        return partition
-    if is_private and table.has_inferred_subjects:
-        # Acting on them would let one row's values change the published row counts.
-        if len(np.unique(subject_ids)) < (1 - MAX_UNDECLARED_COPY_FRACTION) * len(table):
-            raise UserError(
-                f"{table.metadata.name} has many exact copies of rows, and method.epsilon must "
-                "know whether they are one person. Set data.copies to true or false, or name the "
-                "person in data.subject_id."
-            )
-        return partition
-    rows, row_count = np.concatenate(partition.parts), len(table)
-    part_ids = np.empty(row_count, int)
-    part_ids[rows] = np.repeat(np.arange(4), list(map(len, partition.parts)))
-    test_start = row_count - table.test_row_count
-    file_ids = np.searchsorted(
-        [test_start - table.pretrain_row_count, test_start], np.arange(row_count), "right"
-    )
-    by_priority = np.argsort(-file_ids, kind="stable")
-    leaders = (
-        pd.Series(by_priority, by_priority)
-        .groupby(subject_ids[by_priority])
-        .transform("first")
-        .sort_index()
-        .to_numpy()
-    )
-    is_kept = file_ids == file_ids[leaders]
+    file_rows, copies = table.file_rows, table.copies
+    if is_private and copies and copies.is_inferred:
+        _validate_inferred_copies(copies, table.metadata.name)
+        copies = None  # acting on them would let one row's values decide what a person is
+    included = np.flatnonzero(file_rows.is_included)
+    leaders = file_rows.leaders[included]
+    if copies:
+        leaders = included[file_rows.find_leaders(copies.record_ids, included)]
+    file_ids = file_rows.get_file_ids()
+    # A person who is in a test or pretraining file loses their rows in the other files.
+    rows = np.flatnonzero(file_ids[included] == file_ids[leaders])
     if is_private:
-        shuffled = np.random.default_rng([seed, 1]).permutation(np.flatnonzero(is_kept))
-        is_kept[shuffled[pd.Index(subject_ids[shuffled]).duplicated()]] = False
-    rows = rows[is_kept[rows]]
-    return Partition(*(rows[part_ids[leaders[rows]] == index] for index in range(4)))
+        priorities = np.random.default_rng([seed, 1]).random(len(file_ids))[included[rows]]
+        rows = rows[np.argsort(priorities)]
+        rows = rows[~pd.Index(leaders[rows]).duplicated()]
+    indices, masks, positions = {}, {}, {}
+    for name, members in zip(PART_NAMES, people, strict=True):
+        limit = max_train_count if name == "train" else None
+        positions[name] = members[:limit] if is_private else members
+        ranks = pd.Index(positions[name]).get_indexer(leaders[rows])
+        indices[name] = rows[np.argsort(ranks, kind="stable")[np.sum(ranks < 0) :]][:limit]
+        if is_private and (file_rows.has_filter or copies):
+            masks[name] = np.isin(positions[name], leaders[rows])
+    return Partition(**indices, inclusion_masks=masks, positions=positions)
 
 
 def validate_group_sizes(table: LabeledTable, indices: np.ndarray, purpose: str) -> None:
@@ -122,4 +129,13 @@ def validate_group_sizes(table: LabeledTable, indices: np.ndarray, purpose: str)
         raise UserError(
             f"{table.metadata.name}: group {group_names[sizes.argmin()]!r} has {sizes.min()} "
             f"{purpose} rows, too few to measure. Use more rows, or merge it with another."
+        )
+
+
+def _validate_inferred_copies(copies: CopyDetection, source: str) -> None:
+    if copies.needs_declaration:
+        raise UserError(
+            f"{source} has more exact copies of rows than chance explains, and method.epsilon must "
+            "know whether they are one person. Set data.copies to true or false, or name the "
+            "person in data.subject_id."
         )

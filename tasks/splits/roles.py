@@ -91,20 +91,25 @@ def merge_groups(
 
 
 def encode_target(
-    target: Role, positive: object, source: str, positive_key: str = "data.positive"
+    target: Role,
+    positive: object,
+    source: str,
+    positive_key: str = "data.positive",
+    subject_ids: np.ndarray | None = None,
 ) -> tuple[np.ndarray, tuple[str, ...]]:
     """Each row's label as 0 or 1, and the two labels: the negative one first.
 
     `positive` is a label or a list of them. If the target has more than one other, those are
-    merged into the negative label.
+    merged into the negative label. With `subject_ids`, a label's size is its number of people.
     """
     name = target.cells.name
     codes, classes = _encode_classes(target.cells, "target", source)
     class_names = tuple(classes.values())
     is_list = isinstance(positive, list | tuple)
-    counts = np.sort(np.bincount(codes))[::-1]
+    counted = codes if subject_ids is None else np.unique([codes, subject_ids], axis=1)[0]
+    counts = np.sort(np.bincount(counted))[::-1]
     is_multiclass = 2 < len(classes) <= MAX_GROUP_COUNT and counts[2] >= max(
-        MIN_LABEL_COUNT, MIN_LABEL_FRACTION * len(codes)
+        MIN_LABEL_COUNT, MIN_LABEL_FRACTION * len(counted)
     )
     if len(classes) < 2 or (
         len(classes) > 2 and not (is_list or (is_multiclass and positive is not None))

@@ -11,22 +11,25 @@ import pandas as pd
 from fairveil.models.config import Label
 from fairveil.models.errors import UserError, format_names
 from fairveil.models.parser_options import DEFAULT_OPTIONS, ParserOptions
+from fairveil.models.preprocessing.column_names import is_code_name, is_row_key_name
 from fairveil.models.preprocessing.columns import find_columns
-from fairveil.models.preprocessing.derivation import is_code_name
 from fairveil.models.preprocessing.normalization import list_categorical_columns
 from fairveil.models.preprocessing.schema import Column, declare_columns
 from fairveil.models.preprocessing.values import normalize_label
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.datasets.source import DatasetSource
+from fairveil.tasks.splits.copies import CopyDetection, identify_copies, identify_equal_rows
 from fairveil.tasks.splits.extra_columns import read_decisions, read_numbers, read_weights
+from fairveil.tasks.splits.file_rows import FileRows
+from fairveil.tasks.splits.identifiers import encode_subjects
 from fairveil.tasks.splits.roles import (
+    OTHER_VALUES,
     Role,
     encode_sensitive,
     encode_target,
     merge_groups,
     read_role,
 )
-from fairveil.tasks.splits.subjects import encode_subjects, identify_copies
 
 if TYPE_CHECKING:  # it imports PyTorch, which reading a table does not need
     from fairveil.models.vision.images import ImageFile
@@ -59,21 +62,26 @@ class LabeledTable:
     inputs: pd.DataFrame
     labels: np.ndarray
     sensitive_features: np.ndarray
+    file_rows: FileRows  # of which this table has the included ones
     declared: tuple[Column, ...] = ()
     nominal: tuple[str, ...] = ()  # columns whose numbers are categories, by name or dtype alone
     weights: np.ndarray | None = None
     baseline: np.ndarray | None = None  # [row, (score, decision)] of the user's own model
     segment_count: int | None = None
-    test_row_count: int = 0  # the number of rows at the end that are the data's own test split
-    pretrain_row_count: int = 0  # of public images, just before those
-    subject_ids: np.ndarray | None = None  # equal for one person's rows; None if each has one
-    has_inferred_subjects: bool = False  # `subject_ids` came from values that ε must protect
+    copies: CopyDetection | None = None
     incomplete_row_count: int = 0  # rows that were dropped, as they lack a label or a group
     unlisted_row_count: int = 0  # rows that were dropped, as `data.groups` does not list theirs
     image_files: "tuple[ImageFile, ...]" = ()
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @property
+    def subject_ids(self) -> np.ndarray | None:
+        """An integer for each row, equal for one person's rows. None if each person has one."""
+        if (identified := self.file_rows.subject_ids) is not None:
+            return identified[self.file_rows.is_included]
+        return self.copies.record_ids if self.copies else None
 
     @property
     def is_fully_declared(self) -> bool:
@@ -110,8 +118,22 @@ def extract_labels_and_groups(source: DatasetSource, data: DataConfig) -> Labele
     is_kept = is_listed
     if data.drop_incomplete:
         is_kept = (target.cells.notna() & sensitive.cells.notna()).to_numpy()
+    table = source.table
+    subject_columns, subject_ids = find_listed("subject_id"), None
+    if subject_columns:
+        subject_ids = encode_subjects(
+            table[subject_columns], f"{source.name}, data.subject_id", is_kept
+        )
+    lists_all_groups = any(OTHER_VALUES in values for values in data.groups.values())
+    file_rows = FileRows(
+        is_kept,
+        data.drop_incomplete or bool(data.groups and not lists_all_groups),
+        subject_ids,
+        source.pretrain_row_count,
+        source.test_row_count,
+    )
     if not is_kept.all():
-        source = source.select_rows(is_kept)
+        source = replace(source, table=table[is_kept])
         target, sensitive = (
             replace(each, cells=each.cells[is_kept]) for each in (target, sensitive)
         )
@@ -119,9 +141,13 @@ def extract_labels_and_groups(source: DatasetSource, data: DataConfig) -> Labele
 
     default_positive = source.positive if target.cells.name == source.target else None
     positive = default_positive if data.positive is None else data.positive
-    labels, label_names = encode_target(target, positive, source.name)
+    labels, label_names = encode_target(
+        target,
+        positive,
+        source.name,
+        subject_ids=None if subject_ids is None else subject_ids[is_kept],
+    )
     groups, group_names = encode_sensitive(sensitive, source.name)
-    subject_columns = find_listed("subject_id")
     weights, baseline, extra_columns = _read_extra_columns(
         source, data, target, labels, label_names
     )
@@ -162,6 +188,7 @@ def extract_labels_and_groups(source: DatasetSource, data: DataConfig) -> Labele
         inputs,
         labels,
         groups,
+        file_rows,
         declared=tuple(
             {column.name: column for column in declared if column.name in inputs}.values()
         ),
@@ -169,8 +196,6 @@ def extract_labels_and_groups(source: DatasetSource, data: DataConfig) -> Labele
         weights=weights,
         baseline=baseline,
         segment_count=data.segments,
-        test_row_count=source.test_row_count,
-        pretrain_row_count=source.pretrain_row_count,
         incomplete_row_count=int((is_listed & ~is_kept).sum()),
         unlisted_row_count=int((~is_listed).sum()),
     )
@@ -178,28 +203,35 @@ def extract_labels_and_groups(source: DatasetSource, data: DataConfig) -> Labele
         from fairveil.models.vision.images import load_image_files
 
         labeled = replace(labeled, image_files=tuple(load_image_files(table[source.image_column])))
-    if subject_columns:
-        subject_ids = encode_subjects(table[subject_columns], f"{source.name}, data.subject_id")
-        return replace(labeled, subject_ids=subject_ids)
-    return mark_copies(labeled, data.copies)
+    return labeled if subject_columns else mark_copies(labeled, data.copies)
 
 
 def mark_copies(table: LabeledTable, copies: bool | None) -> LabeledTable:
     """Make the copies of a record or an image one person. A row's number is not compared."""
-    if copies is False:
+    if copies is False or not len(table):
         return table
     if table.image_files:
         columns = [pd.Series([file.digest for file in table.image_files])]
     else:
         columns = [
-            cells
-            for name, cells in table.inputs.items()
-            if not (is_code_name(str(name)) and cells.is_unique)
+            values for name, values in table.inputs.items() if not is_row_key_name(str(name))
         ]
         columns += [pd.Series(table.sensitive_features), pd.Series(table.labels)]
-    subject_ids = identify_copies(columns, allows_chance=not (copies or table.image_files))
+    record_ids = (identify_equal_rows if copies or table.image_files else identify_copies)(columns)
     is_inferred = copies is None and not table.metadata.is_public
-    return replace(table, subject_ids=subject_ids, has_inferred_subjects=is_inferred)
+    if record_ids is None or (copies is None and len(set(record_ids)) == len(table)):
+        return table
+    return replace(table, copies=CopyDetection(record_ids, is_inferred))
+
+
+def generalize_negative_label(table: LabeledTable, data: DataConfig) -> LabeledTable:
+    """Name the negative label so that it does not show whether one person has a third label."""
+    if not isinstance(data.positive, tuple):
+        return table
+    metadata = table.metadata
+    names = f"not {metadata.label_names[1]}", metadata.label_names[1]
+    values = metadata.label_values and (names[0], metadata.label_values[1])
+    return replace(table, metadata=replace(metadata, label_names=names, label_values=values))
 
 
 def _read_extra_columns(
@@ -242,6 +274,6 @@ def _find_label_values(
 ) -> tuple[Label, ...] | None:
     if original is None or target.satisfied_label:
         return None
-    distinct = original.rename(columns=str)[target.columns[0]].dropna().drop_duplicates().tolist()
-    values = {normalize_label(value): value for value in distinct if isinstance(value, Label)}
+    rarest_first = original.rename(columns=str)[target.columns[0]].value_counts().index[::-1]
+    values = {normalize_label(v): v for v in rarest_first.tolist() if isinstance(v, Label)}
     return tuple(values.get(normalize_label(name), name) for name in label_names)

@@ -62,6 +62,7 @@ def run_study(tmp_path_factory, monkeypatch, capsys):
     monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=0))
 
     def run(table, method, **data):
+        """A test's first call records the releases, and its later calls replay them."""
         position[0], directory = 0, tmp_path_factory.mktemp("study")
         study = {
             "name": "loans",
@@ -149,3 +150,56 @@ def test_public_holdout_exposes_the_held_out_rows_and_no_training_row(run_study)
         outputs, run_study(add_canaries(table, ["test"]), method, public_holdout=True)
     )
     assert {"./out/groups.csv", "./out/figures/decisions.png", "child"} <= set(differences)
+
+
+def exclude_groups(table):
+    """A tenth of the people are outside the kept groups, and the canaries join them."""
+    table = table.assign(group=table["group"].mask(table.index % 10 == 7, "X"))
+    changed = table.copy()
+    changed.loc[list(CANARY_INDICES.values()), "group"] = "Y"
+    return table, changed, {"groups": ["A", "B"]}
+
+
+def remove_labels(table):
+    changed = table.copy()
+    changed.loc[list(CANARY_INDICES.values()), "approved"] = None
+    return table, changed, {"drop_incomplete": True}
+
+
+def copy_other_rows(table):
+    table = table.iloc[[*range(ROW_COUNT - 300), *range(300)]].reset_index(drop=True)
+    changed = table.copy()
+    changed.loc[list(CANARY_INDICES.values())] = table.iloc[[1, 500, 501]].to_numpy()
+    return table, changed, {"copies": True}
+
+
+def change_identified_people(table):
+    """People have three rows each. Some rows of one person, and all of another's, are excluded."""
+    table = table.assign(person=[f"{4 * 10**15 + index // 3}" for index in table.index])
+    changed = table.copy()
+    changed.loc[:2, ["person", "sector", "income"]] = "12e45678", "astronaut", 9_999_999
+    changed.loc[[3, 4, 6, 7, 8], "approved"] = None
+    return table, changed, {"subject_id": "person", "drop_incomplete": True}
+
+
+def add_third_label(table):
+    changed = table.copy()
+    changed.loc[CANARY_INDICES["training"], "approved"] = "withdrawn"
+    changed.loc[CANARY_INDICES["test"], "approved"] = "YES"
+    return table, changed, {"positive": ["yes"]}
+
+
+@pytest.mark.parametrize(
+    ("create_neighbors", "method"),
+    [
+        (exclude_groups, METHODS["encrypted"] | {"batch_size": 500, "selection_rate": 0.3}),
+        (remove_labels, METHODS["laftr"]),
+        (copy_other_rows, {"kind": "encrypted", "encryption": "none"}),
+        (change_identified_people, {"kind": "laftr", "epochs": 2, "max_gap": 0.2}),
+        (add_third_label, {"kind": "encrypted", "encryption": "none"}),
+    ],
+)
+def test_no_output_shows_which_rows_were_left_out(run_study, create_neighbors, method):
+    table, changed, data = create_neighbors(generate_applicants(ROW_COUNT))
+    outputs = run_study(table, method, **data)
+    assert list_differences(outputs, run_study(changed, method, **data)) == []

@@ -48,7 +48,7 @@ def test_exact_moments_give_least_squares_and_the_network_computes_it(splits):
 def test_released_moments_are_unbiased_and_have_the_stated_noise(splits):
     x, train = transform_inputs(splits.train.features, splits.schema), splits.train
     exact = compute_moments(x, train.stratum_ids, 2)
-    mechanism = GaussianMechanism(GaussianDpEvent(2, 1, 200))
+    mechanism = GaussianMechanism(GaussianDpEvent(2, 1, 200), row_count=1)
     samples = np.array([release_moments(exact, x[0, -1], len(x), mechanism) for _ in range(200)])
     np.testing.assert_allclose(samples.mean(axis=0)[:, -1], exact[:, -1], atol=0.6)
     errors = (samples.sum(axis=1) - exact.sum(axis=0))[:, :-1, :-1]

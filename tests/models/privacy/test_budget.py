@@ -60,7 +60,7 @@ def test_poisson_samples_are_binomial_and_uniform():
 
 
 def test_release_has_the_reserved_noise_and_step_count():
-    mechanism = GaussianMechanism(GaussianDpEvent(2.0, 1.0, 1))
+    mechanism = GaussianMechanism(GaussianDpEvent(2.0, 1.0, 1), row_count=1)
     noised = mechanism.release(np.full(100_000, 5.0), sensitivity=3)
     assert (noised.mean(), noised.std()) == pytest.approx((5, 6), abs=0.15)
     with pytest.raises(RuntimeError, match="more than steps=1"):

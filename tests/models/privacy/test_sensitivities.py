@@ -76,6 +76,6 @@ def test_removing_a_row_attains_the_sensitivity_and_never_exceeds_it(
     network.encoder[0].weight.mul_(weight_scale)
     for removed in (None, *range(ROW_COUNT)):
         neighbor = replace(splits, train=splits.train[np.arange(ROW_COUNT) != removed])
-        release(neighbor, network, GaussianMechanism(GaussianDpEvent(1, 1, 1)))
+        release(neighbor, network, GaussianMechanism(GaussianDpEvent(1, 1, 1), ROW_COUNT))
     assert len(releases) == ROW_COUNT + 1
     assert np.linalg.norm(np.array(releases[1:]) - releases[0], axis=1).max() == pytest.approx(1)

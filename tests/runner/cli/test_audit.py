@@ -105,3 +105,14 @@ def test_incomplete_rows_are_refused_or_left_out(table, tmp_path):
         run_audit(tmp_path, "--score", "score")
     _, groups = run_audit(tmp_path, "--score", "score", "--drop-incomplete")
     assert groups["rows"].sum() == 2990
+
+
+def test_audit_states_its_rule_and_the_rows_that_tie_at_the_threshold(tmp_path):
+    table = pd.DataFrame(
+        {"site": ["a", "b"] * 50, "y": [0, 1, 1, 0] * 25, "band": [*range(10)] * 10}
+    )
+    table.to_csv(tmp_path / "t.csv", index=False)
+    options = ["--target", "y", "--sensitive", "site", "--score", "band", "--threshold", "7"]
+    stdout = invoke_fairveil("audit", tmp_path / "t.csv", *options, "--out", tmp_path / "out")
+    for text in (stdout, (tmp_path / "out/report.html").read_text()):
+        assert "is strictly over 7. 10 rows (10.0%) have exactly 7" in text

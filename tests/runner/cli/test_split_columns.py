@@ -15,8 +15,9 @@ from sklearn.metrics import roc_auc_score
 import fairveil
 from fairveil.models.errors import UserError
 from fairveil.runner.config.study import load_study
-from fairveil.tasks.multiparty.index_files import normalize_identifiers, read_index
+from fairveil.tasks.multiparty.index_files import read_index
 from fairveil.tasks.multiparty.key_files import read_public_bundle
+from fairveil.tasks.splits.identifiers import normalize_identifiers
 from tests.support.commands import ROOT, get_mlflow_runs, invoke_fairveil, run_fairveil
 from tests.support.parties import write_split_tables
 from tests.support.planning import plan_groups
@@ -45,9 +46,10 @@ def directory(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def table(directory):
-    """The truth, after the first three steps."""
+    """The truth, after the first three steps and the encryption of the decisions to audit."""
     table = write_split_tables(directory)
     outputs = [invoke(directory, command) for command in COMMANDS[:3]]
+    invoke(directory, COMMANDS[6])
     assert "4,800 of the 4,800 people in hr.csv are among the index's 6,000" in outputs[2]
     return table
 
@@ -83,17 +85,22 @@ def test_walk_through_meets_the_bound_and_reports_the_held_out_rows(directory, t
     assert result["accuracy"] == pytest.approx((predictions == test["approved"]).mean(), abs=0.005)
     assert result["dp_gap"] == pytest.approx(gap, abs=0.008)
     assert (result["accuracy"] > 0.72, result["validation_dp_gap"] <= 0.1) == (True, True)
-    assert "lost_starts" not in results
+    assert np.isnan(result["lost_starts"])
+    card = (directory / "out" / result["model"] / "model-card.txt").read_text()
+    assert "repeated requests included, has ε = 8 at" in card
 
 
 def test_documented_audit_is_noised_and_each_run_is_charged(directory, table):
-    *_, stdout = (invoke(directory, command) for command in COMMANDS[6:])
+    stdout = invoke(directory, COMMANDS[7])
     assert "ε = 8 at" in stdout
     groups = pd.read_csv(directory / "audit/groups.csv")
     expected = table["old_score"].gt(0.5).groupby(table["group"]).mean()
     errors = abs(groups["positive_rate"] - expected.to_numpy())
     assert 1e-7 < errors.max() < 0.003
-    assert "ε = 12.3 at" in invoke(directory, [*COMMANDS[7], "--overwrite"])
+    again = [*COMMANDS[7], "--overwrite"]
+    assert "ε = 12.3 at" in invoke(directory, again)
+    invoke(directory, [*again, "--key-holder-epsilon", "none"])
+    assert "No ε holds for this directory" in invoke(directory, again)
 
 
 def test_audit_refuses_a_group_that_is_mostly_noise(directory, table):
@@ -155,7 +162,7 @@ def test_files_that_do_not_belong_together_are_refused(directory, table, files, 
     ("change", "expected"),
     [
         (lambda ids: ids.mask(ids.index == 7, "3.0"), "repeat an identifier.* '00003' and '3.0'"),
-        (lambda ids: ids.mask(ids.index == 7, "1.23E+15"), "rounded by a spreadsheet"),
+        (lambda ids: ids.mask(ids.index == 7, "1.23E+15"), "rounded as a number"),
         (lambda ids: ids.mask(ids.index == 7), "is empty in 1 row"),
         (lambda ids: ids.where(ids.index < 10, "x" + ids), "only 10 of .* too small to measure"),
     ],

@@ -10,7 +10,8 @@ from fairveil.models.errors import UserError
 from fairveil.runner.config.study import load_study
 from fairveil.runner.preflight.drafting import draft_study
 from fairveil.tasks.datasets.synthetic import generate_applicants
-from tests.support.commands import run_fairveil
+from tests.support.commands import ROOT, invoke_fairveil, run_fairveil
+from tests.support.markers import requires_data
 from tests.support.trials import load_labeled_table
 
 UNUSUAL_NAME = 'id: "x" # [/b]\x85 😀'
@@ -71,3 +72,44 @@ def test_init_asks_for_roles_that_it_cannot_guess(tmp_path):
         4,
         "income > 40000",
     )
+
+
+def draft_study(tmp_path, table):
+    table.to_csv(tmp_path / "table.csv", index=False)
+    return invoke_fairveil("init", tmp_path / "table.csv", "--out", tmp_path / "study.yaml")
+
+
+@pytest.mark.parametrize("name", ["disability", "IsMarried", "foreign_born"])
+def test_init_never_guesses_a_protected_attribute_as_the_target(tmp_path, name):
+    table = generate_applicants(600)[["income", "group"]].assign(**{name: ["Y", "N"] * 300})
+    with pytest.raises(UserError, match="cannot tell the target"):
+        draft_study(tmp_path, table)
+
+
+def test_init_prefers_a_named_target_of_several_labels_to_any_binary_column(tmp_path):
+    table = generate_applicants(600).drop(columns="approved").rename(columns={"sector": "result"})
+    with pytest.raises(UserError, match=r"the target 'result' .* data\.positive"):
+        draft_study(tmp_path, table)
+
+
+def test_init_does_not_guess_a_column_whose_second_value_is_a_typing_error(tmp_path):
+    table = generate_applicants(600)[["income", "group"]].assign(channel=[2] + [1] * 599)
+    with pytest.raises(UserError, match="cannot tell the target"):
+        draft_study(tmp_path, table)
+
+
+def test_init_drops_coarser_and_finer_codes_of_the_group(tmp_path):
+    table = generate_applicants(3000)
+    table["group"] = (table["age"] // 10).clip(upper=6)
+    table["generation"] = table["group"] // 2
+    dropped = draft_study(tmp_path, table).partition("drop:")[2].partition("# categorical")[0]
+    assert re.findall(r'- "(\w+)" +# it nearly copies', dropped) == ["age", "generation"]
+
+
+@requires_data("adult")
+def test_forecast_follows_the_networks_size_and_the_adequacy_rule():
+    minutes = [
+        float(re.search(r"roughly (\d+) min", invoke_fairveil("check", ROOT / name))[1])
+        for name in ("configs/adult-laftr.yaml", "configs/adult-laftr-paper.yaml")
+    ]
+    assert minutes[1] > 5 * minutes[0]

@@ -30,7 +30,7 @@ def make_rows(row_count, rng):
 
 
 def create_mechanism(noise_multiplier, steps=1):
-    return GaussianMechanism(GaussianDpEvent(noise_multiplier, 1, steps))
+    return GaussianMechanism(GaussianDpEvent(noise_multiplier, 1, steps), row_count=1)
 
 
 def test_stated_noise_matches_the_spread_of_the_metrics():
@@ -102,7 +102,7 @@ def test_noised_auc_of_a_rare_label_is_nearly_unbiased():
     rows = EncodedDataset(np.zeros((3000, 0)), labels, rng.integers(2, size=3000), 2)
     counts, aucs = HoldoutScorer(rows, None).count_decisions(scores > 0.1), []
     for _ in range(100):
-        mechanism = GaussianMechanism(GaussianDpEvent(5, 1, 1))
+        mechanism = GaussianMechanism(GaussianDpEvent(5, 1, 1), row_count=1)
         histogram = release_score_histogram(scores, rows, mechanism)
         predictions, synthetic = synthesize_predictions(counts, histogram)
         aucs.append(roc_auc_score(synthetic.labels, predictions.scores))

@@ -91,7 +91,7 @@ def test_reasons_name_the_rows_own_decisive_value(splits, kind, tmp_path):
 def test_private_selection_rate_is_precise_for_any_spread_of_scores(mean, std):
     scores, rates = np.random.default_rng(0).normal(mean, std, 2000), []
     for _ in range(100):
-        mechanism = GaussianMechanism(GaussianDpEvent(8, 1, QUANTILE_STEP_COUNT))
+        mechanism = GaussianMechanism(GaussianDpEvent(8, 1, QUANTILE_STEP_COUNT), len(scores))
         rule, _ = meet_selection_rate(DecisionRule(), scores, None, 0.1, mechanism)
         rates.append(np.mean(scores > rule.raw_threshold))
     assert np.mean(np.abs(np.array(rates) - 0.1)) < 0.013

@@ -12,8 +12,9 @@ from fairveil.models.errors import UserError
 from fairveil.tasks.config import IN_MEMORY_PATH, DataConfig
 from fairveil.tasks.datasets.loading import load_source
 from fairveil.tasks.datasets.synthetic import generate_applicants
-from fairveil.tasks.splits.partition import partition_rows
-from fairveil.tasks.splits.subjects import identify_copies
+from fairveil.tasks.splits.copies import identify_copies
+from fairveil.tasks.splits.encoded import derive_training_schema
+from fairveil.tasks.splits.partition import PART_NAMES, partition_rows
 from fairveil.tasks.splits.table import extract_labels_and_groups
 from tests.support.commands import invoke_fairveil
 
@@ -104,3 +105,82 @@ def test_init_names_a_repeated_identifier(tmp_path):
     invoke_fairveil("init", tmp_path / "t.csv", "--out", tmp_path / "study.yaml")
     assert 'subject_id: "PatientNo"' in (tmp_path / "study.yaml").read_text()
     assert "600 rows belong to 200 people" in invoke_fairveil("check", tmp_path / "study.yaml")
+
+
+@pytest.mark.parametrize("copy_count", [5, 60, 350])
+@pytest.mark.parametrize("columns", [slice(None), ["sector", "owns_home", "group", "approved"]])
+def test_under_epsilon_one_often_copied_record_is_refused(copy_count, columns):
+    frame = generate_applicants(20_000).loc[:, columns]
+    copies = frame.iloc[[0] * copy_count].assign(sector="astronaut")
+    with pytest.raises(UserError, match=r"data\.copies"):
+        partition_frame(pd.concat([frame, copies]), is_private=True)
+
+
+def test_under_epsilon_declared_copies_give_one_row():
+    frame = generate_applicants(2000)
+    copies = frame.iloc[[0] * 350].assign(sector="astronaut")
+    table, partition = partition_frame(pd.concat([frame, copies]), is_private=True, copies=True)
+    assert (table.inputs["sector"].iloc[np.concatenate(partition.parts)] == "astronaut").sum() == 1
+
+
+@pytest.mark.parametrize(
+    "identifiers",
+    [
+        4 * 10**15 + np.arange(600),
+        [str(10**20 + number) for number in range(600)],
+        [f"12e4{number:04d}" for number in range(600)],
+        ["1.1", "1.10", *(f"1.{number}" for number in range(100, 698))],
+    ],
+)
+@pytest.mark.parametrize("is_file", [False, True])
+def test_identifiers_are_compared_as_text(identifiers, is_file, tmp_path):
+    frame = generate_applicants(600).assign(person=identifiers)
+    frame.to_csv(tmp_path / "people.csv", index=False)
+    data = DataConfig(
+        path=tmp_path / "people.csv" if is_file else IN_MEMORY_PATH,
+        target="approved",
+        sensitive="group",
+        subject_id="person",
+    )
+    table = extract_labels_and_groups(load_source(data, frames={"path": frame}), data)
+    assert len(set(table.subject_ids)) == 600
+
+
+def test_identifiers_that_a_float_has_rounded_are_refused():
+    frame = generate_applicants(300).assign(person=9.1e15 + np.arange(300))
+    with pytest.raises(UserError, match="rounded as a number"):
+        partition_frame(frame, subject_id="person")
+
+
+@pytest.mark.parametrize("has_id", [False, True])
+def test_a_category_is_common_by_its_people_and_not_its_rows(has_id):
+    frame = generate_applicants(3000).assign(person=range(3000))
+    own_rows = frame[:60] if has_id else frame.iloc[[0] * 60]
+    frame = pd.concat([frame, own_rows.assign(person=-1, sector="astronaut")])
+    for seed in range(4):
+        table, partition = partition_frame(frame, seed=seed, subject_id=["person"] * has_id)
+        assert "astronaut" not in derive_training_schema(table, partition).model_dump_json()
+
+
+@settings(max_examples=15)
+@given(seed=st.integers(0, 1000), row=st.integers(0, 899), has_id=st.booleans())
+def test_under_epsilon_an_excluded_row_changes_no_count_and_moves_nobody(seed, row, has_id):
+    frame = generate_applicants(900).assign(person=np.arange(900) // 2, key=range(900))
+    changed = frame.assign(group=frame["group"].mask(frame.index == row, "X"))
+    settings = {"groups": ["A", "B"], "subject_id": ["person"] * has_id}
+    parts = []
+    for rows in (frame, changed):
+        table, partition = partition_frame(rows, is_private=True, seed=seed, **settings)
+        keys = table.inputs["key"].to_numpy() // (1 + has_id)
+        parts.append([(partition.count_rows(n), keys[getattr(partition, n)]) for n in PART_NAMES])
+    for (count, keys), (changed_count, changed_keys) in zip(*parts, strict=True):
+        assert count == changed_count
+        assert list(changed_keys) == [key for key in keys if has_id or key != row]
+
+
+@pytest.mark.parametrize(("name", "person_count"), [("id_student", 1500), ("ID", 35)])
+def test_init_names_identifiers_of_many_and_of_few_people(name, person_count, tmp_path):
+    people = np.arange(3000) % person_count
+    generate_applicants(3000).assign(**{name: people}).to_csv(tmp_path / "t.csv", index=False)
+    invoke_fairveil("init", tmp_path / "t.csv", "--out", tmp_path / "study.yaml")
+    assert f"belong to {person_count:,} people" in invoke_fairveil("check", tmp_path / "study.yaml")

@@ -1,0 +1,59 @@
+"""Pool the less common categories of a column by their effect on the label.
+
+A feature for each of hundreds of categories would make every method slow. So those that are not
+among the commonest share a few features, where the rows estimate their effects well enough.
+"""
+
+import numpy as np
+import pandas as pd
+
+from fairveil.models.preprocessing.schema import CategoricalColumn
+from fairveil.models.preprocessing.values import factorize_labels
+
+POOL_COUNT = 8
+MIN_POOLED_COUNT = 16  # of the categories, so that their effects' variance can be estimated
+MAX_POOLED_COUNT = 20_000
+MIN_EVIDENCE_STDS = 4  # of the F statistic of those effects
+
+
+def count_people(
+    category_ids: np.ndarray, subject_ids: np.ndarray | None, category_count: int
+) -> np.ndarray:
+    """Count each category's people. Without `subject_ids`, each row is one."""
+    if subject_ids is not None:
+        category_ids = np.unique(subject_ids * category_count + category_ids) % category_count
+    return np.bincount(category_ids, minlength=category_count)
+
+
+def add_pools(
+    column: CategoricalColumn,
+    values: pd.Series,
+    residuals: np.ndarray,
+    subject_ids: np.ndarray | None,
+    min_size: int,
+) -> CategoricalColumn:
+    """Pool the unlisted categories that have `min_size` people, by their mean `residuals`.
+
+    By a one-way analysis of variance, a category is pooled only if its mean holds more signal than
+    noise. A model then gains more from the mean than it loses by trusting it on its own rows.
+    """
+    ids, names = factorize_labels(values)
+    sizes, person_counts = np.bincount(ids), count_people(ids, subject_ids, len(names))
+    is_candidate = (person_counts >= min_size) & ~pd.Index(names).isin(column.categories)
+    if not MIN_POOLED_COUNT <= (count := np.count_nonzero(is_candidate)) <= MAX_POOLED_COUNT:
+        return column
+    means, is_used = np.bincount(ids, residuals) / sizes, is_candidate[ids]
+    within = np.sum((residuals - means[ids])[is_used] ** 2) / (is_used.sum() - count)
+    effects = means - residuals[is_used].mean()
+    mean_square = np.sum((person_counts * effects**2)[is_candidate]) / (count - 1)
+    if mean_square <= within * (1 + MIN_EVIDENCE_STDS * np.sqrt(2 / count)):
+        return column
+    between = (mean_square - within) / person_counts[is_candidate].mean()
+    pooled = np.flatnonzero(is_candidate & (between * person_counts > within))
+    if not len(pooled):
+        return column
+    low, high = np.quantile(effects[pooled], [0.02, 0.98])
+    edges = np.linspace(low, high, POOL_COUNT + 1)[1:-1]
+    pool_ids = np.searchsorted(edges, effects[pooled])
+    pools = (tuple(names[i] for i in pooled[pool_ids == index]) for index in np.unique(pool_ids))
+    return column.model_copy(update={"pools": tuple(pools)})

@@ -1,0 +1,120 @@
+"""Find the rows that are exact copies of one person's record.
+
+Where different people are equal by chance, many more are equal in all columns but one. So the rows
+that differ in one column predict the equal rows, and copies far exceed that prediction.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+MIN_DISTINCT_COUNT = 50  # with fewer distinct rows, the table as a whole is not tested
+MAX_COPY_COUNT = 100  # nor do more equal rows than this count in that test
+MIN_EXCESS_RATIO = 5  # of the equal rows, over those that chance explains
+MIN_RECORD_COPY_COUNT = 5  # from which one record is tested by itself
+MIN_EXPECTED_NEIGHBOR_COUNT = 20  # of such a record, so that their absence is evidence
+MAX_UNDECLARED_COPY_FRACTION = 0.02  # under ε
+MAX_TESTED_COLUMN_COUNT = 16
+
+
+@dataclass(frozen=True, eq=False)
+class CopyDetection:
+    record_ids: np.ndarray  # equal for the copies of one record
+    is_inferred: bool  # from values that ε must protect, and not by `data.copies`
+
+    @property
+    def needs_declaration(self) -> bool:
+        """Whether so many rows are copies that a guarantee for each row would mislead."""
+        sizes = np.bincount(self.record_ids)
+        copy_count = len(self.record_ids) - np.count_nonzero(sizes)
+        return bool(
+            sizes.max() >= MIN_RECORD_COPY_COUNT
+            or copy_count > MAX_UNDECLARED_COPY_FRACTION * len(self.record_ids)
+        )
+
+
+def identify_equal_rows(columns: Sequence[pd.Series]) -> np.ndarray:
+    """Return an integer for each row, which is equal where all `columns` are."""
+    if not _has_equal_rows(columns):
+        return np.arange(len(columns[0]))
+    return pd.factorize(_RowHashes(columns).hashes)[0]
+
+
+def identify_copies(columns: Sequence[pd.Series]) -> np.ndarray | None:
+    """Return the same for the equal rows that chance does not explain, or None without any."""
+    if not _has_equal_rows(columns):
+        return None
+    rows = _RowHashes(columns)
+    record_ids, records = pd.factorize(rows.hashes)
+    sizes = np.bincount(record_ids)[record_ids]
+    is_copy = rows.find_isolated_records(sizes)
+    if len(records) >= MIN_DISTINCT_COUNT and rows.has_excess_pairs(sizes <= MAX_COPY_COUNT):
+        is_copy |= sizes <= MAX_COPY_COUNT
+    if not is_copy.any():
+        return None
+    return np.where(is_copy, record_ids, len(records) + np.arange(len(record_ids)))
+
+
+class _RowHashes:
+    """Tabulation hashes of the rows, from which any one column can be subtracted."""
+
+    def __init__(self, columns: Sequence[pd.Series]) -> None:
+        rng = np.random.default_rng(0)
+        self.hashes = np.zeros(len(columns[0]), np.uint64)
+        self._columns: list[tuple[np.ndarray, np.ndarray]] = []  # the codes, and their hashes
+        for values in columns:
+            codes = pd.factorize(values, use_na_sentinel=False)[0]
+            code_hashes = rng.integers(2**64, size=codes.max() + 1, dtype=np.uint64)
+            self.hashes += code_hashes[codes]
+            self._columns = [*self._columns, (codes, code_hashes)][-MAX_TESTED_COLUMN_COUNT:]
+
+    def has_excess_pairs(self, is_tested: np.ndarray) -> bool:
+        """Tell whether the equal pairs among these rows far exceed what every column predicts."""
+        if not (equal_count := _count_equal_pairs(self.hashes[is_tested])):
+            return False
+        for codes, code_hashes in self._columns:
+            others = (self.hashes - code_hashes[codes])[is_tested]
+            near_count = _count_equal_pairs(others) - equal_count
+            collision_rate = np.sum((np.bincount(codes) / len(codes)) ** 2)
+            if MIN_EXCESS_RATIO * near_count * collision_rate > equal_count * (1 - collision_rate):
+                return False
+        return True
+
+    def find_isolated_records(self, sizes: np.ndarray) -> np.ndarray:
+        """Mark each often repeated record that has far too few neighbors in every column.
+
+        `sizes` has the number of rows that are equal to each row.
+        """
+        is_isolated, evidence = sizes >= MIN_RECORD_COPY_COUNT, np.zeros(len(sizes))
+        for codes, code_hashes in self._columns:
+            if not is_isolated.any():
+                break
+            keys = pd.factorize(self.hashes - code_hashes[codes])[0]
+            neighbor_counts, value_counts = (
+                np.bincount(keys)[keys] - sizes,
+                np.bincount(codes)[codes],
+            )
+            odds = (len(codes) - value_counts) / (value_counts - sizes + 1)  # of another value
+            is_isolated &= MIN_EXCESS_RATIO * neighbor_counts <= (sizes - 1) * odds
+            evidence += (sizes - 1) * odds
+        return is_isolated & (evidence >= MIN_EXPECTED_NEIGHBOR_COUNT)
+
+
+def _has_equal_rows(columns: Sequence[pd.Series]) -> bool:
+    """Each column is read only for the rows that are still tied."""
+    indices, keys = np.arange(len(columns[0])), np.zeros(len(columns[0]), int)
+    for cells in columns:
+        codes = pd.factorize(cells.iloc[indices], use_na_sentinel=False)[0]
+        keys = pd.factorize(keys * len(indices) * 2 + codes)[0]
+        is_tied = np.bincount(keys)[keys] > 1
+        indices, keys = indices[is_tied], keys[is_tied]
+        if not len(indices):
+            return False
+    return True
+
+
+def _count_equal_pairs(keys: np.ndarray) -> int:
+    sizes = np.bincount(pd.factorize(keys)[0])
+    return int(sizes @ (sizes - 1)) // 2
