@@ -182,8 +182,8 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
         if weights is not None and (tags.epsilon or not tags.accepts_weights):
             condition = " under epsilon" if tags.epsilon else ""
             raise UserError(f"{type(self).__name__} cannot use sample_weight{condition}.")
-        weights = None if weights is None else validate_weights(weights)
-        check_consistent_length(table, labels, groups, weights)
+        weights = None if weights is None else validate_weights(weights, labels)
+        check_consistent_length(table, labels, groups)
 
         seed = int(check_random_state(self.random_state).randint(2**31))
         is_held_out = tags.has_bound or tags.selection_rate or config.reads_validation_rows()

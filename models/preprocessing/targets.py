@@ -112,11 +112,13 @@ def encode_groups(sensitive_features: Any, row_count: int) -> tuple[list[str], n
     return [" × ".join(group) for group in groups], indices.ravel()
 
 
-def validate_weights(sample_weight: Any) -> np.ndarray:
-    """Return the weights as floats. They must be finite, at least 0, and not all 0."""
+def validate_weights(sample_weight: Any, labels: np.ndarray) -> np.ndarray:
+    """Return the weights as floats. They must be finite, at least 0, and leave both labels."""
     weights = check_array(
         sample_weight, ensure_2d=False, ensure_non_negative=True, input_name="sample_weight"
     )
-    if weights.ndim != 1 or not weights.any():
-        raise UserError("sample_weight must have one number for each row, and not all 0.")
+    if weights.shape != labels.shape:
+        raise UserError(f"sample_weight has shape {weights.shape}. Expected {labels.shape}.")
+    if not np.bincount(labels, weights).all():
+        raise UserError("sample_weight is 0 for every row of one class, so only one class is left.")
     return weights.astype(float)

@@ -139,7 +139,7 @@ def test_opportunity_needs_the_positive_label_and_then_equalizes_it():
     X, y, groups = make_table(20_000)
     y = y.map({"yes": "approved", "no": "denied"})
     model = clone(PLAINTEXT).set_params(fairness="opportunity", max_gap=0.01)
-    with pytest.raises(ValueError, match="set `positive`"):
+    with pytest.raises(ValueError, match="Set `positive`"):
         model.fit(X, y, sensitive_features=groups)
     predictions = (
         model.set_params(positive="approved").fit(X, y, sensitive_features=groups).predict(X)

@@ -58,7 +58,7 @@ class RecordingMechanism(GaussianMechanism):
     """Adds no noise, and keeps what it was last asked to release."""
 
     def __init__(self):
-        super().__init__(GaussianDpEvent(0.0, 1.0, 10**6))
+        super().__init__(GaussianDpEvent(1e-9, 1.0, 10**6), row_count=100)
 
     def release(self, total, *, sensitivity):
         self.total, self.sensitivity = total.copy(), sensitivity

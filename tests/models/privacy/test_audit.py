@@ -30,8 +30,9 @@ class AuditedMechanism(GaussianMechanism):
     """A reserved mechanism, with its noise scaled by `noise` and the canary present or absent."""
 
     def __init__(self, event, *, noise, canary, runs=1):
+        multiplier = max(noise, 1e-9) * event.noise_multiplier
         super().__init__(
-            GaussianDpEvent(noise * event.noise_multiplier, event.sample_rate, runs * event.steps)
+            GaussianDpEvent(multiplier, event.sample_rate, runs * event.steps), ROW_COUNT
         )
         self.canary = canary
 

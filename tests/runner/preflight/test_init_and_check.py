@@ -50,7 +50,7 @@ def test_init_then_check_on_a_european_export(tmp_path):
     assert "identifier" in lines["id:"]
     assert "[/b]" in lines["id:"]
     assert "free text" in lines["notes"]
-    assert re.findall("'(.*)': 999 .* read as a code", result.stdout) == ["purpose"]
+    assert re.findall("'(.*)': fairveil reads 999 as a code", result.stdout) == ["purpose"]
     assert f" {(make_export()['Sex'] == 'B').sum()} " in lines["B"]
     assert "18 trial(s)" in result.stdout
     assert " GB " in lines["Expect"]
@@ -74,7 +74,7 @@ def test_init_asks_for_roles_that_it_cannot_guess(tmp_path):
     )
 
 
-def draft_study(tmp_path, table):
+def init_table(tmp_path, table):
     table.to_csv(tmp_path / "table.csv", index=False)
     return invoke_fairveil("init", tmp_path / "table.csv", "--out", tmp_path / "study.yaml")
 
@@ -83,26 +83,26 @@ def draft_study(tmp_path, table):
 def test_init_never_guesses_a_protected_attribute_as_the_target(tmp_path, name):
     table = generate_applicants(600)[["income", "group"]].assign(**{name: ["Y", "N"] * 300})
     with pytest.raises(UserError, match="cannot tell the target"):
-        draft_study(tmp_path, table)
+        init_table(tmp_path, table)
 
 
 def test_init_prefers_a_named_target_of_several_labels_to_any_binary_column(tmp_path):
     table = generate_applicants(600).drop(columns="approved").rename(columns={"sector": "result"})
     with pytest.raises(UserError, match=r"the target 'result' .* data\.positive"):
-        draft_study(tmp_path, table)
+        init_table(tmp_path, table)
 
 
 def test_init_does_not_guess_a_column_whose_second_value_is_a_typing_error(tmp_path):
     table = generate_applicants(600)[["income", "group"]].assign(channel=[2] + [1] * 599)
     with pytest.raises(UserError, match="cannot tell the target"):
-        draft_study(tmp_path, table)
+        init_table(tmp_path, table)
 
 
 def test_init_drops_coarser_and_finer_codes_of_the_group(tmp_path):
     table = generate_applicants(3000)
     table["group"] = (table["age"] // 10).clip(upper=6)
     table["generation"] = table["group"] // 2
-    dropped = draft_study(tmp_path, table).partition("drop:")[2].partition("# categorical")[0]
+    dropped = init_table(tmp_path, table).partition("drop:")[2].partition("# categorical")[0]
     assert re.findall(r'- "(\w+)" +# it nearly copies', dropped) == ["age", "generation"]
 
 

@@ -90,7 +90,7 @@ def test_keys_and_encrypt_take_the_options(loans, tmp_path):
     )
     invoke_fairveil("keys", "schema.yaml", "--out", "keys")
     arguments = ["keys/public.key", "t.csv", *OPTIONS, "--groups", "жен,муж", "--out", "t.rows"]
-    assert "encrypted rows of 597 people" in invoke_fairveil("encrypt", *arguments)
+    assert "encrypted rows of 600 people" in invoke_fairveil("encrypt", *arguments)
 
 
 @pytest.mark.parametrize(

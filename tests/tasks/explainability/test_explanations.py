@@ -10,6 +10,7 @@ from scipy.stats import ks_2samp
 from sklearn.neighbors import KNeighborsClassifier
 from torch import nn
 
+from fairveil.models.data import EncodedDataset
 from fairveil.models.nn.integrated_gradients import compute_integrated_gradients
 from fairveil.models.nn.network import Network, Square
 from fairveil.tasks.explainability.attributions import (
@@ -23,7 +24,6 @@ from fairveil.tasks.explainability.embedding import (
     compute_tsne,
     select_features,
 )
-from fairveil.tasks.explainability.explainer import sample_indices
 from fairveil.tasks.explainability.tsne_gradient import compute_kl_gradient
 from fairveil.tasks.trial import TrialOptions
 from tests.support.trials import load_splits, run_method
@@ -147,11 +147,17 @@ def test_tsne_of_a_degenerate_representation_is_finite(points):
     assert np.isfinite(plane).all()
 
 
-def test_sample_has_at_most_max_count_distinct_rows():
-    assert sample_indices(4, 3_000).tolist() == [0, 1, 2, 3]
-    rows = sample_indices(5_000, 3_000)
-    assert len(set(rows)) == len(rows) == 3_000
-    assert rows.max() > 3_000
+def test_sample_has_at_most_max_count_rows_and_a_null_row_displaces_no_other():
+    dataset = EncodedDataset(np.arange(4_000), *np.zeros((2, 4_000), int), 2)
+    rows = dataset.sample_rows(3_000).features
+    assert (len(set(rows)), rows.max() > 3_000, len(dataset.sample_rows(5_000))) == (
+        3_000,
+        True,
+        4_000,
+    )
+    is_included = dataset.features != rows[7]
+    neighbor = replace(dataset[is_included], is_included=is_included)
+    assert list(neighbor.sample_rows(3_000).features) == list(np.delete(rows, 7))
 
 
 @pytest.mark.parametrize(("row_count", "power", "tolerance"), [(5, 1, 0), (1, 2, 0.03)])
