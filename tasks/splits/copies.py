@@ -14,7 +14,9 @@ MIN_DISTINCT_COUNT = 50  # with fewer distinct rows, the table as a whole is not
 MAX_COPY_COUNT = 100  # nor do more equal rows than this count in that test
 MIN_EXCESS_RATIO = 5  # of the equal rows, over those that chance explains
 MIN_RECORD_COPY_COUNT = 5  # from which one record is tested by itself
+MAX_RECORD_FRACTION = 0.25  # more equal rows are a kind of people, and no one person
 MIN_EXPECTED_NEIGHBOR_COUNT = 20  # of such a record, so that their absence is evidence
+MIN_ISOLATION_RATIO = 100  # of those expected neighbors, over the actual ones
 MAX_UNDECLARED_COPY_FRACTION = 0.02  # under ε
 MAX_TESTED_COLUMN_COUNT = 16
 
@@ -49,7 +51,7 @@ def identify_copies(columns: Sequence[pd.Series]) -> np.ndarray | None:
     rows = _RowHashes(columns)
     record_ids, records = pd.factorize(rows.hashes)
     sizes = np.bincount(record_ids)[record_ids]
-    is_copy = rows.find_isolated_records(sizes)
+    is_copy = rows.find_isolated_records(sizes) & (sizes <= MAX_RECORD_FRACTION * len(sizes))
     if len(records) >= MIN_DISTINCT_COUNT and rows.has_excess_pairs(sizes <= MAX_COPY_COUNT):
         is_copy |= sizes <= MAX_COPY_COUNT
     if not is_copy.any():
@@ -83,23 +85,30 @@ class _RowHashes:
         return True
 
     def find_isolated_records(self, sizes: np.ndarray) -> np.ndarray:
-        """Mark each often repeated record that has far too few neighbors in every column.
+        """Mark each often repeated record that has almost no neighbors, in all columns but one.
 
+        The exception is for a person with one rare value, whose other values many people share.
         `sizes` has the number of rows that are equal to each row.
         """
-        is_isolated, evidence = sizes >= MIN_RECORD_COPY_COUNT, np.zeros(len(sizes))
-        for codes, code_hashes in self._columns:
-            if not is_isolated.any():
-                break
+        rows, is_isolated = (
+            np.flatnonzero(sizes >= MIN_RECORD_COPY_COUNT),
+            np.zeros(len(sizes), bool),
+        )
+        if not len(rows):
+            return is_isolated
+        actual, expected = np.zeros((2, len(self._columns), len(rows)))
+        for index, (codes, code_hashes) in enumerate(self._columns):
             keys = pd.factorize(self.hashes - code_hashes[codes])[0]
-            neighbor_counts, value_counts = (
-                np.bincount(keys)[keys] - sizes,
-                np.bincount(codes)[codes],
-            )
-            odds = (len(codes) - value_counts) / (value_counts - sizes + 1)  # of another value
-            is_isolated &= MIN_EXCESS_RATIO * neighbor_counts <= (sizes - 1) * odds
-            evidence += (sizes - 1) * odds
-        return is_isolated & (evidence >= MIN_EXPECTED_NEIGHBOR_COUNT)
+            actual[index] = np.bincount(keys)[keys[rows]] - sizes[rows]
+            value_counts = np.bincount(codes)[codes[rows]]
+            odds = (len(codes) - value_counts) / (value_counts - sizes[rows] + 1)
+            expected[index] = (sizes[rows] - 1) * odds.clip(max=1)  # columns are not independent
+        excepted = actual.argmax(axis=0), np.arange(len(rows))
+        actual[excepted] = expected[excepted] = 0
+        is_isolated[rows] = expected.sum(axis=0) >= (
+            MIN_EXPECTED_NEIGHBOR_COUNT + MIN_ISOLATION_RATIO * actual.sum(axis=0)
+        )
+        return is_isolated
 
 
 def _has_equal_rows(columns: Sequence[pd.Series]) -> bool:

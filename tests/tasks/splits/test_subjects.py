@@ -17,6 +17,8 @@ from fairveil.tasks.splits.encoded import derive_training_schema
 from fairveil.tasks.splits.partition import PART_NAMES, partition_rows
 from fairveil.tasks.splits.table import extract_labels_and_groups
 from tests.support.commands import invoke_fairveil
+from tests.support.markers import requires_data
+from tests.support.trials import load_labeled_table
 
 
 def partition_frame(frame, test_frame=None, *, is_private=False, seed=0, **settings):
@@ -107,8 +109,19 @@ def test_init_names_a_repeated_identifier(tmp_path):
     assert "600 rows belong to 200 people" in invoke_fairveil("check", tmp_path / "study.yaml")
 
 
-@pytest.mark.parametrize("copy_count", [5, 60, 350])
-@pytest.mark.parametrize("columns", [slice(None), ["sector", "owns_home", "group", "approved"]])
+FEW_COLUMNS = ["sector", "owns_home", "group", "approved"]
+
+
+@pytest.mark.parametrize(
+    ("copy_count", "columns"),
+    [
+        (5, slice(None)),
+        (60, slice(None)),
+        (350, slice(None)),
+        (12, FEW_COLUMNS),
+        (350, FEW_COLUMNS),
+    ],
+)
 def test_under_epsilon_one_often_copied_record_is_refused(copy_count, columns):
     frame = generate_applicants(20_000).loc[:, columns]
     copies = frame.iloc[[0] * copy_count].assign(sector="astronaut")
@@ -184,3 +197,8 @@ def test_init_names_identifiers_of_many_and_of_few_people(name, person_count, tm
     generate_applicants(3000).assign(**{name: people}).to_csv(tmp_path / "t.csv", index=False)
     invoke_fairveil("init", tmp_path / "t.csv", "--out", tmp_path / "study.yaml")
     assert f"belong to {person_count:,} people" in invoke_fairveil("check", tmp_path / "study.yaml")
+
+
+@requires_data("adult")
+def test_adults_equal_rows_are_different_people():
+    assert load_labeled_table(DataConfig(dataset="adult", public_holdout=False)).copies is None
