@@ -20,9 +20,9 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import pandas as pd
 import safetensors.numpy
+from epsilon_bound import estimate_epsilon_lower_bound
 
 from fairveil import EncryptedClassifier, declare_parameters
-from fairveil.models.privacy.audit import estimate_epsilon_lower_bound
 from fairveil.models.privacy.mechanisms import SecureRandom
 from fairveil.runner.environment import disable_telemetry
 from fairveil.runner.storage.records import TrialRecord

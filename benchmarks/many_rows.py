@@ -28,7 +28,7 @@ from fairveil.models.quadratic.aggregator import create_plaintext_aggregator
 from fairveil.models.quadratic.weights import HIDDEN_SIZE, QuadraticWeights
 from fairveil.models.system.resources import ComputeResources
 from fairveil.runner.backends.actors import ActorPool
-from fairveil.runner.backends.owners import open_owner_rows
+from fairveil.runner.backends.owner_rows import open_owner_rows
 from fairveil.runner.cluster.session import RaySession
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.multiparty.key_files import read_public_bundle, write_key_files

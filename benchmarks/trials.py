@@ -7,13 +7,16 @@ import pandas as pd
 
 from fairveil.models.config import DEFAULT_VALIDATION_SHARE
 from fairveil.models.data import Predictions
-from fairveil.models.privacy.fit_budgets import PrivacyBudgets
 from fairveil.tasks.artifacts.saved_model import load_model
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.datasets.loading import load_source
 from fairveil.tasks.methods import create_method
 from fairveil.tasks.plugins import PluginLoader
-from fairveil.tasks.splits.encoded import DatasetSplits, encode_splits, encode_splits_privately
+from fairveil.tasks.splits.encoded import (
+    DatasetSplits,
+    encode_splits,
+    fit_training_schema,
+)
 from fairveil.tasks.splits.partition import partition_rows
 from fairveil.tasks.splits.table import extract_labels_and_groups
 from fairveil.tasks.trial import TrialOptions, run_trial
@@ -26,17 +29,9 @@ def split_table(
     if settings.get("max_gap") or settings.get("min_ratio"):
         data = data.model_copy(update={"validation_share": DEFAULT_VALIDATION_SHARE})
     table = extract_labels_and_groups(load_source(data, frames={"path": frame}), data)
-    partition = partition_rows(table, data, seed, is_private="epsilon" in settings)
-    tags = create_method(settings, PluginLoader()).tags
-    budgets = PrivacyBudgets.from_tags(
-        tags,
-        len(partition.train),
-        len(table) - len(partition.train),
-        has_public_holdout=table.metadata.has_public_holdout,
-    )
-    if budgets:
-        return encode_splits_privately(table, partition, budgets.training)
-    return encode_splits(table, partition)
+    policy = table.metadata.create_policy(create_method(settings, PluginLoader()).privacy)
+    partition = partition_rows(table, data, seed, policy)
+    return encode_splits(table, partition, fit_training_schema(table, partition, policy), policy)
 
 
 def predict_test_rows(settings: dict, splits: DatasetSplits, seed: int) -> Predictions:

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fairveil.models.base import FairClassifier as FairClassifier
-    from fairveil.models.base import FitContext as FitContext
-    from fairveil.models.base import FitResult as FitResult
     from fairveil.models.boosting.estimator import BoostingClassifier as BoostingClassifier
     from fairveil.models.config import PrivacyConfig as PrivacyConfig
     from fairveil.models.config import declare_parameters as declare_parameters
     from fairveil.models.data import Predictions as Predictions
     from fairveil.models.encrypted.estimator import EncryptedClassifier as EncryptedClassifier
     from fairveil.models.errors import UserError as StudyError  # noqa: F401
+    from fairveil.models.fitting import FitContext as FitContext
+    from fairveil.models.fitting import FitResult as FitResult
     from fairveil.models.laftr.estimator import LAFTRClassifier as LAFTRClassifier
     from fairveil.models.logistic.estimator import LogisticClassifier as LogisticClassifier
     from fairveil.models.vision.estimator import FinetuneClassifier as FinetuneClassifier
@@ -31,8 +31,8 @@ _MODULES = {
     "EncryptedClassifier": "models.encrypted.estimator",
     "FairClassifier": "models.base",
     "FinetuneClassifier": "models.vision.estimator",
-    "FitContext": "models.base",
-    "FitResult": "models.base",
+    "FitContext": "models.fitting",
+    "FitResult": "models.fitting",
     "LAFTRClassifier": "models.laftr.estimator",
     "LogisticClassifier": "models.logistic.estimator",
     "Predictions": "models.data",

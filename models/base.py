@@ -1,9 +1,9 @@
 """The scikit-learn interface that every method has, and the steps that all their fits share."""
 
 import warnings
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Literal, Protocol, Self, TypedDict, Unpack
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, ClassVar, Literal, Self, TypedDict, Unpack
 
 import numpy as np
 import pandas as pd
@@ -23,39 +23,32 @@ from fairveil.models.config import (
     get_values,
     validate_settings,
 )
-from fairveil.models.data import EncodedDataset, Predictions, Predictor, normalize_weights
-from fairveil.models.errors import UserError, format_names
-from fairveil.models.fairness.adjustment import ScoreAdjustment
+from fairveil.models.data import EncodedDataset, Predictions, Predictor
+from fairveil.models.disclosure import DisclosurePolicy
+from fairveil.models.errors import UserError, format_names, name_estimator_arguments
 from fairveil.models.fairness.criteria import validate_strata
-from fairveil.models.fairness.decision_rule import DEFAULT_THRESHOLD, ThresholdedPredictor
-from fairveil.models.fairness.one_round_search import BatchScorer, search_in_one_round
-from fairveil.models.fairness.operating_point import (
-    QUANTILE_FRACTION,
-    QUANTILE_STEP_COUNT,
-    ReferenceRows,
-    create_rule,
-    derive_threshold,
-    meet_selection_rate,
-)
-from fairveil.models.fairness.scorer import HoldoutScorer
-from fairveil.models.fairness.search import PRIVATE_CANDIDATE_COUNT, search_candidates
-from fairveil.models.nn.network import Network
-from fairveil.models.parser_options import ParserOptions
-from fairveil.models.preprocessing.column_names import is_code_name
-from fairveil.models.preprocessing.derivation import derive_schema
-from fairveil.models.preprocessing.normalization import list_categorical_columns, normalize_frame
-from fairveil.models.preprocessing.private_schema import estimate_schema
-from fairveil.models.preprocessing.schema import CategoricalColumn, Schema, declare_columns
-from fairveil.models.preprocessing.shift import detect_distribution_shift
-from fairveil.models.preprocessing.targets import (
+from fairveil.models.fairness.postprocessor import Postprocessor
+from fairveil.models.fairness.scorer import PlaintextScorer
+from fairveil.models.fit_arguments import (
     encode_groups,
     encode_labels,
     validate_indexes,
     validate_weights,
 )
-from fairveil.models.privacy.fit_budgets import PrivacyBudgets
-from fairveil.models.privacy.recorder import StepRecorder
-from fairveil.models.quadratic.aggregator import GradientAggregator
+from fairveil.models.fitting import FitContext, FitResult
+from fairveil.models.nn.network import Network
+from fairveil.models.parser_options import ParserOptions
+from fairveil.models.preprocessing.column_names import is_code_name
+from fairveil.models.preprocessing.fitting import fit_schema
+from fairveil.models.preprocessing.normalization import list_categorical_columns, normalize_frame
+from fairveil.models.preprocessing.schema import (
+    CategoricalColumn,
+    Schema,
+    SchemaHints,
+    declare_columns,
+)
+from fairveil.models.preprocessing.shift import detect_distribution_shift
+from fairveil.models.privacy.budget import Budget
 
 MAX_VALIDATED_ROW_COUNT = 2_000  # on which a plug-in's scores are checked
 
@@ -68,43 +61,6 @@ class Weighting(TypedDict, total=False):
     """
 
     sample_weight: ArrayLike | None
-
-
-class EpochListener(Protocol):
-    def __call__(
-        self, metrics: dict[str, float], decide: Callable[[Any], np.ndarray] | None = None, /
-    ) -> None:
-        """`metrics` are recorded as they are, so under ε they must be within the budget.
-
-        `decide` maps features to the current model's decisions, for the validation metrics.
-        """
-
-
-@dataclass(frozen=True)
-class FitContext:
-    """What a fit is given besides its training rows."""
-
-    schema: Schema
-    validation: EncodedDataset
-    seed: int = 0  # of the initial weights, and never of privacy noise
-    budgets: PrivacyBudgets | None = None  # under `epsilon`; reserve before the first epoch ends
-    device: str = "cpu"
-    on_epoch: EpochListener | None = None
-    aggregator: GradientAggregator | None = None  # over training rows that are already encrypted
-    recorder: StepRecorder = field(default_factory=StepRecorder)
-    threshold: float = DEFAULT_THRESHOLD  # on the label's probability, where fairness must hold
-    owner_scorer: BatchScorer | None = None  # where only their owners can read the held-out rows
-
-
-@dataclass(frozen=True)
-class FitResult:
-    """What `fit_predictor` returns."""
-
-    predictor: Predictor
-    adjustment: ScoreAdjustment | None = None  # required under `max_gap`
-    metrics: dict[str, float] = field(default_factory=dict)
-    resolved: dict[str, Any] = field(default_factory=dict)  # the values that replaced `AUTO`
-    base_rate: float | None = None  # of the positive label, in training rows that are encrypted
 
 
 @declare_parameters
@@ -146,6 +102,7 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
     day_first: bool | None = None
     random_state: Any = None
 
+    @name_estimator_arguments()
     def fit(
         self,
         X: Any,
@@ -162,72 +119,55 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
             sensitive_features: Each row's group. Several columns are crossed.
             **weighting: `sample_weight`, each row's relative weight, as `data.sample_weight` is.
 
+        Returns:
+            This estimator.
+
         Raises:
+            TypeError: If a keyword argument is unknown.
             ValueError: If a hyperparameter or the data is invalid, or training diverges.
         """
         weights = weighting.pop("sample_weight", None)
         if weighting:
             raise TypeError(f"fit() got an unexpected keyword argument {min(weighting)!r}")
         config = self._begin_fit(has_groups=sensitive_features is not None)
-        validate_indexes(
-            {"X": X, "y": y, "sensitive_features": sensitive_features, "sample_weight": weights}
-        )
-        tags, table = config.get_method_tags(), self._read_table(X, reset=True)
-        if tags.delta and not tags.epsilon:
-            raise UserError("delta guarantees nothing by itself. Set epsilon too.")
-        self.classes_, self._positive_index, labels = encode_labels(
-            y, config.positive, config.find_one_sided_setting()
-        )
-        group_names, groups = encode_groups(sensitive_features, len(table))
-        if weights is not None and (tags.epsilon or not tags.accepts_weights):
-            condition = " under epsilon" if tags.epsilon else ""
-            raise UserError(f"{type(self).__name__} cannot use sample_weight{condition}.")
-        weights = None if weights is None else validate_weights(weights, labels)
-        check_consistent_length(table, labels, groups)
+        policy = DisclosurePolicy(config.get_privacy_goal())
+        table = self._read_table(X, reset=True)
+        rows, group_names = self._read_row_arguments(config, X, y, sensitive_features, weights)
+        check_consistent_length(table, rows.labels, rows.sensitive_features)
 
         seed = int(check_random_state(self.random_state).randint(2**31))
-        is_held_out = tags.has_bound or tags.selection_rate or config.reads_validation_rows()
-        validation_count = max(1, round(config.validation_share * len(table))) if is_held_out else 0
-        validation_indices, train_indices = np.split(
-            np.random.default_rng(seed).permutation(len(table)), [validation_count]
-        )
-        budgets = PrivacyBudgets.from_tags(tags, len(train_indices), validation_count)
-        categorical = list_categorical_columns(X) if isinstance(X, pd.DataFrame) else []
+        train_indices, validation_indices = _split_rows(config, len(table), seed)
+        budgets = policy.open_budgets(len(train_indices), len(validation_indices), 0)
+        training_table = table.iloc[train_indices]
         self.schema_ = self._fit_schema(
-            config, table.iloc[train_indices], labels[train_indices], categorical, budgets
+            config, X, training_table, rows.labels[train_indices], budgets.training
         )
         train, validation = (
-            EncodedDataset(
-                self._encode(table.iloc[i]),
-                labels[i],
-                groups[i],
-                len(group_names),
-                None if weights is None else normalize_weights(weights[i]),
-            )
-            for i in (train_indices, validation_indices)
+            rows[indices].with_features(self._encode(table.iloc[indices]))
+            for indices in (train_indices, validation_indices)
         )
-        self._warn_of_unused_columns(table.iloc[train_indices], is_private=bool(budgets))
-        validate_strata(train, tags, group_names, "y")
+        validate_strata(train, config.get_fairness_goal(), group_names, "y")
+
         device = _select_device(config, len(train))
-        self._fit(config, train, FitContext(self.schema_, validation, seed, budgets, device))
-        self._means = np.array(self.schema_.center), 1.0  # the true ones are outside the budget
-        if self.schema_.columns and not budgets:
-            self._means = train.features.mean(axis=0), 0.0
-        if budgets and not self.privacy_ledger_:
-            warnings.warn(
-                "Part of the fit read the rows without noise, so epsilon guarantees nothing.",
-                stacklevel=2,
-            )
-        if self.candidate_ and not self.candidate_.is_acceptable:
-            warnings.warn(
-                f"No useful model meets {tags.format_bound()} on the validation rows. The fitted "
-                f"one has a gap of {self.candidate_.gap:.3f}.",
-                stacklevel=2,
-            )
+        context = FitContext(self.schema_, validation, budgets, seed=seed, device=device)
+        self._fit(config, train, context)
+        self._means = np.array(self.schema_.center), 1.0  # an error of 1 means unknown
+        if self.schema_.columns and len(readable := policy.filter_training_rows(train)):
+            self._means = readable.features.mean(axis=0), 0.0
+        for message in self._list_warnings(training_table, policy):
+            warnings.warn(message, stacklevel=3)
         return self
 
     def fit_encoded(self, train: EncodedDataset, context: FitContext) -> Self:
-        """Fit `predictor_` to rows that are already split and encoded, as a study's trial does."""
+        """Fit `predictor_` to rows that are already split and encoded, as a study's trial does.
+
+        Args:
+            train: The training rows.
+            context: The validation rows, the schema and the budgets.
+
+        Returns:
+            This estimator.
+        """
         self._fit(self._begin_fit(has_groups=True), train, context)
         return self
 
@@ -262,10 +202,12 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
         )
 
     def __sklearn_tags__(self) -> Tags:
-        tags, method_tags = super().__sklearn_tags__(), self.get_method_tags()
+        tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_class = False
         tags.input_tags.allow_nan = tags.input_tags.string = True
-        tags.non_deterministic = method_tags.is_encrypted or method_tags.epsilon is not None
+        tags.non_deterministic = self.get_method_tags().is_encrypted or bool(
+            self.get_privacy_goal().epsilon
+        )
         return tags
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -274,81 +216,62 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
     def _begin_fit(self, *, has_groups: bool) -> Self:
         self.__dict__.pop("predictor_", None)  # a failed fit must not leave the earlier model
         config, values = self.validate_config(), get_values(self)
-        if has_groups or not config.get_method_tags().is_fair:
+        config.get_privacy_goal().validate_delta()
+        if has_groups or not config.get_fairness_goal().is_fair:
             return config
         message = f"{type(self).__name__}.fit received no sensitive_features"
         if values.get("max_gap") or values.get("min_ratio") or values.get("fairness_weight"):
             raise UserError(f"{message}, which max_gap, min_ratio and fairness_weight need.")
-        warnings.warn(f"{message}, so the model has no fairness term.", stacklevel=3)
+        warnings.warn(f"{message}, so the model has no fairness term.", stacklevel=4)
         return config.copy_with(fairness_weight=0.0)
 
     def _fit(self, config: Self, train: EncodedDataset, context: FitContext) -> None:
-        tags, budgets = config.get_method_tags(), context.budgets
-        if bool(tags.epsilon) != bool(budgets):
-            raise ValueError("context.budgets must be set if and only if epsilon is")
-        validation_budget = budgets.validation if budgets else None
-        reference = ReferenceRows(context.validation, validation_budget)
-        if len(train):
-            reference = ReferenceRows(
-                train, budgets.training if budgets else None, context.recorder
-            )
-        threshold = (
-            DEFAULT_THRESHOLD if config.selection_rate else reference.choose_threshold(config)
+        budgets = context.budgets
+        if bool(config.get_privacy_goal().epsilon) != bool(budgets):
+            raise ValueError("context.budgets must add noise if and only if epsilon is set")
+        postprocessor = Postprocessor(
+            config,
+            train,
+            context.validation,
+            scorer=context.scorer or PlaintextScorer(context.validation, self.embed_dataset),
+            budgets=budgets,
+            recorder=context.recorder,
         )
-        calibrate = reference.reserve_calibration() if config.needs_calibration() else None
-        quantile_mechanism = search_mechanism = None
-        if validation_budget and config.selection_rate:
-            quantile_mechanism = validation_budget.reserve(
-                fraction=QUANTILE_FRACTION if tags.has_bound else 0.9, steps=QUANTILE_STEP_COUNT
-            )
-        if validation_budget and tags.has_bound:
-            fraction = 0.5 if config.reads_validation_rows() else 1
-            step_count = 1 if context.owner_scorer else PRIVATE_CANDIDATE_COUNT
-            search_mechanism = validation_budget.reserve(fraction=fraction, steps=step_count)
-
-        result = self.fit_predictor(config, train, replace(context, threshold=threshold))
-        if budgets and not budgets.training.is_exhausted:
-            raise UserError(
-                f"{type(self).__name__} left part of its training budget unreserved, so its ledger "
-                "may not cover the fit. Its last `reserve` must have fraction=1."
-            )
+        context = replace(context, threshold=postprocessor.threshold)
+        result = self.fit_predictor(config, train, context)
+        budgets.validate_exhausted(type(self).__name__)
         if not isinstance(result.predictor, Network):
             _validate_scores(result.predictor, self.embed_dataset(train[:MAX_VALIDATED_ROW_COUNT]))
-        if result.base_rate is not None and not len(reference.dataset):
-            threshold = derive_threshold(config, result.base_rate)
-        predictor, self.candidate_, density = result.predictor, None, 1.0
-
-        def compute_scores(dataset: EncodedDataset) -> Any:
-            return predictor.predict(
-                self.embed_features(dataset.features), dataset.sensitive_features
-            ).scores
-
-        rule = create_rule(
-            threshold, calibrate(compute_scores(reference.dataset)) if calibrate else ()
+        model = postprocessor.fit(
+            result.predictor,
+            adjustment=result.adjustment,
+            base_rate=result.base_rate,
+            embed=self.embed_dataset,
         )
-        if config.selection_rate:
-            scores, weights = compute_scores(context.validation), context.validation.weights
-            rule, density = meet_selection_rate(
-                rule, scores, weights, config.selection_rate, quantile_mechanism
-            )
-        if tags.has_bound:
-            if result.adjustment is None:
-                raise UserError(
-                    f"{type(self).__name__} does not support {tags.format_bound()}. Remove it."
-                )
-            if context.owner_scorer:
-                self.candidate_ = search_in_one_round(
-                    result.adjustment, context.owner_scorer, search_mechanism, tags, rule
-                )
-            else:
-                scorer = HoldoutScorer(self.embed_dataset(context.validation), search_mechanism)
-                self.candidate_ = search_candidates(result.adjustment, scorer, tags, rule, density)
-            predictor = self.candidate_.predictor
-        self.threshold_ = rule.threshold
-        self.privacy_ledger_ = budgets.get_ledger() if budgets else None
+        self.threshold_, self.candidate_ = model.predictor.rule.threshold, model.candidate
+        self.privacy_ledger_ = budgets.get_ledger()
         self.resolved_parameters_, self.fit_metrics_ = result.resolved, result.metrics
         self.config_ = config.copy_with(**result.resolved)
-        self.predictor_ = ThresholdedPredictor(predictor, rule)
+        self.predictor_ = model.predictor
+
+    def _read_row_arguments(
+        self, config: Self, X: Any, y: Any, sensitive_features: Any, weights: Any
+    ) -> tuple[EncodedDataset, list[str]]:
+        """Return the labels, groups and weights as rows without features, and the groups' names."""
+        validate_indexes(
+            {"X": X, "y": y, "sensitive_features": sensitive_features, "sample_weight": weights}
+        )
+        self.classes_, self._positive_index, labels = encode_labels(
+            y, config.positive, config.find_one_sided_setting()
+        )
+        group_names, groups = encode_groups(sensitive_features, len(labels))
+        if weights is not None:
+            if not config.get_method_tags().accepts_weights:
+                raise UserError(f"{type(self).__name__} cannot use sample_weight.")
+            DisclosurePolicy(config.get_privacy_goal()).validate_weights()
+            weights = validate_weights(weights, labels)
+        features = np.zeros((len(labels), 0))
+        return EncodedDataset(features, labels, groups, len(group_names), weights), group_names
 
     def _read_table(self, X: Any, *, reset: bool) -> pd.DataFrame:
         table = X
@@ -362,42 +285,43 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
         return normalize_frame(table.set_axis(self._column_names, axis=1), "X", options)
 
     def _fit_schema(
-        self,
-        config: Self,
-        table: pd.DataFrame,
-        labels: np.ndarray,
-        categorical: list[str],
-        budgets: PrivacyBudgets | None,
+        self, config: Self, X: Any, table: pd.DataFrame, labels: np.ndarray, budget: Budget
     ) -> Schema:
-        declared = declare_columns(table.columns, config.bounds or {}, config.categories or {}, "X")
-        nominal = {*categorical, *filter(is_code_name, table.columns)}
-        if budgets:
-            return estimate_schema(table, declared, budgets.training, nominal, config.segments)
-        schema = derive_schema(table, labels, declared, nominal, config.segments)
-        if not schema.columns:
+        categorical = list_categorical_columns(X) if isinstance(X, pd.DataFrame) else []
+        hints = SchemaHints(
+            declare_columns(table.columns, config.bounds or {}, config.categories or {}, "X"),
+            {*categorical, *filter(is_code_name, table.columns)},
+            config.segments,
+        )
+        if not (schema := fit_schema(table, labels, hints, budget)).columns:
             raise UserError("X: every column is constant, an identifier or free text.")
         return schema
 
-    def _warn_of_unused_columns(self, table: pd.DataFrame, *, is_private: bool) -> None:
-        if not self.schema_.columns:  # the rows are images
-            return
-        reason = "constant, an identifier or free text"
-        if is_private:
-            reason = "hidden by the privacy noise; declare it in `bounds` or `categories`"
-        if unused := [name for name in table if name not in self.schema_.column_names]:
-            message = f"X: the model does not read {format_names(unused)}, as each is {reason}."
-            warnings.warn(message, stacklevel=3)
-        for column in () if is_private else self.schema_.columns:
-            if (
-                isinstance(column, CategoricalColumn)
-                and (fraction := np.mean(column.find_indices(table[column.name]) < 0)) > 0.5
-            ):
-                message = f"X: {fraction:.0%} of {column.name!r} is of no category that it reads."
-                warnings.warn(message, stacklevel=3)
+    def _list_warnings(self, table: pd.DataFrame, policy: DisclosurePolicy) -> Iterator[str]:
+        """Describe the training `table`'s columns that are not read, and the goals that failed."""
+        schema, readable = self.schema_, policy.filter_training_rows(table)
+        if schema.columns and (unused := [n for n in table if n not in schema.column_names]):
+            reason = "constant, an identifier or free text"
+            if not len(readable):
+                reason = "hidden by the privacy noise; declare it in `bounds` or `categories`"
+            yield f"X: the model does not read {format_names(unused)}, as each is {reason}."
+        for column in schema.columns:
+            if isinstance(column, CategoricalColumn):
+                unknown_count = np.sum(column.find_indices(readable[column.name]) < 0)
+                if (fraction := unknown_count / len(table)) > 0.5:
+                    yield f"X: {fraction:.0%} of {column.name!r} is of no category that it reads."
+        if policy.protects_people and not self.privacy_ledger_:
+            yield "Part of the fit read the rows without noise, so epsilon guarantees nothing."
+        if self.candidate_ and not self.candidate_.is_acceptable:
+            yield (
+                f"No useful model meets {self.config_.get_fairness_goal().format_bound()} on the "
+                f"validation rows. The fitted one has a gap of {self.candidate_.gap:.3f}."
+            )
 
     def _encode(self, table: pd.DataFrame) -> Any:
         return self.schema_.encode(table, "X")
 
+    @name_estimator_arguments()
     def _compute_features(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
         table = self._read_table(X, reset=False)
@@ -409,6 +333,15 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
     def _predict(self, X: Any) -> Predictions:
         features = self._compute_features(X)
         return self.predictor_.predict(features)
+
+
+def _split_rows(config: FairClassifier, row_count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the indices of the training and the validation rows. Few fits hold any out."""
+    goal, validation_count = config.get_fairness_goal(), 0
+    if goal.has_bound or goal.selection_rate or config.reads_validation_rows():
+        validation_count = max(1, round(config.validation_share * row_count))
+    order = np.random.default_rng(seed).permutation(row_count)
+    return order[validation_count:], order[:validation_count]
 
 
 def _validate_scores(predictor: Predictor, rows: EncodedDataset) -> None:

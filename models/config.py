@@ -20,11 +20,11 @@ from pydantic import (
 )
 
 from fairveil.models.errors import UserError, suggest_name
+from fairveil.models.goals import Criterion, FairnessGoal, PrivacyGoal
 
 Label = str | bool | int | float
 Labels = Annotated[tuple[Label, ...], BeforeValidator(lambda v: [v] if isinstance(v, Label) else v)]
-Criterion = Literal["parity", "opportunity", "odds"]
-InputType = Literal["tabular", "image", "ciphertext"]
+InputType = Literal["tabular", "image", "ciphertext", "scores"]
 Count = Annotated[int, Field(gt=0, strict=True)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
@@ -35,7 +35,6 @@ SegmentCount = Annotated[Count, Field(le=MAX_DECLARED_SEGMENT_COUNT)]
 
 # The default of a hyperparameter that follows from the others, or from the number of rows.
 AUTO: Any = None
-DEFAULT_DELTA = 1e-5
 DEFAULT_KEY_HOLDER_EPSILON = 8.0
 DEFAULT_VALIDATION_SHARE = 0.25  # under `max_gap`, which is only as good as its estimate of the gap
 _VALIDATION = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
@@ -61,32 +60,26 @@ def declare_parameters[Config](cls: type[Config]) -> type[Config]:
 
 @dataclass(frozen=True)
 class MethodTags:
-    """What the runner and the report need to know of a configured method."""
+    """What a method can do, and its role in a study's comparison.
 
-    input_types: frozenset[InputType] = frozenset({"tabular"})  # of `EncodedDataset.features`
-    is_baseline: bool = False
-    is_reference: bool = False  # the plaintext method that privacy is priced against
-    is_encrypted: bool = False
+    Attributes:
+        role: A `baseline` is the unfair linear model, a `reference` is the plaintext model that
+            privacy is priced against, and an `existing` model is the user's own.
+        input_types: What `EncodedDataset.features` may be.
+        uses_gpu: Whether the fit can run on `FitContext.device`.
+        accepts_weights: Whether the fit reads `EncodedDataset.weights`.
+        learns_representation: Whether others may train on its encoder's output.
+    """
+
+    role: Literal["candidate", "baseline", "reference", "existing"] = "candidate"
+    input_types: frozenset[InputType] = frozenset({"tabular"})
     uses_gpu: bool = False
-    learns_representation: bool = False  # one that others may train on, and that probes measure
-    is_fair: bool = False  # it has a fairness term or a bound
-    criterion: Criterion | None = None
-    max_gap: float | None = None
-    min_ratio: float | None = None
-    selection_rate: float | None = None
-    is_existing: bool = False  # the user's own model, which is only measured
     accepts_weights: bool = False
-    epsilon: float | None = None
-    delta: float | None = None
-    is_private: bool = False  # `epsilon` holds as a guarantee
+    learns_representation: bool = False
 
     @property
-    def has_bound(self) -> bool:
-        return bool(self.max_gap or self.min_ratio)
-
-    def format_bound(self) -> str:
-        bounds = {"max_gap": self.max_gap, "min_ratio": self.min_ratio}
-        return " and ".join(f"{key} {value:g}" for key, value in bounds.items() if value)
+    def is_encrypted(self) -> bool:
+        return "ciphertext" in self.input_types
 
 
 @dataclass(frozen=True)
@@ -106,26 +99,35 @@ class MethodConfig:
     selection_rate: Fraction | None = None
 
     def get_method_tags(self) -> MethodTags:
-        return MethodTags(selection_rate=self.selection_rate)
+        """Describe what the method can do with these hyperparameters."""
+        return MethodTags()
+
+    def get_fairness_goal(self) -> FairnessGoal:
+        """Return what these hyperparameters require of the model's decisions."""
+        return FairnessGoal(selection_rate=self.selection_rate)
+
+    def get_privacy_goal(self) -> PrivacyGoal:
+        """Return the guarantee that these hyperparameters ask for."""
+        return PrivacyGoal()
 
     def validate_combination(self) -> None:
         """Raise `UserError` if keys contradict each other."""
-        tags = self.get_method_tags()
+        goal = self.get_fairness_goal()
         if self.selection_rate and self.threshold != "auto":
             raise UserError(
                 "threshold and selection_rate both set the operating point. Remove one."
             )
-        if tags.min_ratio and tags.criterion != "parity":
+        if goal.min_ratio and goal.criterion != "parity":
             raise UserError("min_ratio compares selection rates, and so needs `fairness: parity`.")
 
     def find_one_sided_setting(self) -> str | None:
         """Name a setting whose meaning would change if the two labels were swapped."""
-        tags = self.get_method_tags()
+        goal = self.get_fairness_goal()
         is_set = {
-            "min_ratio": tags.min_ratio,
+            "min_ratio": goal.min_ratio,
             "selection_rate": self.selection_rate,
             "threshold": isinstance(self.threshold, float) and self.threshold != 0.5,
-            'fairness="opportunity"': tags.is_fair and tags.criterion == "opportunity",
+            'fairness="opportunity"': goal.is_fair and goal.criterion == "opportunity",
         }
         return next((name for name, value in is_set.items() if value), None)
 
@@ -181,12 +183,12 @@ class ConstraintConfig(MethodConfig):
     def has_bound(self) -> bool:
         return bool(self.max_gap or self.min_ratio)
 
-    def get_method_tags(self) -> MethodTags:
-        tags = super().get_method_tags()
+    def get_fairness_goal(self) -> FairnessGoal:
+        goal = super().get_fairness_goal()
         if not self.has_bound:
-            return tags
+            return goal
         return replace(
-            tags,
+            goal,
             is_fair=True,
             criterion=self.fairness,
             max_gap=self.max_gap,
@@ -208,9 +210,9 @@ class FairnessConfig(ConstraintConfig):
             fairness_weight=0.0 if self.has_bound else self.DEFAULT_FAIRNESS_WEIGHT
         )
 
-    def get_method_tags(self) -> MethodTags:
+    def get_fairness_goal(self) -> FairnessGoal:
         return replace(
-            super().get_method_tags(),
+            super().get_fairness_goal(),
             is_fair=self.fairness_weight != 0 or self.has_bound,
             criterion=self.fairness,
         )
@@ -229,23 +231,20 @@ class PrivacyConfig(MethodConfig):
     epsilon: Annotated[Positive | None, BeforeValidator(_reject_boolean)] = None
     delta: Fraction | None = None
 
-    def get_method_tags(self) -> MethodTags:
-        tags = super().get_method_tags()
-        return replace(tags, epsilon=self.epsilon, delta=self.delta, is_private=bool(self.epsilon))
+    def get_privacy_goal(self) -> PrivacyGoal:
+        """Return `epsilon` and `delta`, as a guarantee for the model."""
+        return PrivacyGoal(self.epsilon, self.delta)
 
 
 @declare_parameters
 class ExistingConfig(PrivacyConfig):
-    """`epsilon` noises the figures of the user's own model, and says nothing of that model."""
+    """The user's own model. `epsilon` noises its figures, and says nothing of the model."""
 
     def get_method_tags(self) -> MethodTags:
-        return replace(
-            super().get_method_tags(), is_existing=True, is_private=False, accepts_weights=True
-        )
+        return MethodTags("existing", frozenset({"scores"}), accepts_weights=True)
 
-
-def get_default_delta(row_count: int) -> float:
-    return min(DEFAULT_DELTA, 0.5 / row_count)
+    def get_privacy_goal(self) -> PrivacyGoal:
+        return replace(super().get_privacy_goal(), coverage="figures")
 
 
 def list_keys(settings_class: Any) -> list[str]:

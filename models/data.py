@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from fairveil.models.target import BINARY_TARGET
+
 MAX_GROUP_COUNT = 32
 MIN_THRESHOLD = 1e-4  # on a probability, as `max_gap` moves it row by row
 
@@ -29,6 +31,11 @@ class EncodedDataset:
     def public_row_count(self) -> int:
         """The number of rows in the split, null rows included."""
         return len(self) if self.is_included is None else len(self.is_included)
+
+    def with_features(self, features: Any) -> "EncodedDataset":
+        """Return these rows with `features`, and with their weights normalized among them."""
+        weights = None if self.weights is None else normalize_weights(self.weights)
+        return replace(self, features=features, weights=weights)
 
     def insert_null_rows(self, values: np.ndarray) -> np.ndarray:
         """Spread `values`, which has an entry for each row, over the split. Null rows get zeros."""
@@ -57,8 +64,12 @@ class EncodedDataset:
 
     @property
     def stratum_ids(self) -> np.ndarray:
-        """A stratum is a pair of group and label, numbered 2·group + label."""
-        return 2 * self.sensitive_features + self.labels
+        """Each row's pair of group and label, as `TargetSpec` numbers it."""
+        return BINARY_TARGET.get_stratum_ids(self.labels, self.sensitive_features)
+
+    @property
+    def stratum_count(self) -> int:
+        return BINARY_TARGET.count_strata(self.group_count)
 
     def __getitem__(self, indices: np.ndarray | slice) -> "EncodedDataset":
         features, labels = self.features[indices], self.labels[indices]
@@ -88,5 +99,5 @@ def normalize_weights(weights: np.ndarray) -> np.ndarray:
 
 def compute_moments(x: np.ndarray, stratum_ids: np.ndarray, group_count: int) -> np.ndarray:
     """Σ x·xᵀ over each stratum: [stratum, width, width]."""
-    strata = (x[stratum_ids == index] for index in range(2 * group_count))
+    strata = (x[stratum_ids == index] for index in range(BINARY_TARGET.count_strata(group_count)))
     return np.stack([rows.T @ rows for rows in strata])

@@ -1,9 +1,12 @@
 """The exceptions that end a command with exit code 2 and no traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from difflib import get_close_matches
 
 MAX_NAME_LENGTH = 100
+_IS_ESTIMATOR_CALL = ContextVar("is_estimator_call", default=False)
 
 
 class UserError(ValueError):
@@ -33,4 +36,24 @@ def suggest_name(name: str, candidates: Iterable[str]) -> str:
 
 def format_key(name: str) -> str:
     """A reader setting, as a study and as a command's option spell it."""
-    return f"data.{name} (--{name.replace('_', '-')})"
+    return name if _IS_ESTIMATOR_CALL.get() else f"data.{name} (--{name.replace('_', '-')})"
+
+
+def format_setting(study_key: str) -> str:
+    """Spell a setting as the user wrote it: `data.bounds` in a study, `bounds` for an estimator."""
+    return study_key.partition(".")[2] if _IS_ESTIMATOR_CALL.get() else study_key
+
+
+def select_hint(for_study: str, for_estimator: str) -> str:
+    """Return the hint that applies to the interface through which the user called."""
+    return for_estimator if _IS_ESTIMATOR_CALL.get() else for_study
+
+
+@contextmanager
+def name_estimator_arguments() -> Iterator[None]:
+    """Make the messages that are raised within this context name an estimator's arguments."""
+    token = _IS_ESTIMATOR_CALL.set(True)
+    try:
+        yield
+    finally:
+        _IS_ESTIMATOR_CALL.reset(token)

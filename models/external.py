@@ -9,10 +9,11 @@ import numpy as np
 from sklearn.base import clone
 from sklearn.utils.validation import has_fit_parameter
 
-from fairveil.models.base import FairClassifier, FitContext, FitResult
+from fairveil.models.base import FairClassifier
 from fairveil.models.config import ConstraintConfig, MethodTags, declare_parameters
 from fairveil.models.data import EncodedDataset, Predictions
 from fairveil.models.errors import UserError
+from fairveil.models.fitting import FitContext, FitResult
 
 _GROUPS = "sensitive_features"
 

@@ -27,7 +27,7 @@ def launch_study(
     if directory:
         validate_output_directory(directory, overwrite)
     with RaySession() as session:
-        validate_devices(study.representatives, session.get_resources())
+        validate_devices(study.distinct_configurations, session.get_resources())
         if session.is_local and (overwrite or not (directory and has_study(directory))):
             _prestart_ray(study, session)
 

@@ -9,21 +9,29 @@ from fairveil.runner.analysis.results import StudyResults
 from fairveil.runner.analysis.selection import list_recommendations
 from fairveil.runner.cluster.session import RaySession
 from fairveil.runner.config.study import Study, Trial
-from fairveil.runner.execution.attempts import TrialAttempt, TrialCallbacks
+from fairveil.runner.execution.attempts import TrialAttempt, TrialCallbacks, TrialSettings
 from fairveil.runner.execution.devices import select_backbone_device
-from fairveil.runner.execution.groups import run_group
+from fairveil.runner.execution.groups import open_group, run_in_process
+from fairveil.runner.execution.image_source import BackboneRunner
 from fairveil.runner.execution.manifest import build_manifest
-from fairveil.runner.execution.overview import print_overview
-from fairveil.runner.execution.planning import TrialPlanner
-from fairveil.runner.execution.preparation import DataPreparer
+from fairveil.runner.execution.overview import describe_nodes, describe_rows
+from fairveil.runner.execution.planning import (
+    PlannedTrial,
+    TrialPlanner,
+    needs_driver_node,
+    validate_guarantees,
+)
+from fairveil.runner.execution.preparation import DatasetPreparer, SourceCatalog
 from fairveil.runner.execution.progress import ProgressDisplay
 from fairveil.runner.execution.queue import TrialQueue
 from fairveil.runner.execution.scoring_round import update_scoring_request
+from fairveil.runner.execution.search import SearchObjective
 from fairveil.runner.storage.checkpoint import StudyCheckpoint, open_checkpoint
 from fairveil.runner.storage.records import TrialStatus
 from fairveil.runner.storage.tracker import MlflowTracker, StudySummary, configure_mlflow
 from fairveil.runner.storage.writer import ResultWriter
 from fairveil.tasks.output import Explanation
+from fairveil.tasks.splits.table import load_labeled_table
 
 
 def run_study(
@@ -33,36 +41,41 @@ def run_study(
 
     If it is interrupted, the trials that have finished are still written.
     """
-    available = session.get_resources()
-    preparer = DataPreparer(
-        study, session, select_backbone_device(study.representatives, available), console.print
+    available, configurations = session.get_resources(), study.distinct_configurations
+    device = select_backbone_device(configurations, available)
+    catalog = SourceCatalog(
+        partial(load_labeled_table, plugins=study.plugins, frames=study.frames),
+        BackboneRunner(session, device, console.print),
+        study.privacy,
     )
-    planner = TrialPlanner(study, preparer, available)
-    if planner.driver_node_only and session.list_other_nodes():
+    validate_guarantees(configurations, catalog, seed=study.file.seed, resplit=study.file.resplit)
+    driver_node_only = needs_driver_node(configurations, catalog)
+    if driver_node_only and session.list_other_nodes():
         session.validate_no_uploads()
     with (
         configure_mlflow(),
-        open_checkpoint(study, directory, overwrite, preparer.compute_fingerprint) as checkpoint,
+        open_checkpoint(study, directory, overwrite, catalog.compute_fingerprint) as checkpoint,
     ):
-        preparer.schemas = checkpoint.schemas
-        save_manifest = partial(_save_manifest, study, preparer, checkpoint)
-        queue = TrialQueue(study, planner, checkpoint)
+        preparer = DatasetPreparer(catalog, checkpoint.schemas)
+        planner = TrialPlanner(preparer, available, driver_node_only)
+        save_manifest = partial(_save_manifest, study, catalog, checkpoint)
+        queue = TrialQueue(study, planner, checkpoint, save_manifest)
         tracker = MlflowTracker(study.file.name, _render_figures)
         save_manifest()
-        queue.on_proposal = save_manifest
         if queue.pending:
-            print_overview(study, queue.pending[0], planner, session, console)
+            _print_overview(study, queue.pending, session, console, driver_node_only)
         if checkpoint.is_resumed:
             terminal_count = sum(checkpoint.is_terminal(trial.index) for trial in study.trials)
             console.print(f"Resuming {checkpoint.directory}: {terminal_count} trial(s) done.")
-        writer = ResultWriter(study, checkpoint, tracker, preparer.get_fingerprint_tags, console)
+        get_tags = partial(catalog.get_fingerprint_tags, resplit=study.file.resplit)
+        writer = ResultWriter(study, checkpoint, tracker, get_tags, console)
         status = "FAILED"
         try:
             writer.publish_stored_records()
             _run_queue(study, queue, session, checkpoint, writer, console)
             if all(record.status != TrialStatus.FAILED for record in checkpoint.records.values()):
                 status = "FINISHED"
-            if instructions := update_scoring_request(study, checkpoint):
+            if instructions := update_scoring_request(study.trials, checkpoint):
                 status = "SCHEDULED"
                 console.print(*instructions, sep="\n")
         except KeyboardInterrupt:
@@ -83,8 +96,23 @@ def run_study(
     return results
 
 
-def _save_manifest(study: Study, preparer: DataPreparer, checkpoint: StudyCheckpoint) -> None:
-    checkpoint.save_manifest(build_manifest(study, preparer, checkpoint))
+def _save_manifest(study: Study, catalog: SourceCatalog, checkpoint: StudyCheckpoint) -> None:
+    checkpoint.save_manifest(build_manifest(study, catalog, checkpoint))
+
+
+def _print_overview(
+    study: Study,
+    pending: list[PlannedTrial],
+    session: RaySession,
+    console: Console,
+    driver_node_only: bool,
+) -> None:
+    dataset = pending[0].dataset
+    title, *details = describe_rows(dataset, dataset.splits.metadata.create_policy(study.privacy))
+    console.print(f"{study.file.name}: {study.planned_trial_count} trials on {title}")
+    node_count = len(session.list_other_nodes())
+    for line in (*details, *describe_nodes(pending, node_count, driver_node_only=driver_node_only)):
+        console.print(line)
 
 
 def _run_queue(
@@ -98,6 +126,10 @@ def _run_queue(
     if not (trial_count := queue.remaining_count):
         return
 
+    steps_root = checkpoint.steps_root
+    settings = TrialSettings(study.file.explain, study.file.metrics, study.plugins, steps_root)
+    objective = SearchObjective.from_study(study) if study.search else None
+
     def on_result(trial: Trial, attempt: TrialAttempt) -> None:
         if attempt.is_infrastructure_fault:  # the other trials would meet it too
             writer.abort(OSError(attempt.record.error))
@@ -105,20 +137,19 @@ def _run_queue(
         display.on_result(trial, attempt.record)
 
     with ProgressDisplay(trial_count, console) as display, writer.write_in_background():
-        callbacks = TrialCallbacks(
-            writer.record_attempt, display.on_epoch, on_result, checkpoint.steps_root
-        )
-        in_process = trial_count == 1 and session.is_local and not study.file.search
+        callbacks = TrialCallbacks(writer.record_attempt, display.on_epoch, on_result)
         for group in queue.iterate_groups():
             display.begin_group("encrypting the rows" if group.encryption else "starting trials")
-            run_group(
-                study,
-                group,
-                partial(queue.pop_trial, group),
-                session,
-                callbacks,
-                in_process=in_process,
-            )
+            with open_group(group, session, steps_root, callbacks) as (key_holder, group_callbacks):
+                if trial_count == 1 and session.is_local and not objective:
+                    run_in_process(group.pending[0], key_holder, settings, group_callbacks)
+                    continue
+                from fairveil.runner.execution.tuning import run_with_tune  # slow to import
+
+                pop_trial = partial(queue.pop_trial, group)
+                run_with_tune(
+                    group, pop_trial, key_holder, settings, objective, session, group_callbacks
+                )
 
 
 def _render_figures(name: str, explanation: Explanation) -> dict[str, bytes]:

@@ -19,6 +19,7 @@ from fairveil.models.config import (
     validate_settings,
 )
 from fairveil.models.errors import UserError, suggest_name
+from fairveil.models.goals import FairnessGoal, PrivacyGoal
 from fairveil.models.registry import METHODS
 from fairveil.models.vision.config import ImageConfig
 from fairveil.tasks.plugins import PluginLoader, is_import_path
@@ -44,6 +45,14 @@ class Method:
         return self.config.get_method_tags()
 
     @cached_property
+    def fairness(self) -> FairnessGoal:
+        return self.config.get_fairness_goal()
+
+    @cached_property
+    def privacy(self) -> PrivacyGoal:
+        return self.config.get_privacy_goal()
+
+    @cached_property
     def settings(self) -> dict[str, Any]:
         """A `method` section that gives this method again. Image keys appear if they are set."""
         defaults, values = get_values(ImageConfig()), get_values(self.image_config)
@@ -51,7 +60,7 @@ class Method:
         return {"kind": self.kind, **to_jsonable_python(image_settings), **self.parameters}
 
     def validate_for_tables(self) -> None:
-        if "tabular" not in self.tags.input_types:
+        if not self.tags.input_types & {"tabular", "scores"}:
             raise UserError(f"`kind: {self.kind}` needs images. Name their column in data.images.")
 
     def create_estimator(self) -> "FairClassifier":
@@ -181,7 +190,10 @@ def _create_plugin_estimator(
         if not isinstance(estimator, FairClassifier):
             validate_estimator(estimator)
             nested = estimator.get_params().values() if hasattr(estimator, "get_params") else ()
-            if any(isinstance(each, PrivacyConfig) and each.epsilon for each in nested):
+            if any(
+                isinstance(each, MethodConfig) and each.get_privacy_goal().epsilon
+                for each in nested
+            ):
                 raise UserError(
                     "it keeps no privacy ledger, so an `epsilon` inside it guarantees nothing"
                 )

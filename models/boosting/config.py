@@ -24,7 +24,7 @@ class BoostingConfig(ConstraintConfig):
     max_leaf_nodes: Annotated[Count, Field(ge=2)] = AUTO
 
     def get_method_tags(self) -> MethodTags:
-        return replace(super().get_method_tags(), is_reference=True, accepts_weights=True)
+        return replace(super().get_method_tags(), role="reference", accepts_weights=True)
 
     def estimate_fit_seconds(self, row_count: int, feature_count: int) -> float:
         return 0.5 + 6e-7 * row_count * feature_count * (2 if self.has_bound else 1)

@@ -1,6 +1,6 @@
 """Gradient-boosted trees as a scikit-learn classifier."""
 
-from fairveil.models.base import FairClassifier, FitContext, FitResult
+from fairveil.models.base import FairClassifier
 from fairveil.models.boosting.config import BoostingConfig
 from fairveil.models.boosting.training import (
     build_tree_adjustment,
@@ -9,6 +9,7 @@ from fairveil.models.boosting.training import (
 )
 from fairveil.models.config import declare_parameters
 from fairveil.models.data import EncodedDataset
+from fairveil.models.fitting import FitContext, FitResult
 
 
 @declare_parameters

@@ -25,6 +25,7 @@ from fairveil.models.ckks.parameters import (
     SLOT_COUNT,
 )
 from fairveil.models.ckks.secret_key import SecretKey
+from fairveil.models.privacy.cluster_noise import ClusterNoise
 from fairveil.models.quadratic.weights import HIDDEN_SIZE, BatchSums, QuadraticWeights
 
 RETAINED_BITS, RETAINED_MOMENT_BITS = 14, 18
@@ -58,6 +59,7 @@ class KeyHolder:
     constant: float
     workers: WorkerPool
     has_null_rows: bool = False
+    noise: ClusterNoise | None = field(default=None, kw_only=True)  # see `NoisedKeyHolder`
     is_rounded: bool = True
     _cache: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
     moment_noise_std = 0.0

@@ -68,4 +68,17 @@ class WorkerPool(Protocol):
     """Whatever holds the encrypted rows, in this process or on other machines."""
 
     def execute_request(self, request: bytes) -> bytes:
-        """The `Reply` to a `Request`, summed over all the rows that it concerns."""
+        """Run a request on the rows.
+
+        Args:
+            request: A serialized `Request`.
+
+        Returns:
+            The serialized `Reply`, summed over all the rows that the request concerns.
+
+        Raises:
+            MalformedDataError: If the request, a key or a block is invalid.
+        """
+
+    def get_memory_bytes(self) -> int:
+        """Return the resident memory of the pool's processes that run beside this one."""

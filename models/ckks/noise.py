@@ -6,17 +6,19 @@ does not learn the numbers. Every slot of the reply gets noise, those that hold 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
+from typing import Any
 
 import numpy as np
 
 from fairveil.models.ckks.errors import MalformedDataError
 from fairveil.models.ckks.evaluator import Evaluator, mod_switch_to
-from fairveil.models.ckks.messages import Reply
+from fairveil.models.ckks.messages import Reply, Request, WorkerPool
 from fairveil.models.ckks.packing import MAX_PACKING_FACTOR, pack_slots
 from fairveil.models.ckks.parameters import HIDDEN_LEVEL, NOISE_SCALE, SUM_LEVEL
-from fairveil.models.ckks.public_keys import PublicKey
+from fairveil.models.ckks.public_keys import EvaluationKeys, PublicKey
 from fairveil.models.ckks.serialization import parse_ciphertexts, serialize_ciphertext
 from fairveil.models.privacy.mechanisms import SecureRandom
 from fairveil.models.quadratic.weights import HIDDEN_SIZE
@@ -24,8 +26,20 @@ from fairveil.models.quadratic.weights import HIDDEN_SIZE
 
 @dataclass(frozen=True)
 class NoiseAdder:
-    evaluator: Evaluator
+    """Adds the cluster's noise to a reply, on the CPU of the process that calls it."""
+
     public_key: PublicKey
+    keys: EvaluationKeys
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leave out the evaluator and the rotation keys, which are large and not needed."""
+        return NoiseAdder, (self.public_key, replace(self.keys, rotation=b""))
+
+    @cached_property
+    def evaluator(self) -> Evaluator:
+        from fairveil.models.ckks.backends.cpu import CpuBackend  # Numba is slow to import
+
+        return Evaluator(CpuBackend(1, row_memory_bytes=0), self.keys, [])
 
     def add_noise(self, reply: bytes, scales: Sequence[bytes], last_index: int) -> bytes:
         """A second of `scales` applies to the packed sum at `last_index`, in place of the first."""
@@ -50,3 +64,27 @@ class NoiseAdder:
         sums = upload(parse_ciphertexts(ciphertexts, SUM_LEVEL, name))
         noised = evaluator.backend.download(evaluator.add(sums, mod_switch_to(noise, SUM_LEVEL)))
         return Reply(ciphertexts=list(map(serialize_ciphertext, noised))).to_bytes()
+
+
+@dataclass(frozen=True)
+class NoisedPool:
+    """A `WorkerPool` that adds the requested noise to the total of any other pool.
+
+    Workers refuse a request for noise, so a pool that lacks this wrapper cannot omit it silently.
+    `width` is the number of a row's entries, after which a gradient has its sum of errors.
+    """
+
+    inner: WorkerPool
+    noise_adder: NoiseAdder
+    width: int
+
+    def execute_request(self, request: bytes) -> bytes:
+        message = Request.from_bytes(request, "the request")
+        if not message.noise_scales:
+            return self.inner.execute_request(request)
+        exact = message.model_copy(update={"noise_scales": []})
+        reply = self.inner.execute_request(exact.to_bytes())
+        return self.noise_adder.add_noise(reply, message.noise_scales, self.width)
+
+    def get_memory_bytes(self) -> int:
+        return self.inner.get_memory_bytes()

@@ -11,7 +11,7 @@ from fairveil.models.linear.moments import (
     impose_shared_covariance,
 )
 from fairveil.models.privacy.cluster_noise import ClusterNoise
-from fairveil.models.privacy.mechanisms import round_to_grid
+from fairveil.models.privacy.grid import round_to_grid
 from fairveil.models.quadratic.dp_aggregator import (
     MOMENTS_FRACTION,
     compute_moments_allowance,

@@ -8,9 +8,9 @@ LOG_DEGREE = 13
 DEGREE = 2**LOG_DEGREE
 SLOT_COUNT = DEGREE // 2
 # A product costs the same for each prime, whatever its size, so the 218 bits that 128-bit security
-# allows go into as few as possible. Two hold the sums, the third is spent on δ·z, and the fourth on
-# x·W. The special prime serves key switching: being the largest, it keeps that noise low.
-PRIME_BITS = (46, 46, 46, 31, 49)
+# allows go into as few as possible: 46, 46, 46, 31 and 49. Two hold the sums, the third is spent on
+# δ·z, and the fourth on x·W. The special prime serves key switching: being the largest, it keeps
+# that noise low.
 PRIMES = (70368743489537, 70368743587841, 70368743669761, 2147352577, 562949952847873)
 SPECIAL_PRIME_INDEX = len(PRIMES) - 1
 # A level is the number of primes that a ciphertext has left.

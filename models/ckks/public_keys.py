@@ -1,6 +1,6 @@
 """The keys that owners and workers hold. None of them can decrypt."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -49,7 +49,9 @@ class EvaluationKeys:
         keys = load_object(self.relinearization, seal.RelinKeys, self.name)
         return self._extract_key(keys, 2, "relinearization")
 
-    def load_rotation_keys(self, steps: Iterable[int]) -> dict[int, np.ndarray]:
+    def load_rotation_keys(self, steps: Collection[int]) -> dict[int, np.ndarray]:
+        if not steps:
+            return {}
         keys = load_object(self.rotation, seal.GaloisKeys, self.name)
         return {
             step: self._extract_key(keys, get_galois_element(step), f"rotation by {step}")

@@ -68,6 +68,8 @@ class Worker:
     def execute_request(self, request: bytes) -> bytes:
         """The `Reply` to a `Request`, over this worker's rows."""
         message = Request.from_bytes(request, _REQUEST_NAME)
+        if message.noise_scales:
+            raise MalformedDataError.describe(_REQUEST_NAME, "only a `NoisedPool` adds noise")
         weights = self._load_weights(message)
         if not self._store.count_shards(message.batch):
             return _EMPTY_REPLY
@@ -81,6 +83,9 @@ class Worker:
             case "moments":
                 results = self._circuit.compute_moments(weights, message.groups)
         return self._serialize_reply(results)
+
+    def get_memory_bytes(self) -> int:
+        return 0  # it runs in this process
 
     def sum_replies(self, *replies: bytes) -> bytes:
         """Add several workers' sums, so that the key holder receives only the total."""

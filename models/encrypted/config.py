@@ -19,7 +19,7 @@ from fairveil.models.config import (
     PrivacyConfig,
     declare_parameters,
 )
-from fairveil.models.errors import UserError
+from fairveil.models.errors import UserError, select_hint
 from fairveil.models.quadratic.config import QuadraticConfig
 
 MAX_FEATURE_COUNT = 1024
@@ -39,7 +39,7 @@ class EncryptedConfig(QuadraticConfig, PrivacyConfig):
         tags = super().get_method_tags()
         if self.encryption != "ckks":
             return tags
-        return replace(tags, is_encrypted=True, input_types=tags.input_types | {"ciphertext"})
+        return replace(tags, input_types=tags.input_types | {"ciphertext"})
 
     def needs_calibration(self) -> bool:
         return not self.fairness_weight
@@ -48,9 +48,10 @@ class EncryptedConfig(QuadraticConfig, PrivacyConfig):
         if self.epochs == 0 and not self.precondition:
             raise UserError("epochs: 0 is the linear fit that `precondition` gives. Turn that on.")
         if feature_count > MAX_FEATURE_COUNT:
+            hint = select_hint("List some columns in data.drop", "Drop some columns of X")
             raise UserError(
                 f"the rows have {feature_count} features, and the encrypted head takes "
-                f"{MAX_FEATURE_COUNT}. List some columns in data.drop."
+                f"{MAX_FEATURE_COUNT}. {hint}."
             )
 
     def get_encryption_options(

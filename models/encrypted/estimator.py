@@ -2,20 +2,22 @@
 
 import numpy as np
 
-from fairveil.models.base import FairClassifier, FitContext, FitResult
+from fairveil.models.base import FairClassifier
 from fairveil.models.ckks.layout import get_batch_sizes
 from fairveil.models.ckks.parameters import SLOT_COUNT
 from fairveil.models.config import declare_parameters
 from fairveil.models.data import EncodedDataset
 from fairveil.models.encrypted.config import EncryptedConfig, is_wide_table
 from fairveil.models.encrypted.local import create_local_key_holder
-from fairveil.models.errors import UserError
+from fairveil.models.errors import UserError, format_setting
+from fairveil.models.fitting import FitContext, FitResult
 from fairveil.models.linear.inputs import compute_norm_bound, transform_inputs
 from fairveil.models.quadratic.aggregator import GradientAggregator, create_plaintext_aggregator
 from fairveil.models.quadratic.conversion import build_adjustment, build_network
-from fairveil.models.quadratic.dp_aggregator import DPAggregator
+from fairveil.models.quadratic.dp_aggregator import protect_aggregator
 from fairveil.models.quadratic.replay import ReplayAggregator
 from fairveil.models.quadratic.training import fit_moments, train_network
+from fairveil.models.target import BINARY_TARGET
 
 MAX_LOSS = 1  # the loss of predicting the wrong label for every row
 
@@ -45,22 +47,15 @@ class EncryptedClassifier(EncryptedConfig, FairClassifier):
             "epochs": epoch_count,
             "batch_size": config.batch_size or (max(batch_sizes) if batch_sizes[1:] else "full"),
         }
-        if context.budgets:
-            aggregator = DPAggregator.from_budget(
-                aggregator, 1 / norm_bound, epoch_count, context.budgets.training
-            )
-        aggregator = ReplayAggregator(aggregator, context.recorder)
-
-        # Without validation rows, training rows serve to detect divergence, and are not reported.
-        monitored = (
-            context.validation
-            if len(context.validation) or context.on_epoch
-            else train[:SLOT_COUNT]
+        aggregator = protect_aggregator(
+            aggregator, 1 / norm_bound, epoch_count, context.budgets.training
         )
-        if context.budgets and context.budgets.validation:  # an exact loss is outside the budget
-            monitored = monitored[:0]
+        aggregator = ReplayAggregator(aggregator, context.recorder)
+        monitored = context.budgets.validation.filter_exact_rows(context.validation)
+        if not (len(monitored) or context.on_epoch):  # training rows then detect divergence
+            monitored = context.budgets.training.filter_exact_rows(train)[:SLOT_COUNT]
         x, targets = transform_inputs(monitored.features, schema), np.eye(2)[monitored.labels]
-        remedy = f"Lower method.learning_rate from {config.learning_rate:g}."
+        remedy = f"Lower {format_setting('method.learning_rate')} from {config.learning_rate:g}."
 
         def decide(features: np.ndarray) -> np.ndarray:
             inputs = x if features is monitored.features else transform_inputs(features, schema)
@@ -79,7 +74,9 @@ class EncryptedClassifier(EncryptedConfig, FairClassifier):
                     context.on_epoch(metrics, decide)
         except OverflowError as error:
             raise UserError(f"training diverged: {error}. {remedy}") from None
-        if (loss := metrics.get("validation_loss", 0)) > MAX_LOSS and not context.budgets:
+        if (
+            loss := metrics.get("validation_loss", 0)
+        ) > MAX_LOSS and not aggregator.moment_noise_std:
             raise UserError(f"training diverged, to a loss of {loss:.3g}. {remedy}")
         adjustment = (
             build_adjustment(epoch.weights, fit_moments(aggregator, schema))
@@ -89,7 +86,7 @@ class EncryptedClassifier(EncryptedConfig, FairClassifier):
         base_rate = None
         if not len(train) and (config.precondition or config.fairness_weight):
             sizes = aggregator.aggregate_moments()[:, -1, -1]
-            base_rate = float(sizes[1::2].sum() / sizes.sum())
+            base_rate = float(BINARY_TARGET.select_positive(sizes).sum() / sizes.sum())
         network = build_network(epoch.weights, schema)
         return FitResult(network, adjustment, resolved=resolved, base_rate=base_rate)
 

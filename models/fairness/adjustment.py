@@ -19,6 +19,7 @@ from torch import nn
 
 from fairveil.models.data import EncodedDataset, Predictor, compute_moments
 from fairveil.models.nn.network import Network
+from fairveil.models.target import BINARY_TARGET
 
 MAX_COMPONENT_COUNT = 256
 LOGITS_PER_PROBABILITY = 6
@@ -66,7 +67,8 @@ class ScoreAdjustment:
         """Those of a linear model of the label, from the moments alone: [comparison, group]."""
         row_count = self.moments[:, -1, -1].sum()
         mean, positives = (
-            rows[:, -1].sum(axis=0) / row_count for rows in (self.moments, self.moments[1::2])
+            rows[:, -1].sum(axis=0) / row_count
+            for rows in (self.moments, BINARY_TARGET.select_positive(self.moments))
         )
         slopes = self.precision @ (positives - positives[-1] * mean)[:-1]
         scores = positives[-1] + (self._compute_means(comparisons) - mean)[:, :-1] @ slopes

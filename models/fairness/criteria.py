@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fairveil.models.config import Criterion, MethodTags
 from fairveil.models.data import EncodedDataset
 from fairveil.models.errors import UserError
+from fairveil.models.goals import Criterion, FairnessGoal
 
 GAP_NAMES: dict[Criterion, str] = {"parity": "dp_gap", "opportunity": "tpr_gap", "odds": "eo_gap"}
 _COMPARED_LABELS = {"parity": [[1, 1]], "opportunity": [[0, 1]], "odds": [[1, 0], [0, 1]]}
@@ -24,15 +24,15 @@ def build_comparisons(criterion: Criterion, group_count: int) -> np.ndarray:
 
 
 def validate_strata(
-    train: EncodedDataset, tags: MethodTags, group_names: Sequence[str], source: str
+    train: EncodedDataset, goal: FairnessGoal, group_names: Sequence[str], source: str
 ) -> None:
     """Raise `UserError` if a group has none of the rows that the method's criterion compares."""
-    if not (tags.is_fair and tags.criterion):
+    if not (goal.is_fair and goal.criterion):
         return
-    counts = np.bincount(train.stratum_ids, minlength=2 * train.group_count)
-    sizes = (build_comparisons(tags.criterion, train.group_count) @ counts).min(axis=0)
+    counts = np.bincount(train.stratum_ids, minlength=train.stratum_count)
+    sizes = (build_comparisons(goal.criterion, train.group_count) @ counts).min(axis=0)
     if not sizes.all():
         raise UserError(
             f"{source}: group {group_names[sizes.argmin()]!r} lacks the training rows that "
-            f"`fairness: {tags.criterion}` compares. Use more rows, or merge it with another."
+            f"`fairness: {goal.criterion}` compares. Use more rows, or merge it with another."
         )

@@ -5,9 +5,10 @@ The functions that return arrays also take a stack of such matrices, on leading 
 
 import numpy as np
 
-from fairveil.models.config import Criterion, MethodTags
 from fairveil.models.data import EncodedDataset
 from fairveil.models.fairness.criteria import GAP_NAMES, build_comparisons
+from fairveil.models.goals import Criterion, FairnessGoal
+from fairveil.models.target import BINARY_TARGET
 
 # A model has collapsed if its rarer decision is under both fractions: of the rarer label's
 # count, and of all the rows.
@@ -26,10 +27,9 @@ COUNT_ENCODING = np.array([[0.5, -(0.75**0.5)], [0.5, 0.75**0.5]])
 
 
 def compute_confusion_matrices(decisions: np.ndarray, dataset: EncodedDataset) -> np.ndarray:
-    counts = np.bincount(
-        2 * dataset.stratum_ids + decisions, dataset.weights, 4 * dataset.group_count
+    return BINARY_TARGET.count_decisions(
+        dataset.stratum_ids, decisions, dataset.group_count, dataset.weights
     )
-    return counts.reshape(-1, 2, 2)
 
 
 @np.errstate(invalid="ignore", divide="ignore")
@@ -90,7 +90,7 @@ def compute_validation_metrics(counts: np.ndarray) -> dict[str, float]:
     return {f"validation_{name}": metrics[name] for name in VALIDATION_METRICS}
 
 
-def compute_lead(counts: np.ndarray, *, is_balanced: bool) -> np.ndarray:
+def compute_baseline_margin(counts: np.ndarray, *, is_balanced: bool) -> np.ndarray:
     """Accuracy less the majority label's, or balanced accuracy less 0.5."""
     rates = compute_group_rates(counts.sum(axis=-3))
     return (
@@ -112,12 +112,12 @@ def compute_gap(rates: np.ndarray) -> float:
     return float(_compute_gaps(rates))
 
 
-def compute_bound(counts: np.ndarray, tags: MethodTags) -> float:
+def compute_bound(counts: np.ndarray, goal: FairnessGoal) -> float:
     """The largest gap that `max_gap` and `min_ratio` allow at these selection rates."""
-    bound = tags.max_gap or 1.0
-    if tags.min_ratio:
+    bound = goal.max_gap or 1.0
+    if goal.min_ratio:
         highest = np.nan_to_num(compute_group_rates(counts)["positive_rate"]).max()
-        bound = min(bound, (1 - tags.min_ratio) * highest)
+        bound = min(bound, (1 - goal.min_ratio) * highest)
     return float(bound)
 
 

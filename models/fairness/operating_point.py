@@ -4,7 +4,6 @@ The base rate and the calibration come from the training rows or, where those ar
 the validation rows. A selection rate is always met on the validation rows.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -21,9 +20,9 @@ from fairveil.models.fairness.decision_rule import (
     bin_scores,
     fit_cumulative,
 )
-from fairveil.models.privacy.budget import PrivacyBudget
-from fairveil.models.privacy.mechanisms import GaussianMechanism
+from fairveil.models.privacy.budget import Budget
 from fairveil.models.privacy.recorder import StepRecorder
+from fairveil.models.privacy.row_sums import ReplayedSums, RowSums
 
 MIN_COMMON_LABEL_RATE = 0.15  # under it, `threshold: auto` is the balanced one
 BASE_RATE_FRACTION, CALIBRATION_FRACTION, QUANTILE_FRACTION = 0.01, 0.03, 0.3  # of a privacy budget
@@ -35,52 +34,40 @@ _DENSITY_RANGE = 0.3  # of the selection rate, to each side
 
 @dataclass(frozen=True)
 class ReferenceRows:
-    """Plaintext rows, and their budget if they need protection."""
+    """The plaintext rows that give the base rate and the calibration, and their budget."""
 
     dataset: EncodedDataset
-    budget: PrivacyBudget | None
+    budget: Budget
     recorder: StepRecorder = field(default_factory=StepRecorder)
 
     def choose_threshold(self, config: MethodConfig) -> float:
-        """On the label's probability. The base rate maximizes balanced accuracy."""
+        """Choose the threshold on the label's probability, from the base rate if need be."""
         if isinstance(config.threshold, float):
             return config.threshold
         if not self.dataset.public_row_count:
             return DEFAULT_THRESHOLD
-        rate, error = np.average(self.dataset.labels, weights=self.dataset.weights), 0.0
-        if self.budget:
-            mechanism = self.budget.reserve(fraction=BASE_RATE_FRACTION)
-            row_count = mechanism.row_count
-            centered = np.sum(self.dataset.labels - 0.5, keepdims=True)
-            (total,) = self.recorder.release(mechanism, centered, sensitivity=0.5)
-            rate = 0.5 + total / row_count
-            error = 0.5 * mechanism.event.noise_multiplier / row_count
-        return derive_threshold(config, rate, error)
+        sums = ReplayedSums(self.budget.reserve(fraction=BASE_RATE_FRACTION), self.recorder)
+        weights = 1 if self.dataset.weights is None else self.dataset.unit_weights
+        centered = np.sum((self.dataset.labels - 0.5) * weights, keepdims=True)
+        (total,) = sums.release(centered, sensitivity=0.5)
+        error = 0.5 * sums.noise_multiplier / sums.row_count
+        return derive_threshold(config, 0.5 + total / sums.row_count, error)
 
-    def reserve_calibration(self) -> Callable[[np.ndarray], tuple[float, ...]] | None:
-        """A function from these rows' raw scores to their calibration. None if they are too few."""
-        noise_std = (
-            self.budget.estimate_noise_multiplier(CALIBRATION_FRACTION) if self.budget else 0
-        )
-        if (
-            self.dataset.public_row_count
-            < MIN_CALIBRATION_ROW_COUNT + CALIBRATION_ROWS_PER_NOISE_STD * noise_std
-        ):
+    def reserve_calibration(self) -> RowSums | None:
+        """Reserve the release for `fit_calibration`, unless the rows are too few for one."""
+        noise_std = self.budget.estimate_noise_multiplier(CALIBRATION_FRACTION)
+        min_row_count = MIN_CALIBRATION_ROW_COUNT + CALIBRATION_ROWS_PER_NOISE_STD * noise_std
+        if self.dataset.public_row_count < min_row_count:
             return None
-        mechanism = self.budget.reserve(fraction=CALIBRATION_FRACTION) if self.budget else None
+        return ReplayedSums(self.budget.reserve(fraction=CALIBRATION_FRACTION), self.recorder)
 
-        def calibrate(scores: np.ndarray) -> tuple[float, ...]:
-            bin_count = len(SCORE_EDGES) - 1
-            counts = np.bincount(
-                self.dataset.labels * bin_count + bin_scores(scores), minlength=2 * bin_count
-            )
-            if mechanism:
-                counts = self.recorder.release(mechanism, counts, sensitivity=1)
-            return _fit_calibration(
-                *(np.diff(fit_cumulative(each)) for each in counts.reshape(2, -1))
-            )
-
-        return calibrate
+    def fit_calibration(self, scores: np.ndarray, sums: RowSums) -> tuple[float, ...]:
+        """Fit `DecisionRule.calibration` to these rows' raw `scores`."""
+        bin_count = len(SCORE_EDGES) - 1
+        bins = self.dataset.labels * bin_count + bin_scores(scores)
+        counts = sums.release(np.bincount(bins, minlength=2 * bin_count), sensitivity=1)
+        negatives, positives = (np.diff(fit_cumulative(row)) for row in counts.reshape(2, -1))
+        return _fit_calibration(negatives, positives)
 
 
 def derive_threshold(config: MethodConfig, base_rate: float, error: float = 0) -> float:
@@ -101,12 +88,12 @@ def create_rule(threshold: float, calibration: tuple[float, ...]) -> DecisionRul
     return DecisionRule(float(raw_threshold), calibration)
 
 
-def meet_selection_rate(
+def fit_selection_threshold(
     rule: DecisionRule,
     scores: np.ndarray | None,
     weights: np.ndarray | None,
     rate: float,
-    mechanism: GaussianMechanism | None,
+    mechanism: RowSums,
 ) -> tuple[DecisionRule, float]:
     """The rule that selects `rate` of the raw `scores`, and their density at its threshold."""
     if scores is None:
@@ -115,7 +102,7 @@ def meet_selection_rate(
         )
     spread = _DENSITY_RANGE * min(rate, 1 - rate)
     levels = 1 - rate + np.array([-spread, 0, spread])
-    if mechanism:
+    if mechanism.noise_multiplier:  # exact quantiles need no histogram
         low, _, high = _release_quantiles(scores, SCORE_EDGES, levels, mechanism)
         # Whole bins of the first histogram, since all the scores may lie in a small part of one.
         first, last = bin_scores(np.array([low, high]))
@@ -128,7 +115,7 @@ def meet_selection_rate(
 
 
 def _release_quantiles(
-    scores: np.ndarray, edges: np.ndarray, levels: np.ndarray, mechanism: GaussianMechanism
+    scores: np.ndarray, edges: np.ndarray, levels: np.ndarray, mechanism: RowSums
 ) -> np.ndarray:
     """From one noised histogram. The row count is public, and cancels the noise in its sum."""
     counts = mechanism.release(np.histogram(scores.clip(0, 1), edges)[0], sensitivity=1)

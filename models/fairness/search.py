@@ -9,28 +9,28 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fairveil.models.config import Criterion, MethodTags
-from fairveil.models.data import Predictor
+from fairveil.models.data import Predictions, Predictor
 from fairveil.models.fairness.adjustment import ScoreAdjustment, solve_multipliers
 from fairveil.models.fairness.criteria import build_comparisons
 from fairveil.models.fairness.decision_rule import (
     DEFAULT_THRESHOLD,
     DecisionRule,
-    ThresholdedPredictor,
 )
 from fairveil.models.fairness.metrics import (
+    compute_baseline_margin,
     compute_bound,
     compute_compared_rates,
     compute_gap,
-    compute_lead,
     estimate_gap_error,
     is_collapsed,
 )
 from fairveil.models.fairness.scorer import HoldoutScorer
+from fairveil.models.goals import Criterion, FairnessGoal
+from fairveil.models.privacy.row_sums import RowSums
 
 CANDIDATE_COUNT, PRIVATE_CANDIDATE_COUNT = 16, 7
-# A model that keeps less of the unadjusted one's lead over the trivial model is of no use.
-MIN_LEAD_FRACTION = 1 / 3
+# A model that keeps less of the unadjusted one's margin over the trivial model is of no use.
+MIN_MARGIN_FRACTION = 1 / 3
 _RATE_ERROR_WEIGHT = 5  # in the choice among candidates, against accuracy
 
 
@@ -41,26 +41,39 @@ class Candidate:
     noise_multiplier: float
     gap: float
     bound: float
-    lead: float  # see `compute_lead`
-    unadjusted_lead: float
+    baseline_margin: float  # see `compute_baseline_margin`
+    unadjusted_margin: float
 
     @property
-    def is_useful(self) -> bool:
-        return self.lead > max(0, MIN_LEAD_FRACTION * self.unadjusted_lead)
+    def exceeds_baseline(self) -> bool:
+        return self.baseline_margin > max(0, MIN_MARGIN_FRACTION * self.unadjusted_margin)
 
     @property
     def is_acceptable(self) -> bool:
-        return self.gap <= self.bound and self.is_useful
+        return self.gap <= self.bound and self.exceeds_baseline
 
     @property
     def positive_rate(self) -> float:
         return float(self.counts[..., 1].sum() / max(self.counts.sum(), 1))
 
 
+@dataclass(frozen=True)
+class _FixedDecisions:
+    """A `Predictor` whose decisions on the validation rows are already known."""
+
+    decisions: np.ndarray
+
+    def predict(
+        self, features: np.ndarray, sensitive_features: np.ndarray | None = None
+    ) -> Predictions:
+        return Predictions(self.decisions)
+
+
 def search_candidates(
     adjustment: ScoreAdjustment,
     scorer: HoldoutScorer,
-    tags: MethodTags,
+    sums: RowSums,
+    goal: FairnessGoal,
     rule: DecisionRule,
     density: float = 1,
 ) -> Candidate:
@@ -68,14 +81,14 @@ def search_candidates(
 
     Under `selection_rate`, `density` is that of the raw scores at the threshold.
     """
-    criterion = tags.criterion or "parity"
+    criterion = goal.measured_criterion
     threshold = rule.raw_threshold
-    noise = scorer.noise_multiplier
+    noise = sums.noise_multiplier
     directions, response = adjustment.compute_directions(
-        build_comparisons(criterion, scorer.holdout.group_count)
+        build_comparisons(criterion, scorer.group_count)
     )
     # How far a shift moves a rate: scores crowd near the threshold of a rare label.
-    initial_gain = density if tags.selection_rate else 0.25 / max(threshold * (1 - threshold), 1e-3)
+    initial_gain = density if goal.selection_rate else 0.25 / max(threshold * (1 - threshold), 1e-3)
     mu, gain, offset = np.zeros(len(directions)), initial_gain, 0.0
     candidates: list[Candidate] = []
     predicted, measured = [], []
@@ -83,17 +96,15 @@ def search_candidates(
         shift = -mu @ directions
         shift[-1] += offset
         predictor = adjustment.apply_shift(shift, threshold)
-        if adjustment.decide:
-            counts = scorer.count_decisions(adjustment.decide(shift, threshold))
-        else:
-            counts = scorer.score_predictor(ThresholdedPredictor(predictor, rule))
+        scored = _FixedDecisions(adjustment.decide(shift, threshold)) if adjustment.decide else None
+        (counts,) = scorer.count_decisions([scored or predictor], rule, sums).counts
         rates, _ = compute_compared_rates(counts, criterion)
-        candidates.append(create_candidate(predictor, counts, noise, tags, rule, candidates))
+        candidates.append(create_candidate(predictor, counts, noise, goal, rule, candidates))
         target = compute_target_gap(candidates[-1], criterion)
         if len(candidates) == 1 and not candidates[0].gap > target:
             break
-        if tags.selection_rate:
-            offset += 0.7 * (tags.selection_rate - candidates[-1].positive_rate) / density
+        if goal.selection_rate:
+            offset += 0.7 * (goal.selection_rate - candidates[-1].positive_rate) / density
         # The rates are modeled as unadjusted − gain·response·μ, and late candidates count most.
         predicted.append(_center_rates((response @ mu).reshape(rates.shape)))
         measured.append(_center_rates(rates))
@@ -104,24 +115,27 @@ def search_candidates(
         weights = np.arange(1, len(predicted) + 1) ** 3
         unadjusted = np.average(np.array(measured) + gain * np.array(predicted), 0, weights)
         mu = solve_multipliers(unadjusted, response, target) / gain
-    return choose_candidate(candidates, target, tags.selection_rate)
+    return choose_candidate(candidates, target, goal.selection_rate)
 
 
 def create_candidate(
     predictor: Predictor,
     counts: np.ndarray,
     noise_multiplier: float,
-    tags: MethodTags,
+    goal: FairnessGoal,
     rule: DecisionRule,
     earlier: list[Candidate],
     group_count: int | None = None,
 ) -> Candidate:
     """The first is the unadjusted model. Counts past `group_count` are in no gap."""
-    lead = float(compute_lead(counts, is_balanced=rule.threshold != DEFAULT_THRESHOLD))
+    margin = float(compute_baseline_margin(counts, is_balanced=rule.threshold != DEFAULT_THRESHOLD))
     counts = counts[:group_count]
-    gap = max(map(compute_gap, compute_compared_rates(counts, tags.criterion or "parity")[0]))
-    bound, unadjusted_lead = compute_bound(counts, tags), earlier[0].lead if earlier else lead
-    return Candidate(predictor, counts, noise_multiplier, gap, bound, lead, unadjusted_lead)
+    gap = max(map(compute_gap, compute_compared_rates(counts, goal.measured_criterion)[0]))
+    bound, unadjusted_margin = (
+        compute_bound(counts, goal),
+        earlier[0].baseline_margin if earlier else margin,
+    )
+    return Candidate(predictor, counts, noise_multiplier, gap, bound, margin, unadjusted_margin)
 
 
 def compute_target_gap(candidate: Candidate, criterion: Criterion) -> float:
@@ -149,7 +163,9 @@ def choose_candidate(
     ] or candidates[:1]
     if not (feasible := [c for c in usable if c.gap <= c.bound]):
         return min(usable, key=lambda c: c.gap - c.bound + compute_rate_penalty(c))
-    return max(feasible, key=lambda c: c.lead - abs(c.gap - target) - compute_rate_penalty(c))
+    return max(
+        feasible, key=lambda c: c.baseline_margin - abs(c.gap - target) - compute_rate_penalty(c)
+    )
 
 
 def _center_rates(rates: np.ndarray) -> np.ndarray:

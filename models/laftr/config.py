@@ -17,6 +17,7 @@ from fairveil.models.config import (
     PrivacyConfig,
     declare_parameters,
 )
+from fairveil.models.goals import PrivacyGoal
 
 Architecture = Annotated[str, Field(pattern=r"^(none|[1-9]\d?x[1-9]\d{0,3})$")]  # layers × width
 
@@ -82,15 +83,11 @@ class LAFTRConfig(FairnessConfig, PrivacyConfig):
     private_adversary: bool = True  # False is the paper's variant, which has no guarantee
 
     def get_method_tags(self) -> MethodTags:
-        tags = super().get_method_tags()
-        is_private = tags.is_private and self.private_adversary
-        return replace(
-            tags,
-            uses_gpu=True,
-            learns_representation=True,
-            is_private=is_private,
-            accepts_weights=not self.epsilon,
-        )
+        return MethodTags(uses_gpu=True, accepts_weights=True, learns_representation=True)
+
+    def get_privacy_goal(self) -> PrivacyGoal:
+        goal = super().get_privacy_goal()
+        return goal if self.private_adversary else replace(goal, coverage="nothing")
 
     def needs_calibration(self) -> bool:
         """Clipping distorts the scores. An adversary needs the threshold that it trained at."""

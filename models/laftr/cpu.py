@@ -11,7 +11,7 @@ from fairveil.models.laftr.cpu_kernels import (
     LINE_SIZE,
     RESERVED_SIZE,
     accumulate_rows,
-    drain_sums,
+    flush_sums,
     scatter_values,
 )
 from fairveil.models.laftr.game import BatchSums, Game, list_linear_layers
@@ -71,7 +71,7 @@ class FusedBackend:
             )
             if self._fold:
                 self._fold.unfold_sums()
-            drain_sums(workspace, self._sum_offsets, sums.gradient)
+            flush_sums(workspace, self._sum_offsets, sums.gradient)
         return sums
 
     def _allocate_layers(self) -> np.ndarray:

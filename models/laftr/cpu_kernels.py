@@ -417,7 +417,7 @@ def scatter_values(workspace: np.ndarray, offsets: np.ndarray, values: np.ndarra
 
 
 @compile_cached("(f4[::1], u4[::1], f8[::1])")
-def drain_sums(workspace: np.ndarray, offsets: np.ndarray, totals: np.ndarray) -> None:
+def flush_sums(workspace: np.ndarray, offsets: np.ndarray, totals: np.ndarray) -> None:
     """Add the sums at `offsets` to `totals`, and set them to zero."""
     for index in range(len(offsets)):
         totals[index] += workspace[offsets[index]]

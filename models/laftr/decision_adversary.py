@@ -12,7 +12,7 @@ everyone would close every gap, so a further multiplier keeps each decision from
 
 import numpy as np
 
-from fairveil.models.config import Criterion
+from fairveil.models.goals import Criterion
 from fairveil.models.system.jit import compile_cached
 
 _MAX_MULTIPLIER = 4.0

@@ -5,12 +5,13 @@ from typing import Any, cast
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
-from fairveil.models.base import FairClassifier, FitContext, FitResult
+from fairveil.models.base import FairClassifier
 from fairveil.models.config import declare_parameters
 from fairveil.models.data import EncodedDataset
 from fairveil.models.fairness.decision_rule import DecisionRule
 from fairveil.models.fairness.metrics import compute_metrics, is_collapsed
-from fairveil.models.fairness.scorer import HoldoutScorer
+from fairveil.models.fairness.scorer import release_confusion_matrices
+from fairveil.models.fitting import FitContext, FitResult
 from fairveil.models.laftr.config import LAFTRConfig
 from fairveil.models.laftr.trainer import LAFTRMechanisms, LAFTRTrainer
 from fairveil.models.linear.networks import build_input_adjustment, build_linear_encoder
@@ -36,30 +37,16 @@ class LAFTRClassifier(
     def fit_predictor(
         self, config: LAFTRConfig, train: EncodedDataset, context: FitContext
     ) -> FitResult:
-        row_count = train.public_row_count
-        if context.budgets and config.uses_moments_alone(row_count):
-            regression = MomentRegression.from_rows(
-                context.schema, train, context.budgets.training.reserve()
-            )
-            coefficients = regression.fit_label(
-                config.fairness, _LINEAR_FAIRNESS_SCALE * config.fairness_weight
-            )
-            network = build_linear_encoder(coefficients, context.schema, config.latent)
-            if context.on_epoch:
-                rule = DecisionRule(context.threshold)
-                context.on_epoch({}, lambda rows: rule.convert(network.predict(rows)).decisions)
-            return FitResult(network, build_input_adjustment(network, regression))
+        row_count, budgets = train.public_row_count, context.budgets
+        if config.uses_moments_alone(row_count):
+            return _fit_linear_model(config, train, context)
         defaults, config = config.get_defaults(row_count), config.resolve(row_count)
-        attempt_count, validation = config.adequacy_tries or 1, context.validation
-        mechanisms = adjustment_mechanism = validation_mechanism = None
-        if budgets := context.budgets:
-            if config.has_bound:
-                adjustment_mechanism = budgets.training.reserve(fraction=ADJUSTMENT_FRACTION)
-            mechanisms = LAFTRMechanisms.from_budget(budgets.training, config, attempt_count)
-            if config.adequacy_tries and budgets.validation:
-                validation_mechanism = budgets.validation.reserve(steps=attempt_count)
-
-        scorer, metrics = HoldoutScorer(validation, validation_mechanism), {}
+        attempt_count, metrics = config.adequacy_tries or 1, {}
+        if config.has_bound:
+            adjustment_sums = budgets.training.reserve(fraction=ADJUSTMENT_FRACTION)
+        mechanisms = LAFTRMechanisms.from_budget(budgets.training, config, attempt_count)
+        if config.adequacy_tries:
+            adequacy_sums = budgets.validation.reserve(steps=attempt_count)
         # By the schema, which is public under privacy: a column has one or two nonzero features.
         is_sparse = 0 < _MIN_SPARSE_RATIO * len(context.schema.columns) <= train.features.shape[1]
         for attempt in range(attempt_count):
@@ -79,14 +66,16 @@ class LAFTRClassifier(
                     context.on_epoch({}, trainer.predict_decisions)
             network = trainer.export_network()
             if config.adequacy_tries:
-                is_adequate = _is_adequate(scorer.score_predictor(network), config.adequacy_gap)
+                decisions = network.predict(context.validation.features).decisions
+                counts = release_confusion_matrices(decisions, context.validation, adequacy_sums)
+                is_adequate = _is_adequate(counts, config.adequacy_gap)
                 metrics = {"tries": attempt + 1.0, "adequate": float(is_adequate)}
                 if is_adequate:
                     break
         adjustment = None
         if config.has_bound:
             adjustment = build_input_adjustment(
-                network, MomentRegression.from_rows(context.schema, train, adjustment_mechanism)
+                network, MomentRegression.from_rows(context.schema, train, adjustment_sums)
             )
         return FitResult(network, adjustment, metrics, defaults)
 
@@ -98,6 +87,18 @@ class LAFTRClassifier(
     @property
     def _n_features_out(self) -> int:
         return self.config_.latent
+
+
+def _fit_linear_model(config: LAFTRConfig, train: EncodedDataset, context: FitContext) -> FitResult:
+    sums = context.budgets.training.reserve()
+    regression = MomentRegression.from_rows(context.schema, train, sums)
+    weight = _LINEAR_FAIRNESS_SCALE * config.fairness_weight
+    coefficients = regression.fit_label(config.fairness, weight)
+    network = build_linear_encoder(coefficients, context.schema, config.latent)
+    if context.on_epoch:
+        rule = DecisionRule(context.threshold)
+        context.on_epoch({}, lambda rows: rule.convert(network.predict(rows)).decisions)
+    return FitResult(network, build_input_adjustment(network, regression))
 
 
 def _is_adequate(counts: np.ndarray, max_gap: float) -> bool:

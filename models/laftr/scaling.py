@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from fairveil.models.privacy.mechanisms import GaussianMechanism
+from fairveil.models.privacy.row_sums import RowSums
 
 _VARIANCE_FLOOR = 0.02
 _TARGET_STD = 1 / 3
@@ -40,13 +40,13 @@ class FeatureScaling:
 
 
 def scale_features(
-    features: np.ndarray, mechanism: GaussianMechanism | None, ramps: np.ndarray | None = None
+    features: np.ndarray, mechanism: RowSums, ramps: np.ndarray | None = None
 ) -> tuple[FeatureScaling, np.ndarray]:
-    """Give features in [0, 1] a mean of zero and similar variances; in one release, if private.
+    """Give features in [0, 1] a mean of zero and similar variances; in one release.
 
     Returns the scaling, and a contiguous float32 copy of the scaled features.
     """
-    row_count, feature_count = features.shape
+    feature_count = features.shape[1]
     x, basis = torch.from_numpy(np.array(features, np.float32, order="C")), None
     chunks = x.split(max(1, _CHUNK_SIZE // feature_count))
     if ramps is not None and ramps.sum() > feature_count:
@@ -55,20 +55,16 @@ def scale_features(
             chunk.copy_(chunk @ basis)
     sums = torch.zeros(2, feature_count, dtype=torch.float64)
     for chunk in chunks:
-        offset = (chunk.clamp(0, 1) if mechanism else chunk).double().sub_(1 / 2)
+        offset = chunk.clamp(0, 1).double().sub_(1 / 2)
         sums[0] += offset.sum(0)
         sums[1] += offset.square_().sum(0) - len(chunk) / 8
-    if mechanism is None:
-        first, second = sums / row_count
-        mean, variance = first + 1 / 2, (second + 1 / 8 - first.square()).clamp(min=0)
-    else:
-        # A row adds at most 1/2 to a feature's first sum and 1/8 to its second.
-        sensitivity = math.sqrt(feature_count * (1 / 4 + 1 / 64))
-        noised = mechanism.release(sums.numpy(), sensitivity=sensitivity)
-        first, second = torch.from_numpy(noised) / mechanism.row_count
-        mean = (first + 1 / 2).clamp(0, 1)
-        noise_std = mechanism.event.noise_multiplier * sensitivity / mechanism.row_count
-        variance = (second + 1 / 8 - first.square()).clamp(min=0).add(noise_std).clamp(max=1 / 4)
+    # A row adds at most 1/2 to a feature's first sum and 1/8 to its second.
+    sensitivity = math.sqrt(feature_count * (1 / 4 + 1 / 64))
+    released = mechanism.release(sums.numpy(), sensitivity=sensitivity)
+    first, second = torch.from_numpy(released) / mechanism.row_count
+    mean = (first + 1 / 2).clamp(0, 1)
+    noise_std = mechanism.noise_multiplier * sensitivity / mechanism.row_count
+    variance = (second + 1 / 8 - first.square()).clamp(min=0).add(noise_std).clamp(max=1 / 4)
     scale = _TARGET_STD * torch.rsqrt(variance + _VARIANCE_FLOOR)
     scaling = FeatureScaling(basis, mean.float(), scale.float())
     return scaling, x.sub_(scaling.center).mul_(scaling.scale).numpy()

@@ -36,8 +36,8 @@ from fairveil.models.laftr.optimizers import Optimizer
 from fairveil.models.laftr.scaling import scale_features
 from fairveil.models.nn.mlp import build_mlp
 from fairveil.models.nn.network import Network
-from fairveil.models.privacy.budget import PrivacyBudget
-from fairveil.models.privacy.mechanisms import GaussianMechanism
+from fairveil.models.privacy.budget import Budget, PrivacyBudget
+from fairveil.models.privacy.row_sums import ExactSums, PrivateRowSums, RowSums
 
 _SCALING_FRACTION = 0.03
 _COUNT_WEIGHT = 0.2  # what a row adds to the decision counts in the joint release, over `clip`
@@ -47,22 +47,28 @@ _OVERCONFIDENCE = 1.2  # over `clip`: clipping damps the largest errors, so logi
 
 @dataclass(frozen=True)
 class LAFTRMechanisms:
-    scaling: GaussianMechanism
-    gradients: GaussianMechanism
+    """The releases of DP-SGD, and the sampling rate that they were reserved for."""
+
+    scaling: RowSums
+    gradients: PrivateRowSums
+    sample_rate: float
 
     @classmethod
-    def from_budget(cls, budget: PrivacyBudget, config: LAFTRConfig, fit_count: int = 1) -> Self:
-        """Reserve the rest of `budget` for `fit_count` trainers.
+    def from_budget(cls, budget: Budget, config: LAFTRConfig, fit_count: int = 1) -> Self | None:
+        """Reserve the rest of `budget` for `fit_count` trainers. Exact rows need no DP-SGD.
 
-        A non-private adversary forfeits the guarantee: one row moves its weights without bound,
+        A non-private adversary invalidates the guarantee: one row moves its weights without bound,
         and through them every other row's gradient.
         """
+        if not isinstance(budget, PrivacyBudget):
+            return None
         if not config.private_adversary:
-            budget.forfeit()
+            budget.invalidate_guarantee()
         schedule = config.get_schedule(budget.row_count)
         return cls(
             budget.reserve(fraction=_SCALING_FRACTION, steps=fit_count),
             budget.reserve(sample_rate=schedule.sample_rate, steps=fit_count * schedule.step_count),
+            schedule.sample_rate,
         )
 
 
@@ -90,7 +96,7 @@ class LAFTRTrainer:
         _validate_dataset(train)
         self.config, self.mechanisms = config, mechanisms
         self.schedule = config.get_schedule(train.public_row_count)
-        if mechanisms and mechanisms.gradients.event.sample_rate != self.schedule.sample_rate:
+        if mechanisms and mechanisms.sample_rate != self.schedule.sample_rate:
             raise ValueError("the mechanisms were reserved for another batch size or row count")
         row_count = mechanisms.gradients.row_count if mechanisms else len(train)
         self._expected_batch_size = row_count * self.schedule.sample_rate
@@ -98,7 +104,7 @@ class LAFTRTrainer:
         self._threshold = self._temperature * math.log(threshold / (1 - threshold))
         self._generator = torch.Generator().manual_seed(seed)
         self.scaling, features = scale_features(
-            train.features, mechanisms.scaling if mechanisms else None, ramps
+            train.features, mechanisms.scaling if mechanisms else ExactSums(len(train)), ramps
         )
         networks = _build_networks(config, features.shape[1], train.group_count, self._generator)
         weights = np.ones(len(train)) if train.weights is None else train.unit_weights
@@ -156,7 +162,7 @@ class LAFTRTrainer:
                 optimizer.step(gradient, rate_scale * rate)
             if (step + 1) % schedule.steps_per_epoch == 0:
                 if not np.isfinite(self.game.parameters[: self._learner_size]).all():
-                    raise UserError("training diverged: lower learning_rate.")
+                    raise UserError("training diverged. Lower learning_rate.")
                 yield (step + 1) // schedule.steps_per_epoch
 
     def iterate_batches(self) -> Iterator[np.ndarray]:
@@ -206,7 +212,7 @@ class LAFTRTrainer:
             parameter.div_(self._temperature)
         return network
 
-    def _release_sums(self, sums: BatchSums, mechanism: GaussianMechanism) -> float:
+    def _release_sums(self, sums: BatchSums, mechanism: RowSums) -> float:
         """Noise the sums in place as one vector. Returns the counts' noise deviation."""
         clips = self.game.objective.learner_clip, self.game.objective.adversary_clip
         parts = [
@@ -223,7 +229,7 @@ class LAFTRTrainer:
         for total in totals:
             total[:], noised = noised[: len(total)], noised[len(total) :]
         counts /= count_weight
-        return mechanism.event.noise_multiplier * sensitivity / count_weight
+        return mechanism.noise_multiplier * sensitivity / count_weight
 
 
 def _build_networks(

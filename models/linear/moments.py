@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from fairveil.models.privacy.mechanisms import GaussianMechanism
+from fairveil.models.privacy.row_sums import RowSums
+from fairveil.models.target import BINARY_TARGET
 
 # The fractions of a row's squared norm in the release. It adds x·xᵀ to the second moments of all
 # rows, and x to the sum of all rows, to their sum with the label's sign, and to its stratum's.
@@ -13,7 +14,7 @@ def release_moments(
     moments: np.ndarray,
     constant: float,
     row_count: int | None,
-    mechanism: GaussianMechanism,
+    mechanism: RowSums,
     sensitivity: float = 1,
 ) -> np.ndarray:
     """One release, of rows that have a norm of at most 1 and end in `constant`.
@@ -22,10 +23,11 @@ def release_moments(
     `row_count` is None if some rows may be null, so that the number of the others is not public.
     """
     stratum_count, width, _ = moments.shape
+    labels, _ = BINARY_TARGET.split_stratum_ids(np.arange(stratum_count))
     design = np.vstack(
         [
             np.full(stratum_count, TOTAL_FRACTION**0.5),
-            np.resize([-1, 1], stratum_count) * LABEL_FRACTION**0.5,
+            (2 * labels - 1) * LABEL_FRACTION**0.5,
             np.eye(stratum_count) * STRATUM_FRACTION**0.5,
         ]
     )

@@ -7,9 +7,9 @@ import numpy as np
 from scipy.linalg import block_diag
 from scipy.special import exprel, logit
 
-from fairveil.models.config import Criterion
 from fairveil.models.data import EncodedDataset, compute_moments
 from fairveil.models.fairness.criteria import build_comparisons
+from fairveil.models.goals import Criterion
 from fairveil.models.linear.inputs import compute_norm_bound, transform_inputs
 from fairveil.models.linear.moments import (
     LABEL_FRACTION,
@@ -17,7 +17,8 @@ from fairveil.models.linear.moments import (
     release_moments,
 )
 from fairveil.models.preprocessing.schema import NumericColumn, Schema
-from fairveil.models.privacy.mechanisms import GaussianMechanism
+from fairveil.models.privacy.row_sums import RowSums
+from fairveil.models.target import BINARY_TARGET
 
 PRIOR_VARIANCE = 0.2  # of the columns' effects on the label's probability, summed
 RESIDUAL_VARIANCE = 0.17
@@ -40,19 +41,17 @@ class MomentRegression:
 
     @classmethod
     def from_rows(
-        cls, schema: Schema, train: EncodedDataset, mechanism: GaussianMechanism | None
+        cls, schema: Schema, train: EncodedDataset, mechanism: RowSums
     ) -> "MomentRegression":
         norm_bound = compute_norm_bound(schema)
         moments = compute_moments(
             transform_inputs(train.features, schema), train.stratum_ids, train.group_count
         )
-        if not mechanism:
+        if not mechanism.noise_multiplier:  # each stratum then keeps its own covariance
             return cls(schema, moments * norm_bound**2, train.group_count)
         row_count = len(train) if train.is_included is None else None
         noised = release_moments(moments, 1 / norm_bound, row_count, mechanism)
-        return cls(
-            schema, noised * norm_bound**2, train.group_count, mechanism.event.noise_multiplier
-        )
+        return cls(schema, noised * norm_bound**2, train.group_count, mechanism.noise_multiplier)
 
     @cached_property
     def row_count(self) -> float:
@@ -111,12 +110,12 @@ class MomentRegression:
 
         The fairness term is the head's weighted one: an eighth of the squared gap in mean scores.
         """
-        positives = self.moments[1::2, -1].sum(axis=0) / self.row_count
+        positives = BINARY_TARGET.select_positive(self.moments)[:, -1].sum(axis=0) / self.row_count
         slopes = self.precision @ (positives[:-1] - positives[-1] * self.mean)
         if fairness_weight:
             sums = (
                 build_comparisons(criterion, self.group_count)
-                @ self.moments[: 2 * self.group_count, -1]
+                @ self.moments[: BINARY_TARGET.count_strata(self.group_count), -1]
             )
             means = sums[..., :-1] / sums[..., -1:]
             penalty = fairness_weight / 4 * sum(np.atleast_2d(np.cov(each.T)) for each in means)

@@ -8,4 +8,4 @@ from fairveil.models.config import MethodConfig, MethodTags, declare_parameters
 @declare_parameters
 class LogisticConfig(MethodConfig):
     def get_method_tags(self) -> MethodTags:
-        return replace(super().get_method_tags(), is_baseline=True, accepts_weights=True)
+        return replace(super().get_method_tags(), role="baseline", accepts_weights=True)

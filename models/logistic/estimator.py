@@ -2,9 +2,10 @@
 
 from sklearn.linear_model import LogisticRegression
 
-from fairveil.models.base import FairClassifier, FitContext, FitResult
+from fairveil.models.base import FairClassifier
 from fairveil.models.config import declare_parameters
 from fairveil.models.data import EncodedDataset
+from fairveil.models.fitting import FitContext, FitResult
 from fairveil.models.logistic.config import LogisticConfig
 from fairveil.models.nn.network import create_linear_network
 

@@ -9,12 +9,12 @@ rows hold. The columns' names are public.
 
 import math
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.optimize import isotonic_regression
 
-from fairveil.models.errors import UserError
+from fairveil.models.errors import UserError, format_setting
 from fairveil.models.preprocessing.codes import CANDIDATE_CODES, are_negative_codes, is_far_value
 from fairveil.models.preprocessing.derivation import (
     MAX_CATEGORY_COUNT,
@@ -26,7 +26,7 @@ from fairveil.models.preprocessing.knots import add_even_knots, count_private_se
 from fairveil.models.preprocessing.schema import CategoricalColumn, Column, NumericColumn, Schema
 from fairveil.models.preprocessing.values import count_labels, parse_numeric
 from fairveil.models.privacy.budget import PrivacyBudget
-from fairveil.models.privacy.mechanisms import GaussianMechanism
+from fairveil.models.privacy.row_sums import PrivateRowSums
 
 SCHEMA_FRACTION = 0.3
 
@@ -39,14 +39,9 @@ _TAIL_FRACTION = 0.005
 _MAX_BIN_COUNT, _MIN_EMPTY_BIN_COUNT = 128, 8
 
 
-def reserve_schema_budget(
-    table: pd.DataFrame, declared: Sequence[Column], budget: PrivacyBudget
-) -> GaussianMechanism | None:
-    """Reserve two releases for each column that is not declared. None if all are."""
-    column_count = len(set(table.columns) - {column.name for column in declared})
-    if not column_count:
-        return None
-    return budget.reserve(fraction=SCHEMA_FRACTION, steps=2 * column_count, selects=True)
+def get_reservation(column_count: int) -> dict[str, Any]:
+    """Return the arguments that reserve two releases for each of the undeclared columns."""
+    return {"fraction": SCHEMA_FRACTION, "steps": 2 * column_count, "selects": True}
 
 
 def estimate_schema(
@@ -68,8 +63,9 @@ def estimate_schema(
     columns_by_name: dict[str, Column | None] = {
         c.name: add_even_knots(c, segment_count) for c in declared
     }
-    if mechanism := reserve_schema_budget(table, declared, budget):
-        undeclared = [name for name in table.columns if name not in columns_by_name]
+    undeclared = [name for name in table.columns if name not in columns_by_name]
+    if undeclared:
+        mechanism = budget.reserve(**get_reservation(len(undeclared)))
         columns_by_name |= {
             n: _estimate_column(table[n], mechanism, n in nominal, segment_count)
             for n in undeclared
@@ -78,14 +74,15 @@ def estimate_schema(
     if not columns:
         raise UserError(
             f"{budget.row_count} training rows are too few to estimate any column's bounds or "
-            f"categories at epsilon = {budget.epsilon:g}. Declare them under data.bounds and "
-            "data.categories (an estimator's `bounds` and `categories`), or raise epsilon."
+            f"categories at epsilon = {budget.epsilon:g}. Declare them in "
+            f"{format_setting('data.bounds')} and {format_setting('data.categories')}, or "
+            "raise epsilon."
         )
     return Schema(columns=columns)
 
 
 def _estimate_column(
-    cells: pd.Series, mechanism: GaussianMechanism, is_nominal: bool, segment_count: int
+    cells: pd.Series, mechanism: PrivateRowSums, is_nominal: bool, segment_count: int
 ) -> Column | None:
     values = parse_numeric(cells)
     present = values[~np.isnan(values)]
@@ -99,7 +96,7 @@ def _estimate_column(
         _compute_histogram(present[candidate_ids < 0], _OCTAVES),
     ]
     noised = mechanism.release(np.concatenate(exact), sensitivity=1)
-    noised[noised < MIN_CATEGORY_SIZE + _THRESHOLD_STDS * mechanism.event.noise_multiplier] = 0
+    noised[noised < MIN_CATEGORY_SIZE + _THRESHOLD_STDS * mechanism.noise_multiplier] = 0
     (missing, letter_codes, text), candidates, octaves = np.split(noised, [3, 3 + len(exact[1])])
 
     min_count = max(MIN_CATEGORY_SIZE, MIN_CATEGORY_FRACTION * mechanism.row_count)
@@ -144,14 +141,16 @@ def _identify_codes(candidate_counts: np.ndarray, octaves: np.ndarray) -> np.nda
 
 
 def _estimate_edges(
-    values: np.ndarray, octaves: np.ndarray, mechanism: GaussianMechanism, segment_count: int
+    values: np.ndarray, octaves: np.ndarray, mechanism: PrivateRowSums, segment_count: int
 ) -> tuple[list[float], float]:
     """The bounds with the knots between them, and the median.
 
     An octave that was seen is cut into bins of about equal mass. So is the span beyond each end,
     where sparse octaves may have been lost in the noise.
     """
-    noise_std, total = mechanism.event.noise_multiplier, octaves.sum()
+    from scipy.optimize import isotonic_regression  # slow to import
+
+    noise_std, total = mechanism.noise_multiplier, octaves.sum()
     bin_size = max(_BIN_STDS * noise_std, total / _MAX_BIN_COUNT)
     parts = [
         np.linspace(

@@ -1,7 +1,8 @@
 """The schema: which columns a model reads, and how each becomes features in [0, 1]."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Literal, Self
 
 import numpy as np
@@ -9,7 +10,7 @@ import pandas as pd
 from pydantic import BaseModel
 
 from fairveil.models.config import MAX_DECLARED_SEGMENT_COUNT, create_optional_field
-from fairveil.models.errors import UserError
+from fairveil.models.errors import UserError, select_hint
 from fairveil.models.preprocessing.columns import find_columns, select_columns
 from fairveil.models.preprocessing.values import (
     factorize_cells,
@@ -250,6 +251,15 @@ class Schema(BaseModel, frozen=True, extra="forbid"):
         return list(zip(self.columns, selected, strict=True))
 
 
+@dataclass(frozen=True)
+class SchemaHints:
+    """What is known of a table's columns without reading its rows."""
+
+    declared: Sequence[Column] = ()
+    nominal: Collection[str] = ()  # the columns whose numbers are categories
+    segment_count: int | None = None
+
+
 @contextmanager
 def _prefix_errors(source: str) -> Iterator[None]:
     try:
@@ -302,8 +312,10 @@ def parse_numeric_strictly(cells: pd.Series) -> np.ndarray:
 
 def _reject_text(cells: pd.Series) -> None:
     if len(invalid := cells.dropna()):
+        study_hint = "list its text in data.missing_values, or list the column in data.categorical"
+        estimator_hint = "replace it by NaN, or give the column the dtype `category`"
         raise UserError(
             f"column {cells.name!r} holds numbers, but row {invalid.index[0]} has "
-            f"{str(invalid.iloc[0])!r}. Correct that cell, list its text in data.missing_values, "
-            "or list the column in data.categorical."
+            f"{str(invalid.iloc[0])!r}. Correct that cell, "
+            f"{select_hint(study_hint, estimator_hint)}."
         )

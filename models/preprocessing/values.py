@@ -13,8 +13,6 @@ NUMBER_PATTERN = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?"
 TIME_PATTERN = r"([T ,]+\d{1,2}:\d\d.*)?"
 YEAR_FIRST_PATTERN = r"\d{4}[-/.]\d\d?[-/.]\d\d?" + TIME_PATTERN
 WHITESPACE = " \t\r\n\u00a0\u200b\ufeff\x1a"
-# Pairs of normalized labels in which the positive one sorts last.
-CONVENTIONAL_LABELS = [{"0", "1"}, {"-1", "1"}, {"no", "yes"}, {"n", "y"}]
 _SYNONYMS = {"true": "yes", "false": "no"}
 # As floats, different ones would be equal: 16 digits or more, or hexadecimal such as 12e45678.
 _LONG_CODE = re.compile(r"0*[1-9][0-9]{15,}|[0-9]+e[0-9]{3,}")

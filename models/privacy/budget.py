@@ -10,6 +10,9 @@ A row that a filter excludes is a null row too. The number of the other rows is 
 """
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -22,10 +25,69 @@ from fairveil.models.privacy.accounting import (
 )
 from fairveil.models.privacy.mechanisms import GaussianMechanism
 from fairveil.models.privacy.recorder import StepRecorder
+from fairveil.models.privacy.row_sums import ExactSums, PrivateRowSums, ReplayedSums, RowSums
 
 MIN_EPSILON = 0.01
 ROW_COUNT_FRACTION = 0.02
 _SELECTION_DELTA_FRACTION = 1e-7
+
+
+class Budget(Protocol):
+    """The source of all the `RowSums` over one part of the rows."""
+
+    @property
+    def row_count(self) -> int:
+        """The public number of rows in the part, null rows included."""
+
+    def reserve(self, *, fraction: float = 1.0, steps: int = 1) -> RowSums:
+        """Reserve releases before they are made.
+
+        Args:
+            fraction: The fraction of the remaining budget to spend on them.
+            steps: The number of releases.
+
+        Returns:
+            The object that makes them.
+
+        Raises:
+            RuntimeError: If the budget is exhausted.
+        """
+
+    def estimate_noise_multiplier(self, fraction: float) -> float:
+        """Estimate the noise of one release.
+
+        Args:
+            fraction: The fraction of the whole budget that the release would take.
+
+        Returns:
+            Its noise multiplier, which is 0 if the rows need no protection.
+        """
+
+    def filter_exact_rows(self, rows: Any) -> Any:
+        """Select the rows that may be read directly, without any `RowSums`.
+
+        Args:
+            rows: Rows of this part, in any container that can be sliced.
+
+        Returns:
+            All of them if they need no protection, and otherwise none.
+        """
+
+
+@dataclass(frozen=True)
+class ExactBudget:
+    """The `Budget` of rows that need no protection."""
+
+    row_count: int
+
+    def reserve(self, *, fraction: float = 1.0, steps: int = 1) -> RowSums:
+        return ExactSums(self.row_count)
+
+    def estimate_noise_multiplier(self, fraction: float) -> float:
+        return 0.0
+
+    def filter_exact_rows(self, rows: Any) -> Any:
+        return rows
 
 
 class PrivacyBudget:
@@ -47,7 +109,7 @@ class PrivacyBudget:
         self.included_row_count: float = row_count  # exact, or an estimate within the budget
         self.events: tuple[GaussianDpEvent, ...] = ()
         self._remaining = 1.0
-        self.is_forfeited = False
+        self.is_invalidated = False
 
     def reserve(
         self,
@@ -56,13 +118,22 @@ class PrivacyBudget:
         sample_rate: float = 1.0,
         steps: int = 1,
         selects: bool = False,
-    ) -> GaussianMechanism:
+    ) -> PrivateRowSums:
         """Reserve `steps` releases with `fraction` of the remaining budget; by default, all of it.
 
         Gaussian releases compose in quadrature, so fractions are of μ², or roughly of ε²: after a
         first fraction of 0.1, the rest still gets about 95% of ε. With `selects`, any of the
         releases may be a `select_keys`.
         """
+        event = self.charge(
+            fraction=fraction, sample_rate=sample_rate, steps=steps, selects=selects
+        )
+        return GaussianMechanism(event, self.included_row_count)
+
+    def charge(
+        self, *, fraction: float, sample_rate: float = 1.0, steps: int, selects: bool = False
+    ) -> GaussianDpEvent:
+        """Spend the budget as `reserve` does, for releases that were made elsewhere."""
         if not (0 < fraction <= 1 and 0 < sample_rate <= 1 and steps >= 1):
             raise ValueError("fraction and sample_rate must lie in (0, 1], and steps be at least 1")
         if self.is_exhausted:
@@ -82,29 +153,36 @@ class PrivacyBudget:
                 "accountant cannot certify it with any amount of noise. Raise epsilon or delta"
             )
         self._remaining, self.events = remaining, (*self.events, event)
-        return GaussianMechanism(event, self.included_row_count)
+        return event
+
+    def reserve_disjoint(self, batch_sizes: Sequence[int], *, steps: int) -> list[RowSums]:
+        """Reserve the rest of the budget for `steps` releases over each of these disjoint batches.
+
+        A row is in one batch only, so all the batches' releases cost as much as one batch's.
+        """
+        self.reserve(steps=steps)
+        return [GaussianMechanism(self.events[-1], size) for size in batch_sizes]
+
+    def filter_exact_rows(self, rows: Any) -> Any:
+        return rows[:0]
 
     def estimate_included_rows(self, exact_count: int, recorder: StepRecorder) -> None:
         """Release the number of rows that are not null, for the mechanisms that follow.
 
         An estimate that noise alone could explain is replaced by `row_count`.
         """
-        mechanism = self.reserve(fraction=ROW_COUNT_FRACTION)
-        (noised,) = recorder.release(mechanism, np.array([exact_count]), sensitivity=1)
-        if noised < self.row_count - 2 * mechanism.event.noise_multiplier:
+        sums = ReplayedSums(self.reserve(fraction=ROW_COUNT_FRACTION), recorder)
+        (noised,) = sums.release(np.array([exact_count]), sensitivity=1)
+        if noised < self.row_count - 2 * sums.noise_multiplier:
             self.included_row_count = max(1.0, float(noised))
 
     def estimate_noise_multiplier(self, fraction: float) -> float:
-        """Of one release over all rows, with `fraction` of the whole budget."""
+        """Return the noise multiplier of one release with `fraction` of the whole budget."""
         return 1 / (compute_mu(self.epsilon, self.delta) * math.sqrt(fraction))
 
-    def close(self) -> None:
-        """Record that no further release is made."""
-        self._remaining = 0
-
-    def forfeit(self) -> None:
+    def invalidate_guarantee(self) -> None:
         """Record that the rows were also used without noise, so that no ε can be claimed."""
-        self.is_forfeited = True
+        self.is_invalidated = True
 
     @property
     def is_exhausted(self) -> bool:
@@ -112,5 +190,5 @@ class PrivacyBudget:
 
     @property
     def epsilon_spent(self) -> float | None:
-        """The ε of everything reserved, at most `epsilon`; None once the guarantee is forfeited."""
-        return None if self.is_forfeited else compute_epsilon(self.events, delta=self.delta)
+        """The ε of everything reserved, at most `epsilon`, or None if no guarantee holds."""
+        return None if self.is_invalidated else compute_epsilon(self.events, delta=self.delta)

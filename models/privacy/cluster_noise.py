@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
-from fairveil.models.config import get_default_delta
+from fairveil.models.goals import get_default_delta
 from fairveil.models.privacy.accounting import (
     MIN_NOISE_MULTIPLIER,
     GaussianDpEvent,

@@ -1,56 +1,57 @@
 """A fit's budgets: one each for its training, validation and test rows."""
 
 from dataclasses import dataclass
-from typing import Self
 
-from fairveil.models.config import MethodTags, get_default_delta
+from fairveil.models.data import EncodedDataset
 from fairveil.models.errors import UserError
-from fairveil.models.privacy.budget import PrivacyBudget
+from fairveil.models.privacy.budget import Budget, PrivacyBudget
 from fairveil.models.privacy.ledger import PrivacyLedger
+from fairveil.models.privacy.recorder import StepRecorder
 
 
 @dataclass(frozen=True)
-class PrivacyBudgets:
-    """The parts are disjoint, so each budget has the whole ε. Public rows have no budget."""
+class FitBudgets:
+    """The parts of the rows are disjoint, so each part's budget has the whole ε.
 
-    training: PrivacyBudget
-    validation: PrivacyBudget | None
-    test: PrivacyBudget | None
+    The object is false if the fit has no ε. Its budgets then give exact sums.
+    """
 
-    @classmethod
-    def from_tags(
-        cls,
-        tags: MethodTags,
-        train_count: int,
-        validation_count: int,
-        test_count: int = 0,
-        *,
-        has_public_holdout: bool = False,
-    ) -> Self | None:
-        """None without `epsilon`. Raises `UserError` for an ε or δ that cannot be met."""
-        if not tags.epsilon:
-            return None
-        row_count = train_count + (0 if has_public_holdout else validation_count + test_count)
-        delta = tags.delta or get_default_delta(row_count)
-        try:
-            budget = PrivacyBudget(epsilon=tags.epsilon, delta=delta, row_count=train_count)
-        except ValueError as error:
-            raise UserError(f"method.epsilon and method.delta: {error}.") from None
-        if has_public_holdout:
-            return cls(budget, None, None)
-        validation, test = (
-            PrivacyBudget(epsilon=tags.epsilon, delta=delta, row_count=count)
-            for count in (validation_count, test_count)
-        )
-        return cls(budget, validation, test)
+    training: Budget
+    validation: Budget
+    test: Budget
+
+    def __bool__(self) -> bool:
+        return isinstance(self.training, PrivacyBudget)
+
+    def estimate_included_rows(
+        self, train: EncodedDataset, validation: EncodedDataset, recorder: StepRecorder
+    ) -> None:
+        """Release the counts by which sums are divided, in the parts that may have null rows."""
+        for budget, rows in [(self.training, train), (self.validation, validation)]:
+            if isinstance(budget, PrivacyBudget) and rows.is_included is not None:
+                budget.estimate_included_rows(len(rows), recorder)
+
+    def validate_exhausted(self, estimator_name: str) -> None:
+        """Raise `UserError` if a fit under ε has not reserved all of its training budget."""
+        if isinstance(self.training, PrivacyBudget) and not self.training.is_exhausted:
+            raise UserError(
+                f"{estimator_name} left part of its training budget unreserved, so its ledger may "
+                "not cover the fit. Its last `reserve` must have fraction=1."
+            )
 
     def get_ledger(self) -> PrivacyLedger | None:
-        """None if the guarantee is forfeited."""
-        if self.training.is_forfeited:
+        """Return the releases that are reserved so far, or None if no guarantee holds."""
+        if not isinstance(self.training, PrivacyBudget) or self.training.is_invalidated:
             return None
-        return PrivacyLedger(
-            training=self.training.events,
-            validation=self.validation.events if self.validation else (),
-            test=self.test.events if self.test else (),
-            delta=self.training.delta,
+        training, validation, test = (
+            budget.events if isinstance(budget, PrivacyBudget) else ()
+            for budget in (self.training, self.validation, self.test)
         )
+        return PrivacyLedger(
+            training=training, validation=validation, test=test, delta=self.training.delta
+        )
+
+    def get_final_ledger(self) -> PrivacyLedger | None:
+        """Return the ledger once the whole training budget is reserved, and None until then."""
+        is_final = isinstance(self.training, PrivacyBudget) and self.training.is_exhausted
+        return self.get_ledger() if is_final else None

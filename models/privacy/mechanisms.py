@@ -1,6 +1,5 @@
 """The Gaussian mechanism, and its cryptographic source of randomness."""
 
-import math
 from collections.abc import Mapping
 from secrets import token_bytes
 from statistics import NormalDist
@@ -9,8 +8,7 @@ import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from fairveil.models.privacy.accounting import GaussianDpEvent
-
-GRID_BITS = 12  # a release is rounded to about 2⁻¹² of its noise's standard deviation
+from fairveil.models.privacy.grid import get_grid_spacing
 
 
 class SecureRandom:
@@ -55,13 +53,17 @@ class SecureRandom:
 
 
 class GaussianMechanism:
-    """Makes the releases of one `GaussianDpEvent`, and raises `RuntimeError` on any further one."""
+    """The `PrivateRowSums` that make the releases of one `GaussianDpEvent`, and no further one."""
 
     def __init__(self, event: GaussianDpEvent, row_count: float) -> None:
         """`row_count` is the public number of rows, by which a released sum may be divided."""
         self.event, self.row_count = event, row_count
         self._remaining_count = event.steps
         self._random = SecureRandom()
+
+    @property
+    def noise_multiplier(self) -> float:
+        return self.event.noise_multiplier
 
     def sample_rows(self, row_count: int) -> np.ndarray:
         """The rows of the next release. They are secret, and serve that release alone."""
@@ -97,14 +99,3 @@ class GaussianMechanism:
         noised = self.release(np.array(list(counts.values())), sensitivity=1).tolist()
         passed = [pair for pair in zip(noised, counts, strict=True) if pair[0] > threshold]
         return {key: count for count, key in sorted(passed, reverse=True)}
-
-
-def get_grid_spacing(noise_std: float) -> float:
-    """Return the power of two to whose multiples a release with this noise is rounded."""
-    return 2.0 ** (round(math.log2(noise_std)) - GRID_BITS)
-
-
-def round_to_grid(noised: np.ndarray, noise_std: float) -> np.ndarray:
-    """Round sums to which the cluster has added noise of `noise_std` under encryption."""
-    spacing = get_grid_spacing(noise_std)
-    return np.rint(noised / spacing) * spacing + 0.0

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from fairveil.models.privacy.mechanisms import GaussianMechanism
 from fairveil.models.system.atomic import open_atomic
 
 
@@ -32,12 +31,3 @@ class StepRecorder:
                 np.savez(file, *arrays)
         with np.load(path) as stored:
             return list(stored.values())
-
-    def release(
-        self, mechanism: GaussianMechanism, total: np.ndarray, *, sensitivity: float
-    ) -> np.ndarray:
-        """A noised sum, which is replayed as a step is."""
-        (noised,) = self.load_or_compute(
-            lambda: [mechanism.release(total, sensitivity=sensitivity)]
-        )
-        return noised

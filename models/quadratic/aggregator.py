@@ -11,6 +11,7 @@ from fairveil.models.data import EncodedDataset, compute_moments
 from fairveil.models.linear.inputs import transform_inputs
 from fairveil.models.preprocessing.schema import Schema
 from fairveil.models.quadratic.weights import BatchSums, QuadraticWeights
+from fairveil.models.target import BINARY_TARGET
 
 
 class GradientAggregator(Protocol):
@@ -91,7 +92,8 @@ class PlaintextAggregator:
 
     @cached_property
     def _moments(self) -> np.ndarray:
-        return compute_moments(self.x, 2 * self.sensitive_features + self.labels, self.group_count)
+        stratum_ids = BINARY_TARGET.get_stratum_ids(self.labels, self.sensitive_features)
+        return compute_moments(self.x, stratum_ids, self.group_count)
 
 
 @dataclass(frozen=True)

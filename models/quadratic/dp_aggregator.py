@@ -12,8 +12,8 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 
 from fairveil.models.linear.moments import release_moments
-from fairveil.models.privacy.budget import PrivacyBudget
-from fairveil.models.privacy.mechanisms import GaussianMechanism
+from fairveil.models.privacy.budget import Budget, PrivacyBudget
+from fairveil.models.privacy.row_sums import RowSums
 from fairveil.models.quadratic.aggregator import AggregatorWrapper, GradientAggregator
 from fairveil.models.quadratic.weights import BatchSums, QuadraticWeights
 
@@ -88,28 +88,12 @@ class DPAggregator(AggregatorWrapper):
     """Adds Gaussian noise to the sums of `inner` before anything else reads them."""
 
     constant: float
-    moments_mechanism: GaussianMechanism
-    batch_mechanisms: list[GaussianMechanism]
-
-    @classmethod
-    def from_budget(
-        cls, inner: GradientAggregator, constant: float, epoch_count: int, budget: PrivacyBudget
-    ) -> "DPAggregator":
-        """Reserve the rest of `budget`.
-
-        Fixed batches earn no amplification by sampling. But a row is in one batch only, so all the
-        batches' releases of an epoch cost as much as one.
-        """
-        moments_mechanism = budget.reserve(fraction=MOMENTS_FRACTION if epoch_count else 1)
-        batch_mechanisms = []
-        if epoch_count:
-            event = budget.reserve(steps=epoch_count).event
-            batch_mechanisms = [GaussianMechanism(event, size) for size in inner.batch_sizes]
-        return cls(inner.without_rounding(), constant, moments_mechanism, batch_mechanisms)
+    moments_mechanism: RowSums
+    batch_mechanisms: list[RowSums]
 
     @property
     def moment_noise_std(self) -> float:
-        own = self.moments_mechanism.event.noise_multiplier * self._moments_sensitivity
+        own = self.moments_mechanism.noise_multiplier * self._moments_sensitivity
         return float(np.hypot(own, self.inner.moment_noise_std))
 
     def aggregate_moments(self) -> np.ndarray:
@@ -141,3 +125,19 @@ class DPAggregator(AggregatorWrapper):
             self.moments_mechanism,
             self._moments_sensitivity,
         )
+
+
+def protect_aggregator(
+    inner: GradientAggregator, constant: float, epoch_count: int, budget: Budget
+) -> GradientAggregator:
+    """Reserve the rest of `budget` for the sums of `inner`. Exact rows need no wrapper.
+
+    Fixed batches earn no amplification by sampling, so a row pays once for each epoch.
+    """
+    if not isinstance(budget, PrivacyBudget):
+        return inner
+    moment_sums = budget.reserve(fraction=MOMENTS_FRACTION if epoch_count else 1)
+    batch_sums = (
+        budget.reserve_disjoint(inner.batch_sizes, steps=epoch_count) if epoch_count else []
+    )
+    return DPAggregator(inner.without_rounding(), constant, moment_sums, batch_sums)

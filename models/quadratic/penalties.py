@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from fairveil.models.config import Criterion
 from fairveil.models.fairness.criteria import build_comparisons
 from fairveil.models.fairness.divergences import compute_avg
+from fairveil.models.goals import Criterion
 from fairveil.models.quadratic.config import QuadraticConfig
+from fairveil.models.target import BINARY_TARGET
 
 
 def compute_hidden_avg(w1: Tensor, w2: Tensor, moments: Tensor, config: QuadraticConfig) -> Tensor:
@@ -21,7 +22,9 @@ def compute_hidden_avg(w1: Tensor, w2: Tensor, moments: Tensor, config: Quadrati
     elif config.penalty == "weighted":
         sums = sums * w2.norm(dim=1)
     return compute_avg(
-        sums, moments[:, -1, -1], build_comparisons(config.fairness, len(moments) // 2)
+        sums,
+        moments[:, -1, -1],
+        build_comparisons(config.fairness, len(BINARY_TARGET.unstack_strata(moments))),
     )
 
 
@@ -44,5 +47,7 @@ def compute_decision_avg(
     variances = variances + 2 * (curvature * curvature.mT).sum(dim=(1, 2))
     rates = torch.special.ndtr(margins / variances.clamp(min=1e-9).sqrt())
     return compute_avg(
-        (counts * rates)[:, None], counts, build_comparisons(fairness, len(counts) // 2)
+        (counts * rates)[:, None],
+        counts,
+        build_comparisons(fairness, len(BINARY_TARGET.unstack_strata(counts))),
     )

@@ -20,6 +20,7 @@ from fairveil.models.quadratic.config import QuadraticConfig
 from fairveil.models.quadratic.conversion import convert_linear_model
 from fairveil.models.quadratic.penalties import compute_decision_avg, compute_hidden_avg
 from fairveil.models.quadratic.weights import HIDDEN_SIZE, QuadraticWeights, compute_gradient
+from fairveil.models.target import BINARY_TARGET
 
 # With preconditioning, the optimizer's parameters are multiplied by these.
 SECOND_LAYER_SCALE = 0.025
@@ -87,7 +88,7 @@ def train_network(
     batch_count, included_fraction = len(aggregator.batch_sizes), 1.0
     if regression and aggregator.has_null_rows:
         included_fraction = regression.row_count / sum(aggregator.batch_sizes)
-    moment_tensor = torch.from_numpy(moments[: 2 * aggregator.group_count])
+    moment_tensor = torch.from_numpy(moments[: BINARY_TARGET.count_strata(aggregator.group_count)])
     # Adam's steps do not shrink as noise dominates the gradient, so the rate has to.
     damping = min(0.15, 0.004 / max(privacy_variance, 1e-9)) if aggregator.moment_noise_std else 1
     rate = damping * config.learning_rate

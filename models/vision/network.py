@@ -124,13 +124,6 @@ class ImageNetwork(nn.Module):
     def compute_representations(self, features: FeatureStore) -> Tensor:
         return self.map_feature_maps(features, self.represent)
 
-    def predict_scores(self, features: FeatureStore) -> Tensor:
-        """The classifier's probability of the positive label for every row."""
-        outputs = self.map_feature_maps(
-            features, lambda maps: self.classifier(self.represent(maps))
-        )
-        return outputs.softmax(dim=1)[:, 1]
-
     def get_state(self) -> "ImageNetworkState":
         items = self.state_dict().items()
         return ImageNetworkState(

@@ -11,6 +11,7 @@ from torch import Tensor
 from fairveil.models.errors import UserError
 from fairveil.models.fairness.criteria import build_comparisons
 from fairveil.models.fairness.divergences import compute_group_divergence, normalize_scale
+from fairveil.models.target import BINARY_TARGET
 from fairveil.models.vision.backbone import Backbone
 from fairveil.models.vision.config import FinetuneConfig
 from fairveil.models.vision.network import FeatureStore, ImageNetwork
@@ -63,7 +64,7 @@ def train_image_network(
         network.calibrate(features, sample)
 
     labels = labels.to(device, torch.long)
-    stratum_ids = 2 * sensitive_features.to(labels) + labels
+    stratum_ids = BINARY_TARGET.get_stratum_ids(labels, sensitive_features.to(labels))
     comparisons = build_comparisons(config.fairness, int(sensitive_features.max()) + 1)
     # Batches of nearly equal size, since a few rows left over would say nothing about the groups.
     batch_count = 1 if config.batch_size == "full" else math.ceil(len(features) / config.batch_size)

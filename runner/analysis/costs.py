@@ -5,23 +5,22 @@ from typing import Any
 
 import pandas as pd
 
-from fairveil.models.config import MethodTags
 from fairveil.runner.storage.records import ConfigurationRecord
 
 GAP_METRICS = ["dp_gap", "tpr_gap", "fpr_gap"]
 # Each protection: whether a method has it, and the keys that configure it.
-_PROTECTIONS: dict[str, tuple[Callable[[MethodTags], object], set[str]]] = {
+_PROTECTIONS: dict[str, tuple[Callable[[ConfigurationRecord], object], set[str]]] = {
     "fairness": (
-        lambda tags: tags.is_fair,
+        lambda record: record.fairness.is_fair,
         {"fairness", "fairness_weight", "max_gap", "min_ratio"},
     ),
-    "differential privacy": (lambda tags: tags.is_private, {"epsilon", "delta"}),
-    "encryption": (lambda tags: tags.is_encrypted, {"encryption", "workers"}),
+    "differential privacy": (lambda record: record.privacy.covers_model, {"epsilon", "delta"}),
+    "encryption": (lambda record: record.tags.is_encrypted, {"encryption", "workers"}),
 }
-_REFERENCES: dict[str, Callable[[MethodTags], bool]] = {
-    "your existing model": lambda tags: tags.is_existing,
-    "plaintext boosting": lambda tags: tags.is_reference,
-    "the logistic baseline": lambda tags: tags.is_baseline,
+_REFERENCE_NAMES = {
+    "existing": "your existing model",
+    "reference": "plaintext boosting",
+    "baseline": "the logistic baseline",
 }
 
 
@@ -67,25 +66,22 @@ def _find_counterparts(
 
     counterparts: dict[str, str | None] = {}
     for protection, (is_present, keys) in _PROTECTIONS.items():
-        if is_present(chosen.tags):
+        if is_present(chosen):
             matches = (
-                c.name
-                for c in others
-                if not is_present(c.tags) and omit(c, keys) == omit(chosen, keys)
+                c.name for c in others if not is_present(c) and omit(c, keys) == omit(chosen, keys)
             )
             counterparts[protection] = next(matches, None)
     ordered = sorted(
         others,
         key=lambda c: (
-            c.tags.format_bound() != chosen.tags.format_bound(),
-            c.tags.is_fair != chosen.tags.is_fair,
+            c.fairness.format_bound() != chosen.fairness.format_bound(),
+            c.fairness.is_fair != chosen.fairness.is_fair,
         ),
     )
-    for reference, is_match in _REFERENCES.items():
-        if not is_match(chosen.tags) and (
-            match := next((c for c in ordered if is_match(c.tags)), None)
-        ):
-            counterparts[reference] = match.name
+    for role, name in _REFERENCE_NAMES.items():
+        match = next((other for other in ordered if other.tags.role == role), None)
+        if match and chosen.tags.role != role:
+            counterparts[name] = match.name
     return counterparts
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
-from fairveil.models.config import DEFAULT_DELTA
+from fairveil.models.goals import DEFAULT_DELTA
 from fairveil.models.privacy.ledger import PrivacyLedger, compose_ledgers
 from fairveil.runner.storage.directory import UNFINISHED_DIRECTORY
 from fairveil.runner.storage.records import StudyManifest, TrialRecord
@@ -34,31 +34,30 @@ def compute_total_privacy(
     (Rogers et al., 2016). So it composes the ledgers within each extension of the study. The
     extensions are summed, as are attempts without a ledger and all those of an adaptive search.
     """
-    tags_by_key = {
-        configuration.key: configuration.tags for configuration in manifest.configurations
-    }
+    by_key = {configuration.key: configuration for configuration in manifest.configurations}
     by_extension: dict[int, list[PrivacyLedger]] = defaultdict(list)
     epsilon = delta = 0.0
     model_count = finished_count = attempt_total = unprotected_count = 0
     for entry in manifest.trials:
         if indices is not None and entry.index not in indices:
             continue
-        tags, record = tags_by_key[entry.configuration], records.get(entry.index)
+        configuration, record = by_key[entry.configuration], records.get(entry.index)
+        goal = configuration.privacy
         attempt_count = attempt_counts.get(entry.index, int(record is not None))
-        if not (tags.epsilon and (tags.is_private or tags.is_existing)):
+        if not (goal.epsilon and goal.covers_figures):
             unprotected_count += attempt_count > 0
             continue
-        model_count += bool(record and record.output and tags.is_private)
+        model_count += bool(record and record.output and goal.covers_model)
         finished_count += bool(record and record.output)
         attempt_total += attempt_count
         ledger = record.progress.ledger if record else None
         if ledger and not manifest.proposed_points:
             # An encrypted fit replays the noised training sums of its earlier attempts.
-            repeated = replace(ledger, training=()) if tags.is_encrypted else ledger
+            repeated = replace(ledger, training=()) if configuration.tags.is_encrypted else ledger
             by_extension[entry.extension] += [ledger, *[repeated] * (attempt_count - 1)]
         else:
-            epsilon += attempt_count * tags.epsilon
-            delta += attempt_count * (ledger.delta if ledger else tags.delta or DEFAULT_DELTA)
+            epsilon += attempt_count * goal.epsilon
+            delta += attempt_count * (ledger.delta if ledger else goal.delta or DEFAULT_DELTA)
     if not attempt_total:
         return None
     for ledgers in by_extension.values():

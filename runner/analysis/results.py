@@ -89,9 +89,7 @@ class RecordedTrial:
             row["lost_starts"] = self.attempt_count - 1
         if output := record.output:
             row |= {
-                "model": np.nan
-                if self.configuration.tags.is_existing
-                else get_model_path(self.index),
+                "model": np.nan if self.configuration.is_existing else get_model_path(self.index),
                 "collapsed": output.is_collapsed,
                 **record.costs,
             }
@@ -181,13 +179,13 @@ class StudyResults:
         """Tables 4 to 7 of Eponeshnikov et al.: the probe's scores, pooled over ε and repeats."""
         rows = []
         for trial, output in self.finished:
-            configuration, tags = trial.configuration, trial.configuration.tags
+            configuration = trial.configuration
             if "probe_accuracy" in output.metrics:
-                model = f"{configuration.kind.upper()}, {tags.criterion}"
-                privacy = "with noise" if tags.epsilon else "none"
+                model = f"{configuration.kind.upper()}, {configuration.fairness.criterion}"
+                privacy = "with noise" if configuration.privacy.epsilon else "none"
                 pool = (model, privacy, configuration.method.get("adversary", "none"))
                 prefix = "probe_"
-            elif tags.is_baseline and "probe_accuracy" in self.trial_table:
+            elif configuration.tags.role == "baseline" and "probe_accuracy" in self.trial_table:
                 pool, prefix = ("unfair baseline", "none", "none"), ""
             else:
                 continue

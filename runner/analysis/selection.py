@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 
 import pandas as pd
 
-from fairveil.models.config import MethodTags
 from fairveil.models.fairness.criteria import GAP_NAMES
 from fairveil.models.fairness.decision_rule import DEFAULT_THRESHOLD
+from fairveil.models.goals import FairnessGoal
 from fairveil.runner.analysis.costs import GAP_METRICS, compare_costs
 from fairveil.runner.analysis.privacy import compute_total_privacy
 from fairveil.runner.analysis.results import OPTIONAL_COLUMNS, StudyResults
@@ -56,14 +56,14 @@ class Recommendation:
         )
 
 
-def get_acceptable_gap(configured: float | None, tags: Iterable[MethodTags]) -> float:
+def get_acceptable_gap(configured: float | None, goals: Iterable[FairnessGoal]) -> float:
     return configured or min(
-        (each.max_gap for each in tags if each.max_gap), default=DEFAULT_ACCEPTABLE_GAP
+        (each.max_gap for each in goals if each.max_gap), default=DEFAULT_ACCEPTABLE_GAP
     )
 
 
 def list_recommendations(results: StudyResults) -> list[Recommendation]:
-    """One for each prediction task: a table, a target, a set of groups and a selection rate."""
+    """Recommend a model for each table, target, set of groups and selection rate."""
     tasks: dict[tuple[str, str], dict[str, ConfigurationRecord]] = defaultdict(dict)
     for trial in results.trials:
         dataset, data = trial.dataset, trial.configuration.data
@@ -90,9 +90,7 @@ def _split_by_selection_rate(
 ) -> Iterator[tuple[str, dict[str, ConfigurationRecord]]]:
     """Ranking across rates would choose a rate. An existing model's own decisions join each."""
     rates = {name: each.varied.get("method.selection_rate") for name, each in candidates.items()}
-    shared = {
-        name for name, each in candidates.items() if each.tags.is_existing and not rates[name]
-    }
+    shared = {name for name, each in candidates.items() if each.is_existing and not rates[name]}
     for rate in dict.fromkeys(rates[name] for name in rates if name not in shared) or [None]:
         yield (
             f"{subject}, selecting {100 * rate:g}%" if rate else subject,
@@ -118,25 +116,30 @@ def select_model(
     """The model is its configuration's first repeat. Under ε, the choice reads no other repeat."""
     trials = trial_table[trial_table["configuration"].isin(candidates)]
     is_noised = trials["configuration"].isin(
-        [name for name, each in candidates.items() if _is_noised(each.tags)]
+        [name for name, each in candidates.items() if each.privacy.covers_figures]
     )
     read = trials[trials["repeat"].eq(0) | ~is_noised]
-    task = _define_task(
+    recommendation = _define_recommendation(
         subject,
-        [each.tags for each in candidates.values()],
+        [each.fairness for each in candidates.values()],
         read[is_noised[read.index]] if is_noised.any() else read,
         acceptable_gap,
     )
-    task = _choose_configuration(task, _score_on_validation(read, task, candidates), candidates)
-    if not task.closest:
-        return task
-    chosen = candidates[task.closest]
-    if task.name:
-        first = trials[trials["configuration"] == task.name].iloc[0]
-        task = replace(
-            task,
-            model=None if chosen.tags.is_existing else first["model"],
-            warnings=[*_list_test_warnings(task, first, chosen.tags), *task.warnings],
+    recommendation = _choose_configuration(
+        recommendation, _score_on_validation(read, recommendation, candidates), candidates
+    )
+    if not recommendation.closest:
+        return recommendation
+    chosen = candidates[recommendation.closest]
+    if recommendation.name:
+        first = trials[trials["configuration"] == recommendation.name].iloc[0]
+        recommendation = replace(
+            recommendation,
+            model=None if chosen.is_existing else first["model"],
+            warnings=[
+                *_list_test_warnings(recommendation, first, chosen.fairness),
+                *recommendation.warnings,
+            ],
         )
     means = (
         trials.reindex(columns=[*_TEST_METRICS, "epsilon_spent"])
@@ -145,20 +148,22 @@ def select_model(
         .mean()
     )
     scored = [candidates[other] for other in means.dropna(subset="accuracy").index]
-    if chosen not in scored or not (task.name or any(each.tags.is_existing for each in scored)):
-        return task
-    comparison, costs = compare_costs(chosen, scored, means, task.metric, task.gap)
-    if not task.name:
+    if chosen not in scored or not (
+        recommendation.name or any(each.is_existing for each in scored)
+    ):
+        return recommendation
+    comparison, costs = compare_costs(
+        chosen, scored, means, recommendation.metric, recommendation.gap
+    )
+    if not recommendation.name:
         comparison.loc[0, "role"] = "the closest"
-    return replace(task, comparison=comparison, costs=costs)
-
-
-def _is_noised(tags: MethodTags) -> bool:
-    return tags.is_private or bool(tags.is_existing and tags.epsilon)
+    return replace(recommendation, comparison=comparison, costs=costs)
 
 
 def _choose_configuration(
-    task: Recommendation, scores: pd.DataFrame, candidates: Mapping[str, ConfigurationRecord]
+    recommendation: Recommendation,
+    scores: pd.DataFrame,
+    candidates: Mapping[str, ConfigurationRecord],
 ) -> Recommendation:
     """By the validation `scores`. A usable private model rules out the new ones that are not."""
     usable = scores[scores["is_usable"]]
@@ -168,7 +173,7 @@ def _choose_configuration(
             "label, or each failed or was stopped. A larger data.validation_share can show a small "
             "gain. More rows or predictive columns, and less privacy or fairness, make it larger."
         )
-        return replace(task, reasons=[reason])
+        return replace(recommendation, reasons=[reason])
     is_private = usable["epsilon"].notna()
     pool, qualifier = usable, ""
     if is_private.any():
@@ -182,31 +187,30 @@ def _choose_configuration(
         name = close.sort_values(
             ["epsilon", "is_plaintext", "score"], ascending=[True, True, False]
         ).index[0]
-    chosen, task = scores.loc[name], replace(task, closest=name)
-    measured = (
-        f"{task.metric.replace('_', ' ')} {chosen['score']:.3f}, {task.gap} {chosen['gap']:.3f}"
-    )
+    chosen, recommendation = scores.loc[name], replace(recommendation, closest=name)
+    metric_name, condition = recommendation.metric.replace("_", " "), recommendation.condition
+    measured = f"{metric_name} {chosen['score']:.3f}, {recommendation.gap} {chosen['gap']:.3f}"
     if chosen["gap_error"] > MAX_ERROR_RATIO * chosen["bound"]:
         reason = (
-            f"The validation rows are too few to judge {task.condition}: that allows a gap of "
+            f"The validation rows are too few to judge {condition}: that allows a gap of "
             f"{chosen['bound']:.3f}, and the gap of {name} has a standard error of "
             f"{chosen['gap_error']:.3f}. Add rows, raise data.validation_share"
-            f"{' or epsilon' * _is_noised(candidates[name].tags)}, or loosen the bound."
+            f"{' or epsilon' * candidates[name].privacy.covers_figures}, or loosen the bound."
         )
-        return replace(task, reasons=[reason])
+        return replace(recommendation, reasons=[reason])
     if within.empty:
         reason = (
-            f"No useful {qualifier}configuration has {task.condition} on the validation rows. "
+            f"No useful {qualifier}configuration has {condition} on the validation rows. "
             f"Closest is {name} ({measured}). Try method.max_gap or a larger "
             "method.fairness_weight, or set acceptable_gap."
         )
         if len(pool) < len(usable):
             reason += " Models without an ε are not recommended over a useful private one."
-        return replace(task, reasons=[reason])
+        return replace(recommendation, reasons=[reason])
 
     reasons = [
         f"On the validation rows ({measured}), it is the most accurate {qualifier}configuration "
-        f"with {task.condition}, or a more private one within {ACCURACY_TOLERANCE} of that."
+        f"with {condition}, or a more private one within {ACCURACY_TOLERANCE} of that."
     ]
     if excluded_count := len(scores) - len(usable):
         reasons.append(
@@ -214,51 +218,57 @@ def _choose_configuration(
             "or was stopped early."
         )
     warnings = []
-    if not is_private[name] and any(each.tags.is_private for each in candidates.values()):
+    if not is_private[name] and any(each.privacy.covers_model for each in candidates.values()):
         warnings.append(
             "This study gives it no differential privacy."
             if is_private.any()
             else "It has no differential privacy: no model with a guarantee was usable."
         )
     headline = "Keep your existing model." if chosen["is_existing"] else f"Take {name}."
-    return replace(task, headline=headline, reasons=reasons, warnings=warnings, name=name)
+    return replace(recommendation, headline=headline, reasons=reasons, warnings=warnings, name=name)
 
 
-def _list_test_warnings(task: Recommendation, trial: pd.Series, tags: MethodTags) -> Iterator[str]:
-    gap, ratio = trial.get(task.gap, 0), trial.get("selection_rate_ratio", 1)
-    if gap > (task.max_gap or 1) or ratio < (task.min_ratio or 0):
-        measured = f"{task.gap} is {gap:.3f}" + f" and its ratio {ratio:.2f}" * bool(task.min_ratio)
-        yield f"On the test rows its {measured}, which misses {task.condition}."
-    rate = trial.get("positive_rate", tags.selection_rate)
-    if tags.selection_rate and abs(rate - tags.selection_rate) > MAX_RATE_ERROR:
-        yield f"It selects {rate:.1%} of the test rows, where {tags.selection_rate:.1%} was set."
+def _list_test_warnings(
+    recommendation: Recommendation, trial: pd.Series, goal: FairnessGoal
+) -> Iterator[str]:
+    gap, ratio = trial.get(recommendation.gap, 0), trial.get("selection_rate_ratio", 1)
+    if gap > (recommendation.max_gap or 1) or ratio < (recommendation.min_ratio or 0):
+        measured = f"{recommendation.gap} is {gap:.3f}" + f" and its ratio {ratio:.2f}" * bool(
+            recommendation.min_ratio
+        )
+        yield f"On the test rows its {measured}, which misses {recommendation.condition}."
+    rate = trial.get("positive_rate", goal.selection_rate)
+    if goal.selection_rate and abs(rate - goal.selection_rate) > MAX_RATE_ERROR:
+        yield f"It selects {rate:.1%} of the test rows, where {goal.selection_rate:.1%} was set."
     if (auc := trial.get("auc", 0)) > MAX_PLAUSIBLE_AUC:
         yield f"Its AUC is {auc:.3f}, so a column may leak the target. `fairveil check` names one."
 
 
-def _define_task(
-    subject: str, tags: list[MethodTags], trials: pd.DataFrame, acceptable_gap: float | None
+def _define_recommendation(
+    subject: str, goals: list[FairnessGoal], trials: pd.DataFrame, acceptable_gap: float | None
 ) -> Recommendation:
-    min_ratio = max((each.min_ratio for each in tags if each.min_ratio), default=None)
-    has_gap = acceptable_gap or not min_ratio or any(each.max_gap for each in tags)
+    min_ratio = max((each.min_ratio for each in goals if each.min_ratio), default=None)
+    has_gap = acceptable_gap or not min_ratio or any(each.max_gap for each in goals)
     thresholds = trials.reindex(columns=["threshold"])["threshold"].dropna()
     return Recommendation(
         subject,
         "balanced_accuracy" if thresholds.ne(DEFAULT_THRESHOLD).any() else "accuracy",
-        GAP_NAMES[next((each.criterion for each in tags if each.criterion), "parity")],
-        get_acceptable_gap(acceptable_gap, tags) if has_gap else None,
+        GAP_NAMES[next((each.criterion for each in goals if each.criterion), "parity")],
+        get_acceptable_gap(acceptable_gap, goals) if has_gap else None,
         min_ratio,
     )
 
 
 def _score_on_validation(
-    trials: pd.DataFrame, task: Recommendation, candidates: Mapping[str, ConfigurationRecord]
+    trials: pd.DataFrame,
+    recommendation: Recommendation,
+    candidates: Mapping[str, ConfigurationRecord],
 ) -> pd.DataFrame:
     """One row a configuration. It reads no test metric."""
     columns = {
-        f"validation_{task.metric}": "score",
-        f"validation_{task.gap}": "gap",
-        "validation_dp_gap": "parity_gap" if task.gap != "dp_gap" else "gap",
+        f"validation_{recommendation.metric}": "score",
+        f"validation_{recommendation.gap}": "gap",
+        "validation_dp_gap": "parity_gap" if recommendation.gap != "dp_gap" else "gap",
         "validation_selection_rate_ratio": "ratio",
         "validation_gap_error": "gap_error",
         "validation_useful": "useful",
@@ -267,16 +277,21 @@ def _score_on_validation(
     values = trials.reindex(columns=list(columns)).rename(columns=columns).astype(float)
     values["useful"] = values["useful"].eq(1) & trials["status"].eq(TrialStatus.FINISHED)
     scores = values.groupby(trials["configuration"], sort=False).mean().round({"epsilon": 2})
-    scores["bound"], scores["excess"] = task.max_gap or 1.0, scores["gap"] - (task.max_gap or 1)
-    if task.min_ratio:
+    scores["bound"], scores["excess"] = (
+        recommendation.max_gap or 1.0,
+        scores["gap"] - (recommendation.max_gap or 1),
+    )
+    if recommendation.min_ratio:
         highest = scores.get("parity_gap", scores["gap"]) / (1 - scores["ratio"]).clip(1e-9)
         scores["bound"] = scores["bound"].clip(
-            upper=((1 - task.min_ratio) * highest).mask(highest == 0)
+            upper=((1 - recommendation.min_ratio) * highest).mask(highest == 0)
         )
-        scores["excess"] = scores["excess"].clip(lower=(task.min_ratio - scores["ratio"]) * highest)
+        scores["excess"] = scores["excess"].clip(
+            lower=(recommendation.min_ratio - scores["ratio"]) * highest
+        )
     return scores.assign(
         is_usable=scores["useful"].eq(1) & scores[["score", "gap"]].notna().all(axis=1),
-        is_existing=[candidates[name].tags.is_existing for name in scores.index],
+        is_existing=[candidates[name].is_existing for name in scores.index],
         is_plaintext=[not candidates[name].tags.is_encrypted for name in scores.index],
     )
 
@@ -288,12 +303,14 @@ def _add_selection_cost(
 ) -> Recommendation:
     """The choice is a function of the noised trials that it read, and costs their total."""
     manifest = results.manifest
-    if not (recommendation.name and candidates[recommendation.name].tags.is_private):
+    if not (recommendation.name and candidates[recommendation.name].privacy.covers_model):
         return recommendation
     indices = {
         t.index
         for t in results.trials
-        if t.repeat == 0 and t.configuration.name in candidates and _is_noised(t.configuration.tags)
+        if t.repeat == 0
+        and t.configuration.name in candidates
+        and t.configuration.privacy.covers_figures
     }
     total = compute_total_privacy(manifest, results.records, results.attempt_counts, indices)
     subject = f"its selection among {len(indices)} configurations" if len(indices) > 1 else ""

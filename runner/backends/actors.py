@@ -16,8 +16,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from fairveil.models.ckks.errors import MalformedDataError
 from fairveil.models.ckks.messages import Request
-from fairveil.models.ckks.noise import NoiseAdder
-from fairveil.models.ckks.public_keys import EvaluationKeys, PublicKey
+from fairveil.models.ckks.public_keys import EvaluationKeys
 from fairveil.models.ckks.sharding import ShardingPlan, WorkerResources
 from fairveil.models.ckks.shards import BlockSource
 from fairveil.models.ckks.worker import Worker, create_evaluator
@@ -70,11 +69,10 @@ class WorkerActor:
         ]
         self._input_error: str | None = None
         try:
-            relinearization, rotation, public_key = map(fetch, key_parts)
+            relinearization, rotation = map(fetch, key_parts)
             keys = EvaluationKeys(relinearization, rotation, key_name)
             evaluator = create_evaluator(keys, plan.layout, plan.resources)
             self._worker = Worker(evaluator, plan.layout, sources)
-            self._noise_adder = NoiseAdder(evaluator, PublicKey(public_key, key_name))
         except (MalformedDataError, UserError) as error:  # Ray would report only a dead actor
             self._input_error = str(getattr(error, "cause", error))
 
@@ -83,10 +81,6 @@ class WorkerActor:
 
     def sum_replies(self, *replies: bytes) -> bytes:
         return self._get_worker().sum_replies(*replies)
-
-    def add_noise(self, reply: bytes, scales: list[bytes], last_index: int) -> bytes:
-        self._get_worker()
-        return self._noise_adder.add_noise(reply, scales, last_index)
 
     def get_memory_bytes(self) -> int:
         return psutil.Process().memory_info().rss
@@ -104,7 +98,6 @@ class ActorPool:
         self, plan: ShardingPlan, key_name: str, key_parts: list[Part], parts: Sequence[StoredBlock]
     ) -> None:
         source_node = ray.get_runtime_context().get_node_id()
-        self._width = plan.layout.width
         self._needs_gpus = plan.resources.device == "cuda"
         # Sorted by batch and assigned in turn, each batch uses as many workers as it can.
         blocks = sorted(zip(plan.layout.block_batches, parts, strict=True), key=lambda it: it[0])
@@ -130,10 +123,6 @@ class ActorPool:
             groups = batched(replies, MAX_REPLIES_PER_SUM, strict=False)
             replies = [
                 a.sum_replies.remote(*group) for a, group in zip(actors, groups, strict=False)
-            ]
-        if message.noise_scales:  # a gradient's last sum is Σ δ
-            replies = [
-                self._actors[0].add_noise.remote(replies[0], message.noise_scales, self._width)
             ]
         return self._get_results(replies)[0]
 
@@ -164,10 +153,10 @@ class ActorPool:
 
 @contextmanager
 def open_actor_pool(
-    plan: ShardingPlan, keys: EvaluationKeys, parts: Sequence[StoredBlock], public_key: PublicKey
+    plan: ShardingPlan, keys: EvaluationKeys, parts: Sequence[StoredBlock]
 ) -> Iterator[ActorPool]:
     """Start the actors on the blocks in `parts`, which must stay readable for their restarts."""
-    with spool_parts([keys.relinearization, keys.rotation, public_key.key]) as key_parts:
+    with spool_parts([keys.relinearization, keys.rotation]) as key_parts:
         pool = ActorPool(plan, keys.name, key_parts, parts)
         try:
             yield pool

@@ -17,9 +17,9 @@ from fairveil.tasks.io.stored_blocks import StoredBlock
 @contextmanager
 def encrypt_on_actors(rows: PlaintextAggregator, plan: ShardingPlan) -> Iterator[KeyHolder]:
     """Under fresh keys. This process is both the owner and the key holder."""
-    secret_key, public_key, evaluation_keys = generate_keys(get_rotation_steps(plan.layout))
+    secret_key, _, evaluation_keys = generate_keys(get_rotation_steps(plan.layout))
     with (
         spool_parts(encrypt_rows(rows, secret_key.create_encryptor())) as parts,
-        open_actor_pool(plan, evaluation_keys, list(map(StoredBlock, parts)), public_key) as pool,
+        open_actor_pool(plan, evaluation_keys, list(map(StoredBlock, parts))) as pool,
     ):
         yield KeyHolder(secret_key, plan.layout, rows.constant, pool, rows.has_null_rows)

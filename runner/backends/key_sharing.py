@@ -20,8 +20,11 @@ class _SharedSecretKey(SecretKey):
 
 
 @contextmanager
-def share_secret_key(key_holder: KeyHolder) -> Iterator[KeyHolder]:
-    """A key holder that pickles as the path of an anonymous memory file of this process."""
+def share_secret_key(key_holder: KeyHolder | None) -> Iterator[KeyHolder | None]:
+    """Yield a key holder whose key pickles as the path of a memory file of this process."""
+    if not key_holder:
+        yield None
+        return
     key = key_holder.secret_key
     with open_scratch_path(in_memory=True) as path:
         path.write_bytes(key.key)

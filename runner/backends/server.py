@@ -8,6 +8,7 @@ from pathlib import Path
 import ray
 
 from fairveil.models.ckks.messages import Request
+from fairveil.models.ckks.noise import NoisedPool
 from fairveil.models.ckks.planning import validate_resources
 from fairveil.models.errors import WorkersLostError
 from fairveil.runner.backends.actors import ActorPool
@@ -35,12 +36,10 @@ class WorkerService:
         self.files = self._owner_files.files
         self.count_columns = LocalCountService(public_bundle, self._owner_files).count_columns
         self._session = session
-        self._schema = public_bundle.schema
+        self._schema, self._noise_adder = public_bundle.schema, public_bundle.noise_adder
         keys = public_bundle.evaluation_keys
         self._key_name = keys.name
-        self._key_parts = session.enter_context(
-            spool_parts([keys.relinearization, keys.rotation, public_bundle.public_key.key])
-        )
+        self._key_parts = session.enter_context(spool_parts([keys.relinearization, keys.rotation]))
         self._pools: dict[ShardingRequest, ActorPool] = {}  # Ray ends the actors of a dropped pool
         self._lock = threading.Lock()
 
@@ -53,7 +52,8 @@ class WorkerService:
         with self._lock:
             pool = self._get_pool(sharding)
         try:
-            return pool.execute_request(request)
+            width = sharding.plan.layout.width
+            return NoisedPool(pool, self._noise_adder, width).execute_request(request)
         except WorkersLostError:
             with self._lock:
                 self._pools.pop(sharding, None)

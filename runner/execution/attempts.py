@@ -5,22 +5,21 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import cast
 
 import psutil
 
 from fairveil.models.ckks.errors import MalformedDataError
 from fairveil.models.ckks.key_holder import KeyHolder
-from fairveil.models.ckks.noised_key_holder import NoisedKeyHolder
 from fairveil.models.errors import UserError, WorkersLostError
 from fairveil.models.privacy.recorder import StepRecorder
 from fairveil.models.registry import METHODS
-from fairveil.runner.backends.actors import ActorPool
 from fairveil.runner.config.study import Trial
 from fairveil.runner.storage.records import TrialRecord, TrialStatus
+from fairveil.tasks.existing_model import evaluate_existing_model
 from fairveil.tasks.methods import Method
 from fairveil.tasks.multiparty.count_client import CountClient
 from fairveil.tasks.multiparty.owner_scorer import OwnerScorer, ScoresPendingError
+from fairveil.tasks.plugins import PluginLoader
 from fairveil.tasks.splits.encoded import DatasetSplits
 from fairveil.tasks.trial import TrialOptions, run_trial
 
@@ -38,11 +37,20 @@ class TrialAttempt:
 
 
 @dataclass(frozen=True)
+class TrialSettings:
+    """What a study's trials have in common, besides their rows."""
+
+    explain: bool
+    metric_paths: dict[str, str]
+    plugins: PluginLoader
+    steps_root: Path  # where encrypted fits store their steps
+
+
+@dataclass(frozen=True)
 class TrialCallbacks:
     on_start: Callable[[Trial], None]
     on_epoch: Callable[[Trial, int], None]
     on_result: Callable[[Trial, TrialAttempt], None]
-    steps_root: Path  # where encrypted fits store their steps
 
 
 def attempt_trial(
@@ -57,20 +65,10 @@ def attempt_trial(
     key_holder = key_holder if method.tags.is_encrypted else None
     try:
         if key_holder:
-            steps_directory.mkdir(exist_ok=True)
-            options = replace(
-                options, aggregator=key_holder, recorder=StepRecorder(steps_directory)
-            )
-        if key_holder and (owners := splits.owner_holdout):
-            noise = key_holder.noise if isinstance(key_holder, NoisedKeyHolder) else None
-            client = CountClient(
-                key_holder.secret_key, key_holder.group_count, owners.service, noise
-            )
-            options = replace(
-                options, owner_scorer=OwnerScorer(client, owners.files, options.recorder)
-            )
-        output, progress, model_files = run_trial(method, splits, options)
-        worker_bytes = cast(ActorPool, key_holder.workers).get_memory_bytes() if key_holder else 0
+            options = _connect_key_holder(options, key_holder, splits, steps_directory)
+        evaluate = evaluate_existing_model if method.tags.role == "existing" else run_trial
+        output, progress, model_files = evaluate(method, splits, options)
+        worker_bytes = key_holder.workers.get_memory_bytes() if key_holder else 0
     except ScoresPendingError as error:
         seconds = time.perf_counter() - start
         return TrialAttempt(
@@ -98,6 +96,21 @@ def attempt_trial(
         costs={"memory_gb": (psutil.Process().memory_info().rss + worker_bytes) / 2**30},
     )
     return TrialAttempt(record, model_files)
+
+
+def _connect_key_holder(
+    options: TrialOptions, key_holder: KeyHolder, splits: DatasetSplits, steps_directory: Path
+) -> TrialOptions:
+    """Have a trial read its training rows, and any that owners hold out, under encryption."""
+    steps_directory.mkdir(exist_ok=True)
+    recorder, holdout = StepRecorder(steps_directory), None
+    if owners := splits.owner_holdout:
+        client = CountClient(
+            key_holder.secret_key, key_holder.group_count, owners.service, key_holder.noise
+        )
+        group_names = splits.metadata.group_names
+        holdout = OwnerScorer(client, owners.files, recorder, group_names, splits.test)
+    return replace(options, aggregator=key_holder, recorder=recorder, holdout=holdout)
 
 
 def get_steps_directory(root: Path, trial_index: int) -> Path:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fairveil.models.errors import UserError
 from fairveil.models.system.resources import ComputeResources
-from fairveil.runner.config.study import Configuration
+from fairveil.runner.config.configurations import Configuration
 
 
 def validate_devices(configurations: Sequence[Configuration], available: ComputeResources) -> None:

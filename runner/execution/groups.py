@@ -1,79 +1,71 @@
-"""Encrypt a group's rows, and then run its trials: on Ray Tune, or a single one in this process."""
+"""Set up the encrypted rows that a group of trials shares, and run a single trial without Tune."""
 
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from importlib import import_module
 from itertools import count
+from pathlib import Path
 
+from fairveil.models.ckks.key_holder import KeyHolder
 from fairveil.runner.cluster.session import RaySession
-from fairveil.runner.config.study import Study, Trial
+from fairveil.runner.config.study import Trial
 from fairveil.runner.execution.attempts import (
     TrialAttempt,
     TrialCallbacks,
+    TrialSettings,
     attempt_trial,
     get_steps_directory,
 )
 from fairveil.runner.execution.planning import PlannedTrial, TrialGroup
-from fairveil.runner.storage.directory import NOISE_LOG_FILE
+from fairveil.tasks.evaluation.custom_metrics import load_metrics
 from fairveil.tasks.trial import TrialOptions
 
 
-def run_group(
-    study: Study,
-    group: TrialGroup,
-    pop_trial: Callable[[], PlannedTrial | None],
-    session: RaySession,
-    callbacks: TrialCallbacks,
-    *,
-    in_process: bool,
-) -> None:
-    """`in_process` is for a study's only trial, to which Tune would add only its start-up."""
-    with ExitStack() as stack:
-        key_holder = None
-        if encryption := group.encryption:
-            session.start()
-            start, dataset = time.perf_counter(), encryption.dataset
-            key_holder = stack.enter_context(
-                dataset.source.open_key_holder(
-                    dataset.splits, encryption.plan, callbacks.steps_root.parent / NOISE_LOG_FILE
-                )
-            )
-            # These slow imports are needed later, and the actors take as long to start.
-            for name in ["reporting.outputs", *([] if in_process else ["execution.tuning"])]:
-                import_module(f"fairveil.runner.{name}")
-            for planned in group.pending:
-                method = planned.trial.configuration.method
-                dataset.source.share_moments(key_holder, method, callbacks.steps_root)
-            callbacks = _add_setup_cost(callbacks, time.perf_counter() - start)
-        if not in_process:
-            from fairveil.runner.backends.key_sharing import share_secret_key
-            from fairveil.runner.execution.tuning import run_with_tune
+@contextmanager
+def open_group(
+    group: TrialGroup, session: RaySession, steps_root: Path, callbacks: TrialCallbacks
+) -> Iterator[tuple[KeyHolder | None, TrialCallbacks]]:
+    """Start the workers of a group that is encrypted, and compute the moments that it shares.
 
-            if key_holder:
-                key_holder = stack.enter_context(share_secret_key(key_holder))
-            run_with_tune(study, group, pop_trial, key_holder, session, callbacks)
-            return
-        (planned,) = group.pending
-        trial, epochs = planned.trial, count(1)
-        callbacks.on_start(trial)
-        trial_options = TrialOptions(
-            trial.seed,
-            study.file.explain,
-            study.metrics,
-            group.device,
-            on_epoch=lambda *_: callbacks.on_epoch(trial, next(epochs)),
-        )
-        steps_directory = get_steps_directory(callbacks.steps_root, trial.index)
-        attempt = attempt_trial(
-            trial.configuration.method,
-            planned.dataset.splits,
-            trial_options,
-            key_holder,
-            steps_directory,
-        )
-        callbacks.on_result(trial, attempt)
+    Yields:
+        The key holder, and callbacks that add the time of this set-up to each encrypted trial.
+    """
+    if not (encryption := group.encryption):
+        yield None, callbacks
+        return
+    session.start()
+    start, dataset = time.perf_counter(), encryption.dataset
+    rows = dataset.source.encrypted_rows
+    with rows.open_key_holder(dataset.splits, encryption.plan, steps_root) as key_holder:
+        import_module("fairveil.runner.reporting.outputs")  # slow, and the actors are starting
+        for planned in group.pending:
+            rows.precompute_moments(
+                key_holder, planned.trial.configuration.method.config, steps_root
+            )
+        yield key_holder, _add_setup_cost(callbacks, time.perf_counter() - start)
+
+
+def run_in_process(
+    planned: PlannedTrial,
+    key_holder: KeyHolder | None,
+    settings: TrialSettings,
+    callbacks: TrialCallbacks,
+) -> None:
+    """Run a study's only trial here, as Tune would add only its start-up."""
+    trial, epochs = planned.trial, count(1)
+    callbacks.on_start(trial)
+    options = TrialOptions(
+        trial.seed,
+        settings.explain,
+        load_metrics(settings.metric_paths, settings.plugins),
+        planned.device,
+        on_epoch=lambda *_: callbacks.on_epoch(trial, next(epochs)),
+    )
+    method, splits = trial.configuration.method, planned.dataset.splits
+    steps_directory = get_steps_directory(settings.steps_root, trial.index)
+    callbacks.on_result(trial, attempt_trial(method, splits, options, key_holder, steps_directory))
 
 
 def _add_setup_cost(callbacks: TrialCallbacks, seconds: float) -> TrialCallbacks:

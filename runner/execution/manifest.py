@@ -7,8 +7,8 @@ from importlib.metadata import version
 from pydantic_core import to_jsonable_python
 
 from fairveil.runner.config.study import Study
-from fairveil.runner.execution.preparation import DataPreparer
-from fairveil.runner.execution.sources import TableSource
+from fairveil.runner.execution.preparation import SourceCatalog
+from fairveil.runner.execution.sources import DataSource
 from fairveil.runner.storage.checkpoint import StudyCheckpoint
 from fairveil.runner.storage.records import (
     ConfigurationRecord,
@@ -25,14 +25,14 @@ _ROW_SOURCE_KEYS = {
 
 
 def build_manifest(
-    study: Study, preparer: DataPreparer, checkpoint: StudyCheckpoint
+    study: Study, catalog: SourceCatalog, checkpoint: StudyCheckpoint
 ) -> StudyManifest:
     entries, partitions = [], {}
     for trial in study.trials:
-        key = preparer.get_partition_key(trial)
+        key = catalog.get_partition_key(trial)
         partitions[key] = (
-            preparer.get_source(trial.configuration.data),
-            preparer.get_partition(trial),
+            catalog.get_source(trial.configuration.data),
+            catalog.get_partition(trial),
         )
         entries.append(
             TrialEntry(
@@ -51,15 +51,17 @@ def build_manifest(
             data=each.data.model_dump(mode="json"),
             method=to_jsonable_python(each.method.settings),
             tags=each.method.tags,
+            fairness=each.method.fairness,
+            privacy=each.method.privacy,
             source_digest=each.method.source_digest,
-            data_fingerprint=checkpoint.protect_fingerprint(
-                preparer.compute_fingerprint(each.data)
-            ),
+            data_fingerprint=checkpoint.protect_fingerprint(catalog.compute_fingerprint(each.data)),
         )
         for each in study.configurations
     ]
     private_keys = {
-        preparer.get_partition_key(t) for t in study.trials if t.configuration.method.tags.epsilon
+        catalog.get_partition_key(t)
+        for t in study.trials
+        if t.configuration.method.privacy.covers_figures
     }
     return StudyManifest(
         version=version("fairveil"),
@@ -80,30 +82,30 @@ def build_manifest(
     )
 
 
-def _describe_dataset(source: TableSource, partition: Partition) -> DatasetRecord:
+def _describe_dataset(source: DataSource, partition: Partition) -> DatasetRecord:
     metadata = source.table.metadata
-    validation_count, test_count = source.count_held_out_rows(partition)
+    train_count, validation_count, test_count = source.count_split_rows(partition)
     return DatasetRecord(
-        name=source.name,
+        name=metadata.name,
         label_names=metadata.label_names,
         target=metadata.target,
         sensitive=metadata.sensitive,
         group_names=metadata.group_names,
-        train_count=source.count_training_rows(partition),
+        train_count=train_count,
         validation_count=validation_count,
         test_count=test_count,
         test_key=sha256(
             repr(_identify_rows(source)).encode() + _identify_test_rows(source, partition)
         ).hexdigest()[:16],
-        has_public_holdout=metadata.has_public_holdout,
-        is_public=metadata.is_public,
+        has_public_holdout=metadata.public_rows != "none",
+        is_public=metadata.public_rows == "all",
         has_subjects=metadata.has_subjects,
         key_holder_epsilon=source.data.get_key_holder_epsilon(),
         is_remote=bool(source.data.cluster),
     )
 
 
-def _have_one_split(partitions: list[tuple[TableSource, Partition]]) -> bool:
+def _have_one_split(partitions: list[tuple[DataSource, Partition]]) -> bool:
     """Whether each row is in the same part in all of them. Another file may reorder the rows."""
     keys = {
         (
@@ -115,12 +117,12 @@ def _have_one_split(partitions: list[tuple[TableSource, Partition]]) -> bool:
     return len(keys) <= 1
 
 
-def _identify_rows(source: TableSource) -> object:
+def _identify_rows(source: DataSource) -> object:
     """Return a value that is equal for sources whose files have the same rows in the same order."""
     return source.data.model_dump_json(include=_ROW_SOURCE_KEYS | {"subject_id", "copies"})
 
 
-def _identify_test_rows(source: TableSource, partition: Partition) -> bytes:
+def _identify_test_rows(source: DataSource, partition: Partition) -> bytes:
     """Return a value that is equal for equal test rows, and that depends on no row's values."""
     filter_keys = {"target", "sensitive", "groups", "missing_values", "drop_incomplete"}
     has_filter = source.table.file_rows.has_filter

@@ -1,15 +1,16 @@
 """Validate each trial against its data and the cluster, and group the trials that run together."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from fairveil.models.ckks.sharding import ShardingPlan
-from fairveil.models.errors import UserError
 from fairveil.models.fairness.criteria import validate_strata
 from fairveil.models.system.resources import ComputeResources
-from fairveil.runner.config.study import Study, Trial
+from fairveil.runner.config.configurations import Configuration
+from fairveil.runner.config.study import Trial
 from fairveil.runner.execution.devices import require_gpu
-from fairveil.runner.execution.preparation import DataPreparer, PreparedDataset
+from fairveil.runner.execution.preparation import DatasetPreparer, PreparedDataset, SourceCatalog
+from fairveil.runner.execution.sources import get_policy
 
 
 @dataclass(frozen=True)
@@ -55,42 +56,45 @@ class TrialGroup:
         return is_shared and planned.device == self.device
 
 
+def needs_driver_node(configurations: Sequence[Configuration], catalog: SourceCatalog) -> bool:
+    """Tell whether all trials stay on this node. One encrypted trial keeps all rows here."""
+    return any(
+        configuration.method.tags.is_encrypted
+        or catalog.get_source(configuration.data).is_local_only
+        for configuration in configurations
+    )
+
+
+def validate_guarantees(
+    configurations: Sequence[Configuration], catalog: SourceCatalog, *, seed: int, resplit: bool
+) -> None:
+    """Refuse a guarantee that cannot be met now, as a search's proposals come too late for that."""
+    for configuration in configurations:
+        source = catalog.get_source(configuration.data)
+        policy = get_policy(source, configuration.method)
+        if resplit:
+            policy.validate_resplit()
+        partition = catalog.get_partition(Trial(0, configuration, 0, seed, seed))
+        policy.open_budgets(*source.count_split_rows(partition))
+
+
+@dataclass(frozen=True)
 class TrialPlanner:
     """Raises `UserError` for everything that can be known before training."""
 
-    def __init__(self, study: Study, preparer: DataPreparer, available: ComputeResources) -> None:
-        self._preparer, self._available = preparer, available
-        sources = [
-            preparer.get_source(configuration.data) for configuration in study.representatives
-        ]
-        # With one encrypted trial, the other nodes must not see the rows of any trial.
-        is_encrypted = any(each.method.tags.is_encrypted for each in study.representatives)
-        self.driver_node_only = is_encrypted or any(source.is_local_only for source in sources)
-        self.uses_gpu_workers = False
-        tables = (source.table.metadata for source in sources)
-        if (
-            study.has_epsilon
-            and study.file.resplit
-            and any(t.has_public_holdout and not t.is_public for t in tables)
-        ):
-            raise UserError(
-                "With resplit, nearly every row is held out in some repeat, so "
-                "data.public_holdout would leave method.epsilon nobody to protect. Remove one of "
-                "the two."
-            )
-        for configuration in study.representatives:  # a search's proposals come too late to refuse
-            preparer.open_budgets(Trial(0, configuration, 0, study.file.seed, study.file.seed))
+    preparer: DatasetPreparer
+    available: ComputeResources
+    driver_node_only: bool
 
     def plan_trial(self, trial: Trial) -> PlannedTrial:
-        method, dataset = trial.configuration.method, self._preparer.prepare_dataset(trial)
-        splits, available = dataset.splits, self._available
+        method, dataset = trial.configuration.method, self.preparer.prepare_dataset(trial)
+        splits, available = dataset.splits, self.available
         method.config.validate_shape(splits.train_row_count, splits.schema.feature_count)
         if len(splits.train):
             validate_strata(
-                splits.train, method.tags, splits.metadata.group_names, splits.metadata.name
+                splits.train, method.fairness, splits.metadata.group_names, splits.metadata.name
             )
-        plan = dataset.source.plan_encryption(splits, method, available)
-        self.uses_gpu_workers |= bool(plan and plan.resources.device == "cuda")
+        plan = dataset.source.encrypted_rows.plan_sharding(splits, method.config, available)
         gpu_count = available.local_gpu_count if self.driver_node_only else available.gpu_count
         if method.tags.uses_gpu and method.config.device == "cuda":
             require_gpu(gpu_count, "this study's trials stay on a node that has no GPU")

@@ -11,9 +11,16 @@ from fairveil.runner.storage.checkpoint import StudyCheckpoint
 class TrialQueue:
     """Plans every known trial at once, so that an invalid one is rejected before any runs."""
 
-    def __init__(self, study: Study, planner: TrialPlanner, checkpoint: StudyCheckpoint) -> None:
+    def __init__(
+        self,
+        study: Study,
+        planner: TrialPlanner,
+        checkpoint: StudyCheckpoint,
+        on_proposal: Callable[[], None],
+    ) -> None:
+        """`on_proposal` is called whenever `pop_trial` adds trials to the study."""
         self._study, self._planner, self._checkpoint = study, planner, checkpoint
-        self.on_proposal: Callable[[], None] = lambda: None
+        self._on_proposal = on_proposal
         remaining = (trial for trial in study.trials if not checkpoint.is_terminal(trial.index))
         self._groups = planner.group_trials(
             list(map(planner.plan_trial, remaining)) or self._propose_trials()
@@ -33,8 +40,9 @@ class TrialQueue:
 
     def pop_trial(self, group: TrialGroup) -> PlannedTrial | None:
         """None ends the group. A proposal that it cannot accept starts the next one."""
-        if not (group.pending or self._groups):
+        if not (group.pending or self._groups) and self._study.remaining_proposal_count:
             proposed = self._propose_trials()
+            self._on_proposal()
             if all(map(group.accepts, proposed)):
                 group.pending.extend(proposed)
             else:
@@ -46,5 +54,4 @@ class TrialQueue:
         while self._study.remaining_proposal_count and not planned:
             trials = self._study.add_proposal(propose_point(self._study, self._checkpoint.records))
             planned = list(map(self._planner.plan_trial, trials))
-            self.on_proposal()
         return planned

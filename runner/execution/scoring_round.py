@@ -1,9 +1,10 @@
 """Ask the owners to score the candidates of the trials that wait for them."""
 
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
-from fairveil.runner.config.study import Study
+from fairveil.runner.config.study import Trial
 from fairveil.runner.execution.attempts import get_steps_directory
 from fairveil.runner.storage.checkpoint import StudyCheckpoint
 from fairveil.runner.storage.directory import SCORING_REQUEST_FILE
@@ -13,12 +14,12 @@ from fairveil.tasks.multiparty.owner_scorer import CANDIDATES_FILE
 from fairveil.tasks.multiparty.scoring_requests import write_scoring_request
 
 
-def update_scoring_request(study: Study, checkpoint: StudyCheckpoint) -> list[str]:
+def update_scoring_request(trials: Sequence[Trial], checkpoint: StudyCheckpoint) -> list[str]:
     """Write the request, or remove one that is answered. Returns the instructions."""
     path, records = checkpoint.directory / SCORING_REQUEST_FILE, checkpoint.records
     waiting = [
         trial
-        for trial in study.trials
+        for trial in trials
         if trial.index in records and records[trial.index].status == TrialStatus.WAITING
     ]
     if not waiting:

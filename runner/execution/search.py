@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Self
 
-from fairveil.models.config import MethodTags
 from fairveil.models.fairness.criteria import GAP_NAMES
+from fairveil.models.goals import FairnessGoal
 from fairveil.runner.analysis.selection import get_acceptable_gap
-from fairveil.runner.config.search import Point
-from fairveil.runner.config.study import Configuration, Study
+from fairveil.runner.config.configurations import Configuration
+from fairveil.runner.config.search import Point, SearchConfig
+from fairveil.runner.config.study import Study
 from fairveil.runner.storage.records import TrialRecord
 
 OBJECTIVE = "objective"
@@ -21,21 +22,23 @@ EXCESS_GAP_PENALTY = 2
 
 @dataclass(frozen=True)
 class SearchObjective:
-    metric: str
+    search: SearchConfig
     acceptable_gap: float
 
     @classmethod
     def from_study(cls, study: Study) -> Self:
         assert study.search
-        tags = [configuration.method.tags for configuration in study.representatives]
-        return cls(study.search.metric, get_acceptable_gap(study.file.acceptable_gap, tags))
+        goals = [configuration.method.fairness for configuration in study.distinct_configurations]
+        return cls(study.search, get_acceptable_gap(study.file.acceptable_gap, goals))
 
-    def evaluate(self, metrics: Mapping[str, float], tags: MethodTags) -> float | None:
+    def evaluate(self, metrics: Mapping[str, float], goal: FairnessGoal) -> float | None:
         """Higher is better. None if `metrics` lacks what it needs."""
-        value = metrics.get(self.metric, math.nan) * (-1 if self.metric.endswith("gap") else 1)
-        if self.metric == "validation_constrained_accuracy":
+        value = metrics.get(self.search.metric, math.nan) * (
+            -1 if self.search.metric.endswith("gap") else 1
+        )
+        if self.search.metric == "validation_constrained_accuracy":
             excess = (
-                metrics.get(f"validation_{GAP_NAMES[tags.criterion or 'parity']}", math.nan)
+                metrics.get(f"validation_{GAP_NAMES[goal.measured_criterion]}", math.nan)
                 - self.acceptable_gap
             )
             value = metrics.get("validation_accuracy", math.nan) - EXCESS_GAP_PENALTY * max(
@@ -56,7 +59,7 @@ def propose_point(study: Study, records: Mapping[int, TrialRecord]) -> Point:
     values: dict[Configuration, list[float]] = defaultdict(list)
     for trial in study.trials:
         if trial.configuration.search_point and (record := records.get(trial.index)):
-            value = objective.evaluate(record.metrics, trial.configuration.method.tags)
+            value = objective.evaluate(record.metrics, trial.configuration.method.fairness)
             values[trial.configuration] += [] if value is None else [value]
     logger = logging.getLogger("optuna")
     level = logger.level

@@ -1,205 +1,171 @@
-"""The three kinds of data behind one interface: tables, images, and owners' encrypted rows."""
+"""The kinds of data behind one interface: tables, images, and owners' encrypted rows."""
 
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
-from hashlib import sha256
-from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, Protocol
+from typing import Protocol
 
-from fairveil.models.ckks.key_holder import KeyHolder
-from fairveil.models.ckks.layout import Layout, get_batch_sizes
-from fairveil.models.ckks.planning import plan_workers
-from fairveil.models.ckks.sharding import ShardingPlan
-from fairveil.models.config import get_values
+from fairveil.models.disclosure import DisclosurePolicy
 from fairveil.models.errors import UserError
-from fairveil.models.quadratic.aggregator import create_plaintext_aggregator
-from fairveil.models.system.resources import ComputeResources
-from fairveil.runner.backends.encryption import encrypt_on_actors
+from fairveil.models.preprocessing.schema import Schema
+from fairveil.runner.execution.encrypted_rows import EncryptedRows, LocallyEncryptedRows
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.methods import Method
-from fairveil.tasks.splits.encoded import DatasetSplits, encode_splits
+from fairveil.tasks.splits.encoded import (
+    DatasetSplits,
+    create_splits,
+    encode_splits,
+    fit_training_schema,
+)
 from fairveil.tasks.splits.partition import Partition, partition_rows
 from fairveil.tasks.splits.table import LabeledTable
 
-if TYPE_CHECKING:
-    from fairveil.models.vision.feature_cache import CachedFeatures
+NO_COLUMNS = Schema(columns=())
 
 
-class ImageServices(Protocol):
-    """What encoding images needs from the runner."""
+class DataSource(Protocol):
+    """The rows of one `data` section, and how they become a trial's splits."""
 
-    device: str
+    @property
+    def data(self) -> DataConfig:
+        """The section."""
 
-    def extract_features(self, caches: list[CachedFeatures]) -> None: ...
+    @property
+    def table(self) -> LabeledTable:
+        """The rows that are in plaintext here."""
 
-    def log(self, message: str, /) -> None: ...
+    @property
+    def fingerprint(self) -> str:
+        """A digest of every row and name that a study reads."""
+
+    @property
+    def encrypted_rows(self) -> EncryptedRows:
+        """How an encrypted trial reaches the training rows."""
+
+    @property
+    def is_local_only(self) -> bool:
+        """Whether the trials need files that only this node has."""
+
+    def validate_method(self, method: Method) -> None:
+        """Check that a method can train on these rows.
+
+        Args:
+            method: The configured method.
+
+        Raises:
+            UserError: If it cannot.
+        """
+
+    def get_partition_key(self, method: Method) -> object:
+        """Identify what `partition` and `encode` read of a method.
+
+        Args:
+            method: The configured method.
+
+        Returns:
+            A value that is equal for methods that can share their partition.
+        """
+
+    def partition(self, method: Method, seed: int) -> Partition:
+        """Assign the plaintext rows to the parts of the split.
+
+        Args:
+            method: The configured method.
+            seed: The seed of the split.
+
+        Returns:
+            The partition.
+        """
+
+    def count_split_rows(self, partition: Partition) -> tuple[int, int, int]:
+        """Count the rows of each part, wherever they are.
+
+        Args:
+            partition: The partition of the plaintext rows.
+
+        Returns:
+            The public numbers of training, validation and test rows.
+        """
+
+    def fit_schema(self, partition: Partition, method: Method) -> Schema:
+        """Fit the encoding of the columns. Under ε, each call spends budget again.
+
+        Args:
+            partition: The partition of the plaintext rows.
+            method: The configured method.
+
+        Returns:
+            The schema, which has no columns if the method reads none.
+        """
+
+    def encode(
+        self, partition: Partition, schema: Schema, method: Method, seed: int
+    ) -> DatasetSplits:
+        """Encode the plaintext rows as a method reads them.
+
+        Args:
+            partition: The partition of those rows.
+            schema: The result of `fit_schema`.
+            method: The configured method.
+            seed: The seed of any encoder that is trained or drawn.
+
+        Returns:
+            The splits.
+        """
 
 
 @dataclass(frozen=True, eq=False)
 class TableSource:
-    """A plaintext table. The other sources override what differs."""
+    """The `DataSource` of a plaintext table."""
 
     data: DataConfig
     table: LabeledTable
-    is_local_only: ClassVar[bool] = False  # its trials need files that only this node has
 
-    @property
-    def name(self) -> str:
-        return self.table.metadata.name
+    encrypted_rows = LocallyEncryptedRows()
+    is_local_only = False
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of every row and name that a study reads, held-out rows included."""
-        metadata = self.table.metadata
-        file_rows = self.table.file_rows
-        rows = (
-            self.table.compute_fingerprint(slice(None)),
-            sha256(file_rows.is_included.tobytes() + file_rows.leaders.tobytes()).digest(),
-            file_rows.test_row_count,
-            file_rows.pretrain_row_count,
-        )
-        subjects = (
-            None
-            if self.table.subject_ids is None
-            else sha256(self.table.subject_ids.tobytes()).digest()
-        )
-        extra = [
-            sha256(each.tobytes()).digest()
-            for each in (self.table.weights, self.table.baseline)
-            if each is not None
-        ]
-        names = *self.table.inputs.columns, *metadata.label_names, *metadata.group_names
-        return sha256(repr((rows, subjects, extra, names, self.table.nominal)).encode()).hexdigest()
-
-    def describe(self) -> list[str]:
-        return []
+        return self.table.compute_full_fingerprint()
 
     def validate_method(self, method: Method) -> None:
         method.validate_for_tables()
+        validate_columns(self.table, method)
 
-    def get_encoding_key(self, method: Method) -> object:
-        """Methods with equal keys share their partition and their features."""
-        return bool(method.tags.epsilon)
+    def get_partition_key(self, method: Method) -> object:
+        return get_policy(self, method).protects_people
 
     def partition(self, method: Method, seed: int) -> Partition:
-        return partition_rows(self.table, self.data, seed, is_private=bool(method.tags.epsilon))
+        return partition_rows(self.table, self.data, seed, get_policy(self, method))
 
-    def count_training_rows(self, partition: Partition) -> int:
-        return partition.count_rows("train")
+    def count_split_rows(self, partition: Partition) -> tuple[int, int, int]:
+        return partition.count_split_rows()
 
-    def count_held_out_rows(self, partition: Partition) -> tuple[int, int]:
-        """The validation rows and the test rows."""
-        return partition.count_rows("validation"), partition.count_rows("test")
-
-    def compute_training_fingerprint(self, partition: Partition) -> str:
-        return self.table.compute_fingerprint(partition.train)
-
-    def needs_private_schema(self) -> bool:
-        """Whether the encoding would otherwise be derived from the raw training rows."""
-        return True
+    def fit_schema(self, partition: Partition, method: Method) -> Schema:
+        if "scores" in method.tags.input_types:
+            return NO_COLUMNS
+        return fit_training_schema(self.table, partition, get_policy(self, method))
 
     def encode(
-        self, partition: Partition, method: Method, seed: int, services: ImageServices
+        self, partition: Partition, schema: Schema, method: Method, seed: int
     ) -> DatasetSplits:
-        return encode_splits(self.table, partition)
-
-    def plan_encryption(
-        self, splits: DatasetSplits, method: Method, available: ComputeResources
-    ) -> ShardingPlan | None:
-        if not (options := method.config.get_encryption_options(splits.train_row_count)):
-            return None
-        batch_sizes = get_batch_sizes(splits.train_row_count, options.batch_count)
-        layout = Layout(splits.schema.feature_count + 1, splits.train.group_count, batch_sizes)
-        return plan_workers(
-            layout,
-            available,
-            workers=options.workers,
-            device=method.config.device,
-            spools_rows=True,
-        )
-
-    def open_key_holder(
-        self, splits: DatasetSplits, plan: ShardingPlan, noise_log_path: Path
-    ) -> AbstractContextManager[KeyHolder]:
-        return encrypt_on_actors(
-            create_plaintext_aggregator(splits.train, splits.schema, plan.layout.batch_sizes), plan
-        )
-
-    def share_moments(self, key_holder: KeyHolder, method: Method, steps_root: Path) -> None:
-        """Compute them once in the driver, from which every trial gets a copy."""
-        options = method.config.get_encryption_options(sum(key_holder.batch_sizes))
-        if options and options.needs_moments:
-            key_holder.get_cached_moments()
+        if "scores" in method.tags.input_types:
+            return create_splits(self.table, partition, schema, self.table.baseline)
+        return encode_splits(self.table, partition, schema, get_policy(self, method))
 
 
-@dataclass(frozen=True, eq=False)
-class ImageSource(TableSource):
-    """A method reads the frozen layers' outputs if it can, and else a pretrained bottleneck."""
+def get_policy(source: DataSource, method: Method) -> DisclosurePolicy:
+    return source.table.metadata.create_policy(method.privacy)
 
-    is_local_only: ClassVar[bool] = True
 
-    def validate_method(self, method: Method) -> None:
-        """Every method can read images."""
-        if (
-            method.tags.epsilon
-            and self.data.attention_path
-            and not self.table.metadata.has_public_holdout
-        ):
+def validate_columns(table: LabeledTable, method: Method) -> None:
+    """Refuse weights that `method` would ignore, and a missing column of scores that it needs."""
+    if table.weights is not None:
+        table.metadata.create_policy(method.privacy).validate_weights()
+        if not method.tags.accepts_weights:
             raise UserError(
-                "data.attention_path may hold training images, which method.epsilon would then "
-                "not protect. Remove it, or set data.public_holdout if its images and the "
-                "held-out ones are public."
+                f"kind {method.kind} cannot use data.sample_weight. Remove one of the two."
             )
-
-    def get_encoding_key(self, method: Method) -> object:
-        return (
-            super().get_encoding_key(method),
-            _needs_bottleneck(method),
-            self._is_projected(method),
-            *get_values(method.image_config).values(),
+    if "scores" in method.tags.input_types and table.baseline is None:
+        raise UserError(
+            f"kind {method.kind} needs data.baseline_score or data.baseline_prediction."
         )
-
-    def partition(self, method: Method, seed: int) -> Partition:
-        pretrain = _needs_bottleneck(method) and not self._is_projected(method)
-        return partition_rows(
-            self.table, self.data, seed, pretrain=pretrain, is_private=bool(method.tags.epsilon)
-        )
-
-    def needs_private_schema(self) -> bool:
-        return False
-
-    def encode(
-        self, partition: Partition, method: Method, seed: int, services: ImageServices
-    ) -> DatasetSplits:
-        from fairveil.models.vision.network import create_random_projection
-        from fairveil.tasks.splits import images
-
-        backbone = images.load_configured_backbone(method.image_config)
-        splits = images.extract_image_splits(
-            self.table, partition, self.data, backbone, services.extract_features
-        )
-        if not _needs_bottleneck(method):
-            return splits
-        if self._is_projected(method):
-            services.log(
-                "Under method.epsilon, a random projection replaces the pretrained bottleneck. "
-                "Public images in data.pretrain_path give a better model."
-            )
-            return images.apply_bottleneck(
-                splits, create_random_projection(backbone, method.image_config.pooling, seed)
-            )
-        services.log(f"Pretraining the bottleneck on {len(partition.pretrain):,} other images.")
-        network = images.pretrain_bottleneck(
-            self.table, partition, method.image_config, seed, services.device
-        )
-        return images.apply_bottleneck(splits, network)
-
-    def _is_projected(self, method: Method) -> bool:
-        """Pretraining adds no noise, so under ε it may read public images only."""
-        has_public_images = self.table.metadata.is_public or self.table.file_rows.pretrain_row_count
-        return bool(method.tags.epsilon) and not has_public_images
-
-
-def _needs_bottleneck(method: Method) -> bool:
-    return "image" not in method.tags.input_types

@@ -10,7 +10,6 @@ import time
 from collections import UserDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -21,12 +20,14 @@ from ray.tune.search import Searcher
 
 from fairveil.models.ckks.key_holder import KeyHolder
 from fairveil.models.privacy.ledger import PrivacyLedger
+from fairveil.runner.backends.key_sharing import share_secret_key
 from fairveil.runner.cluster.session import RaySession, get_driver_node_resource
-from fairveil.runner.config.study import MAX_TRIAL_COUNT, Study, Trial
+from fairveil.runner.config.study import MAX_TRIAL_COUNT, Trial
 from fairveil.runner.environment import override_environment
 from fairveil.runner.execution.attempts import (
     TrialAttempt,
     TrialCallbacks,
+    TrialSettings,
     attempt_trial,
     get_steps_directory,
 )
@@ -57,13 +58,9 @@ class _SharedInputs:
 
     datasets: list[ray.ObjectRef]
     key_holder: KeyHolder | None
-    plugins: bytes
-    metric_paths: dict[str, str]
+    settings: bytes  # `TrialSettings`, pickled here so that a plug-in's error is the driver's
     objective: SearchObjective | None
-    scheduler_epochs: tuple[int, ...]
-    explain: bool
     device: str
-    steps_root: Path
 
 
 class _TrialStopped(BaseException):
@@ -71,29 +68,22 @@ class _TrialStopped(BaseException):
 
 
 def run_with_tune(
-    study: Study,
     group: TrialGroup,
     pop_trial: Callable[[], PlannedTrial | None],
     key_holder: KeyHolder | None,
+    trial_settings: TrialSettings,
+    objective: SearchObjective | None,
     session: RaySession,
     callbacks: TrialCallbacks,
 ) -> None:
-    storage_path, search, scheduler = session.start(), study.search, _FifoScheduler()
+    """Run the trials that `pop_trial` gives. `objective` is that of the study's search."""
+    storage_path, scheduler = session.start(), _FifoScheduler()
+    search = objective.search if objective else None
     if search and search.scheduler:
         scheduler = _AshaScheduler(
             "epoch", OBJECTIVE, "max", MAX_EPOCH_COUNT, search.grace_period, search.reduction_factor
         )
-    shared = _SharedInputs(
-        [ray.put(dataset.splits) for dataset in group.datasets],
-        key_holder,
-        pickle.dumps(study.plugins),
-        study.file.metrics,
-        SearchObjective.from_study(study) if search else None,
-        search.list_scheduler_epochs() if search else (),
-        study.file.explain,
-        group.device,
-        callbacks.steps_root,
-    )
+    datasets = [ray.put(dataset.splits) for dataset in group.datasets]
     resources = _get_trial_resources(group, session)
     # On a cluster, one waiting trial tells the autoscaler that there is demand.
     searcher = _QueueSearcher(
@@ -105,7 +95,10 @@ def run_with_tune(
         "TUNE_RESULT_BUFFER_MIN_TIME_S": "2",
         "TUNE_MAX_PENDING_TRIALS_PG": str(MAX_TRIAL_COUNT),  # the searcher limits them
     }
-    with override_environment(TUNE_SETTINGS | settings):
+    with override_environment(TUNE_SETTINGS | settings), share_secret_key(key_holder) as shared_key:
+        shared = _SharedInputs(
+            datasets, shared_key, pickle.dumps(trial_settings), objective, group.device
+        )
         tune.Tuner(
             tune.with_resources(
                 tune.with_parameters(_train_trial, shared=shared),
@@ -152,9 +145,10 @@ def _count_trial_slots(resources: dict[str, float]) -> int:
 
 
 def _train_trial(config: dict[str, Any], shared: _SharedInputs) -> None:
-    plugins, epoch = pickle.loads(shared.plugins), 0
+    settings, epoch = pickle.loads(shared.settings), 0
+    objective = shared.objective if config["is_searched"] else None
     section = {k: dict(v) if isinstance(v, UserDict) else v for k, v in config["method"].items()}
-    method = create_method(section, plugins)
+    method = create_method(section, settings.plugins)
 
     def on_epoch(metrics: dict[str, float], ledger: PrivacyLedger | None) -> None:
         nonlocal epoch
@@ -164,25 +158,24 @@ def _train_trial(config: dict[str, Any], shared: _SharedInputs) -> None:
             "metric_names": list(metrics),
             "ledger": ledger,
         }
-        objective = shared.objective if config["is_searched"] else None
-        if objective and (value := objective.evaluate(metrics, method.tags)) is not None:
+        if objective and (value := objective.evaluate(metrics, method.fairness)) is not None:
             result[OBJECTIVE] = value
         try:
             tune.report(result)
         except SystemExit:  # how Tune ends a trial's thread
             raise _TrialStopped from None
 
-    metrics = load_metrics(shared.metric_paths, plugins)
+    metrics = load_metrics(settings.metric_paths, settings.plugins)
     options = TrialOptions(
         config["seed"],
-        shared.explain,
+        settings.explain,
         metrics,
         shared.device,
         on_epoch=on_epoch,
-        scheduler_epochs=shared.scheduler_epochs if config["is_searched"] else (),
+        scheduler_epochs=objective.search.list_scheduler_epochs() if objective else (),
     )
     splits = ray.get(shared.datasets[config["dataset_index"]])
-    steps_directory = get_steps_directory(shared.steps_root, config["trial_index"])
+    steps_directory = get_steps_directory(settings.steps_root, config["trial_index"])
     try:
         attempt = attempt_trial(method, splits, options, shared.key_holder, steps_directory)
     except _TrialStopped:

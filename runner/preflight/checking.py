@@ -1,7 +1,7 @@
 """`fairveil check`: what a study would do, without training, and without starting Ray or MLflow."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Mapping
 from statistics import fmean
 
 import numpy as np
@@ -10,22 +10,23 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from fairveil.models.disclosure import DisclosurePolicy
 from fairveil.models.fairness.criteria import validate_strata
+from fairveil.models.goals import PrivacyGoal
 from fairveil.runner.config.study import Study
 from fairveil.runner.preflight.forecast import STARTUP_SECONDS, estimate_trial_cost
 from fairveil.tasks.config import DataConfig
-from fairveil.tasks.datasets.loading import load_source
 from fairveil.tasks.evaluation.inspection import describe_subjects, inspect_columns
-from fairveil.tasks.splits.encoded import DatasetSplits, create_splits, derive_training_schema
+from fairveil.tasks.splits.encoded import DatasetSplits, create_splits, fit_training_schema
 from fairveil.tasks.splits.partition import Partition, partition_rows
-from fairveil.tasks.splits.table import LabeledTable, extract_labels_and_groups
+from fairveil.tasks.splits.table import LabeledTable, load_labeled_table
 
 
 def check_study(study: Study, console: Console) -> None:
     splits_by_data: dict[str, DatasetSplits | None] = {}
-    tables: dict[str, tuple[DataConfig, LabeledTable]] = {}
+    tables: dict[str, LabeledTable] = {}
     costs, core_count = [], os.process_cpu_count() or 1
-    for configuration in study.representatives:
+    for configuration in study.distinct_configurations:
         data, method = configuration.data, configuration.method
         if (key := data.model_dump_json()) not in splits_by_data:
             splits_by_data[key] = _check_data(study, data, console, tables)
@@ -33,7 +34,7 @@ def check_study(study: Study, console: Console) -> None:
             method.validate_for_tables()
             method.config.validate_shape(len(splits.train), splits.schema.feature_count)
             validate_strata(
-                splits.train, method.tags, splits.metadata.group_names, splits.metadata.name
+                splits.train, method.fairness, splits.metadata.group_names, splits.metadata.name
             )
             costs.append(
                 (
@@ -43,19 +44,19 @@ def check_study(study: Study, console: Console) -> None:
                     ),
                 )
             )
-    _plan_trials(study, tables.values())
+    _plan_trials(study, tables)
     trial_count, repeats = study.planned_trial_count, study.file.repeats
     console.print(
         f"{trial_count:,} trial(s): {trial_count // repeats:,} configuration(s) × {repeats} "
         "repeat(s)."
     )
-    if study.has_epsilon:
+    if DisclosurePolicy(study.privacy).protects_people:
         console.print(
             "All this was read from raw rows, so keep it to yourself. Under method.epsilon, bounds "
             "and categories that are not declared are estimated with noise, and only a name such "
             "as loan_id marks numbers as an identifier: list the others in data.drop."
         )
-    if len(costs) < len(study.representatives):
+    if len(costs) < len(study.distinct_configurations):
         console.print("Time and memory are forecast only for plain tables.")
         return
     seconds = STARTUP_SECONDS + trial_count * fmean(cost.seconds for _, cost in costs)
@@ -65,39 +66,36 @@ def check_study(study: Study, console: Console) -> None:
     console.print(f"Expect very roughly {duration} and {gigabytes:.1f} GB on {core_count} core(s).")
 
 
-def _plan_trials(study: Study, tables: Collection[tuple[DataConfig, LabeledTable]]) -> None:
+def _plan_trials(study: Study, tables: Mapping[str, LabeledTable]) -> None:
     """Validate the trials as `run` does. That is slow to import, so plain studies skip it."""
-    is_plain = len(tables) and all(
-        table.weights is None and not table.image_files for _, table in tables
+    methods = [configuration.method for configuration in study.distinct_configurations]
+    has_plain_tables = tables and all(
+        table.weights is None and not table.image_files for table in tables.values()
     )
-    if is_plain and not any(
-        c.method.tags.epsilon
-        or c.method.tags.is_encrypted
-        or c.method.tags.is_existing
-        or c.method.config.device == "cuda"
-        for c in study.representatives
-    ):
-        return
-    from fairveil.runner.preflight.dry_run import plan_without_running
+    has_plain_methods = study.privacy == PrivacyGoal() and all(
+        method.tags.input_types == {"tabular"} and method.config.device != "cuda"
+        for method in methods
+    )
+    if not (has_plain_tables and has_plain_methods):
+        from fairveil.runner.preflight.dry_run import plan_without_running
 
-    plan_without_running(study, tables)
+        plan_without_running(study, lambda data: tables[data.model_dump_json()])
 
 
 def _check_data(
     study: Study,
     data: DataConfig,
     console: Console,
-    tables: dict[str, tuple[DataConfig, LabeledTable]],
+    tables: dict[str, LabeledTable],
 ) -> DatasetSplits | None:
     """Describe one `data` section. It joins `tables`, and only a plain table gives splits."""
     if data.has_owners:
-        from fairveil.runner.backends.owners import open_owner_rows  # slow to import
+        from fairveil.runner.backends.owner_rows import open_owner_rows  # slow to import
 
         for file in open_owner_rows(data).files:
             console.print(file.describe())
         return None
-    table = extract_labels_and_groups(load_source(data, study.plugins, study.frames), data)
-    tables[data.model_dump_json()] = data, table
+    table = tables[data.model_dump_json()] = load_labeled_table(data, study.plugins, study.frames)
     partition, metadata = partition_rows(table, data, study.file.seed), table.metadata
     console.print(
         f"{metadata.name}: {len(partition.train):,} training, {len(partition.validation):,} "
@@ -117,7 +115,7 @@ def _check_data(
     )
     if table.image_files:
         return None
-    schema = derive_training_schema(table, partition)
+    schema = fit_training_schema(table, partition)
     schema.validate_table(table.inputs, metadata.name)
     splits = create_splits(table, partition, schema, np.empty((len(table), 0)))  # only sizes matter
     reports = inspect_columns(table, partition, splits.schema)

@@ -12,8 +12,8 @@ from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 from fairveil.models.data import MAX_GROUP_COUNT
 from fairveil.models.errors import UserError, format_names
 from fairveil.models.preprocessing.column_names import split_words
+from fairveil.models.preprocessing.labels import CONVENTIONAL_LABELS
 from fairveil.models.preprocessing.values import (
-    CONVENTIONAL_LABELS,
     normalize_label,
     normalize_labels,
     parse_numeric,
@@ -23,7 +23,7 @@ from fairveil.runner.config.yaml_files import format_yaml, parse_overrides
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.datasets.loading import load_source
 from fairveil.tasks.evaluation.inspection import ColumnReport, inspect_columns, is_subject_column
-from fairveil.tasks.splits.encoded import derive_training_schema
+from fairveil.tasks.splits.encoded import fit_training_schema
 from fairveil.tasks.splits.partition import partition_rows
 from fairveil.tasks.splits.roles import MIN_LABEL_COUNT, read_role
 from fairveil.tasks.splits.table import LabeledTable, extract_labels_and_groups
@@ -78,7 +78,7 @@ def draft_study(table: Path, output_path: Path, overrides: Sequence[str]) -> str
     reports = (
         []
         if labeled.image_files
-        else inspect_columns(labeled, partition, derive_training_schema(labeled, partition))
+        else inspect_columns(labeled, partition, fit_training_schema(labeled, partition))
     )
 
     keys = data.model_dump(mode="json", exclude_defaults=True, exclude={"drop"})

@@ -1,35 +1,33 @@
 """Make the validations that `run` makes before training, without starting Ray or a backbone."""
 
-from collections.abc import Iterable
-
 from fairveil.runner.cluster.session import RaySession
 from fairveil.runner.config.study import Study
 from fairveil.runner.execution.devices import validate_devices
-from fairveil.runner.execution.planning import TrialPlanner
-from fairveil.runner.execution.preparation import DataPreparer, validate_columns
-from fairveil.runner.execution.sources import ImageSource, TableSource
-from fairveil.tasks.config import DataConfig
-from fairveil.tasks.splits.table import LabeledTable
+from fairveil.runner.execution.image_source import BackboneRunner
+from fairveil.runner.execution.planning import TrialPlanner, needs_driver_node, validate_guarantees
+from fairveil.runner.execution.preparation import DatasetPreparer, SourceCatalog, TableLoader
 
 
-def plan_without_running(study: Study, tables: Iterable[tuple[DataConfig, LabeledTable]]) -> None:
-    """Raises `UserError`. With `RAY_ADDRESS`, it asks that cluster for its resources."""
+def plan_without_running(study: Study, load_table: TableLoader) -> None:
+    """Raise the `UserError` that `run` would. With `RAY_ADDRESS`, ask that cluster's resources."""
+    configurations, file = study.distinct_configurations, study.file
     with RaySession() as session:
         available = session.get_resources()
-        preparer = DataPreparer(study, session, "cpu", lambda _: None)
-        validate_devices(study.representatives, available)
-        for data, table in tables:
-            preparer.add_source((ImageSource if table.image_files else TableSource)(data, table))
-        planner = TrialPlanner(study, preparer, available)
+        validate_devices(configurations, available)
+        catalog = SourceCatalog(load_table, BackboneRunner(session, "cpu", print), study.privacy)
+        validate_guarantees(configurations, catalog, seed=file.seed, resplit=file.resplit)
+        driver_node_only = needs_driver_node(configurations, catalog)
+        planner = TrialPlanner(DatasetPreparer(catalog, {}), available, driver_node_only)
         for trial in study.trials:
-            source = preparer.get_source(trial.configuration.data)
-            method = trial.configuration.method
+            source, method = (
+                catalog.get_source(trial.configuration.data),
+                trial.configuration.method,
+            )
             if not source.table.image_files:
                 planner.plan_trial(trial)
                 continue
             from fairveil.tasks.splits.images import load_configured_backbone
 
             source.validate_method(method)
-            validate_columns(source.table, method)
-            preparer.get_partition(trial)
+            catalog.get_partition(trial)
             load_configured_backbone(method.image_config)

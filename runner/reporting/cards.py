@@ -17,7 +17,7 @@ def update_model_cards(results: StudyResults) -> None:
     recommended = {choice.model: choice.privacy for choice in list_recommendations(results)}
     for trial, _ in results.finished:
         model, lines = get_model_path(trial.index), []
-        if total and trial.configuration.tags.is_private:
+        if total and trial.configuration.privacy.covers_model:
             is_adaptive = bool(results.manifest.proposed_points)
             lines.append(recommended.get(model) or _describe_comparison(total, is_adaptive))
         if key_holder_total:

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from fairveil.runner.analysis.results import StudyResults
 from fairveil.runner.analysis.selection import Recommendation
-from fairveil.runner.config.study import format_settings
+from fairveil.runner.config.configurations import format_settings
 from fairveil.runner.reporting.style import Plot, get_series_style, render_plot, use_report_style
 from fairveil.runner.storage.records import ConfigurationRecord
 
@@ -127,7 +127,9 @@ def plot_frontier(results: StudyResults, recommendation: Recommendation) -> Plot
 def plot_against_epsilon(results: StudyResults, prefix: str) -> Plot:
     """Each score at each ε. With the prefix `probe_`, those of the regression on the latent."""
     series = _group_into_series(results, EPSILON)
-    baselines = [series.pop(s) for s, (first, *_) in [*series.items()] if first.tags.is_baseline]
+    baselines = [
+        series.pop(s) for s, (first, *_) in [*series.items()] if first.tags.role == "baseline"
+    ]
     levels = sorted({c.varied[EPSILON] or np.inf for members in series.values() for c in members})
     metrics = [metric for metric in AXIS_NAMES if metric not in ("eo_gap", "tpr_gap")]
     figure, width = Figure(figsize=(7.5, 8.5 + 0.1 * len(series))), 0.8 / max(1, len(series))

@@ -4,7 +4,6 @@ from collections import defaultdict
 
 import pandas as pd
 
-from fairveil.models.config import MethodTags
 from fairveil.runner.analysis.results import StudyResults
 from fairveil.runner.analysis.selection import Recommendation, list_recommendations
 from fairveil.runner.reporting.audit_report import format_groups, list_findings
@@ -14,7 +13,7 @@ from fairveil.runner.reporting.explanation_plots import plot_explanations
 from fairveil.runner.reporting.page import render_page
 from fairveil.runner.reporting.style import Plot
 from fairveil.runner.storage.directory import STUDY_FILE
-from fairveil.runner.storage.records import DatasetRecord
+from fairveil.runner.storage.records import ConfigurationRecord, DatasetRecord
 from fairveil.tasks.artifacts.model_card import describe_key_holder
 from fairveil.tasks.output import TrialOutput
 
@@ -39,8 +38,8 @@ def render_report(results: StudyResults) -> tuple[str, list[Plot]]:
     outputs: dict[str, TrialOutput] = {}
     for trial, output in results.finished:
         outputs.setdefault(trial.configuration.name, output)
-    tags = {each.name: each.tags for each in manifest.configurations}
-    existing = [name for name in outputs if tags[name].is_existing]
+    configurations = {each.name: each for each in manifest.configurations}
+    existing = [name for name in outputs if configurations[name].is_existing]
     compared = (
         name
         for each in recommendations
@@ -65,7 +64,7 @@ def render_report(results: StudyResults) -> tuple[str, list[Plot]]:
         recommendations=[
             (
                 each,
-                _list_guarantees(each, tags[each.name], outputs[each.name], dataset),
+                _list_guarantees(each, configurations[each.name], outputs[each.name], dataset),
                 list_findings(outputs[each.name].evaluation) if dataset.test_count else [],
             )
             if each.name
@@ -103,7 +102,7 @@ def render_report(results: StudyResults) -> tuple[str, list[Plot]]:
 
 def _list_guarantees(
     recommendation: Recommendation,
-    tags: MethodTags,
+    configuration: ConfigurationRecord,
     output: TrialOutput,
     dataset: DatasetRecord,
 ) -> list[str]:
@@ -114,20 +113,21 @@ def _list_guarantees(
     if dataset.key_holder_epsilon:
         privacy = "Privacy: only the key holder's ε, which does not hold against the workers."
     if recommendation.privacy:
-        privacy = (
-            f"Privacy: differential privacy, at ε = {tags.epsilon:g}. {recommendation.privacy}"
-        )
+        epsilon = configuration.privacy.epsilon
+        privacy = f"Privacy: differential privacy, at ε = {epsilon:g}. {recommendation.privacy}"
     encryption = "Encryption: none. The machines that trained it saw the rows."
-    if tags.is_encrypted:
+    if configuration.tags.is_encrypted:
         encryption = "Encryption: its workers saw only encrypted rows. " + describe_key_holder(
             dataset.key_holder_epsilon, is_remote=dataset.is_remote
         )
     fairness = "Fairness: it was trained with no bound, so its gaps are only measured."
     if output.constraint_status:
-        fairness = f"Fairness: its bound, {tags.format_bound()}, is {output.verdict}"
+        fairness = (
+            f"Fairness: its bound, {configuration.fairness.format_bound()}, is {output.verdict}"
+        )
     lines = (
         [fairness, "Privacy and encryption: unknown, as fairveil did not train it."]
-        if tags.is_existing
+        if configuration.is_existing
         else [privacy, encryption, fairness]
     )
     return [

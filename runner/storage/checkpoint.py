@@ -1,7 +1,7 @@
 """A running study's state in its output directory, so that the same command resumes or extends it.
 
-Besides the records, `.unfinished/` holds encrypted fits' steps and the schemas that were estimated
-under ε. Only its owner can open it, and it is removed once every trial is terminal and recorded.
+Besides the records, `.unfinished/` holds encrypted fits' steps and the schemas, which under ε
+are releases. Only its owner can open it, and it is removed once every trial is terminal.
 """
 
 import hmac
@@ -13,6 +13,7 @@ from functools import cached_property
 from itertools import count
 from pathlib import Path
 
+from fairveil.models.disclosure import DisclosurePolicy
 from fairveil.models.errors import UserError
 from fairveil.models.preprocessing.schema import Schema
 from fairveil.models.privacy.cluster_noise import record_exact_decryption
@@ -27,8 +28,8 @@ from fairveil.runner.storage.directory import (
     has_study,
     validate_output_directory,
 )
+from fairveil.runner.storage.extension import find_conflict
 from fairveil.runner.storage.fingerprint_key import load_fingerprint_key
-from fairveil.runner.storage.growth import find_conflict
 from fairveil.runner.storage.model_flavor import save_model
 from fairveil.runner.storage.record_store import DirectoryLockedError, RecordStore
 from fairveil.runner.storage.records import StudyManifest, TrialRecord, TrialStatus
@@ -50,7 +51,10 @@ class StudyCheckpoint:
         self.directory, self._store = directory.resolve(), RecordStore(directory.resolve())
         self.steps_root = self.directory / UNFINISHED_DIRECTORY
         self.is_resumed = has_study(directory) and not overwrite
-        self.study_id, self._is_keyed = uuid.uuid4().hex, study.has_epsilon
+        self.study_id, self._is_keyed = (
+            uuid.uuid4().hex,
+            DisclosurePolicy(study.privacy).protects_people,
+        )
         self.overwritten_study_id: str | None = None  # of the study that this one overwrites
         self.records: dict[int, TrialRecord] = {}
         self.attempt_counts: dict[int, int] = {}

@@ -3,7 +3,10 @@
 from enum import StrEnum
 from typing import Any
 
+from pydantic import model_validator
+
 from fairveil.models.config import MethodTags
+from fairveil.models.goals import FairnessGoal, PrivacyGoal
 from fairveil.tasks.output import StoredModel, TrainingProgress, TrialOutput
 
 FORMAT_VERSION = 3  # an output directory of format 1 has no records
@@ -52,12 +55,35 @@ class ConfigurationRecord(StoredModel):
     data: dict[str, Any]
     method: dict[str, Any]
     tags: MethodTags
+    fairness: FairnessGoal
+    privacy: PrivacyGoal
     source_digest: str | None
     data_fingerprint: str
 
     @property
     def kind(self) -> str:
         return self.method["kind"]
+
+    @property
+    def is_existing(self) -> bool:
+        return self.tags.role == "existing"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate_format_2(cls, stored: Any) -> Any:
+        """Split the tags of format 2, which also held both goals."""
+        if not (isinstance(stored, dict) and "privacy" not in stored):
+            return stored
+        tags = stored["tags"]
+        roles = [role for role in ("baseline", "reference", "existing") if tags[f"is_{role}"]]
+        coverage = (
+            "model" if tags["is_private"] else "figures" if tags["is_existing"] else "nothing"
+        )
+        return stored | {
+            "tags": tags | {"role": roles[0] if roles else "candidate"},
+            "fairness": tags,
+            "privacy": tags | {"coverage": coverage},
+        }
 
 
 class DatasetRecord(StoredModel):

@@ -147,7 +147,7 @@ class MlflowTracker:
         }
         is_failed = record.status == TrialStatus.FAILED
         # The files come first: MLflow reads the run, with all its metrics, to locate them.
-        if output and not configuration.method.tags.is_existing:
+        if output and (self._directory / get_model_path(trial.index)).exists():
             self._log_model(info.run_id, trial)
             if output.explanation:
                 self._log_figures(info.run_id, self._render_figures(trial.name, output.explanation))

@@ -2,9 +2,10 @@
 
 import pandas as pd
 
-from fairveil.models.config import MethodTags
+from fairveil.models.goals import FairnessGoal
 from fairveil.models.privacy.ledger import PrivacyLedger
 from fairveil.tasks.artifacts.saved_model import ModelMetadata, SavedModel
+from fairveil.tasks.methods import Method
 from fairveil.tasks.output import TrialOutput
 from fairveil.tasks.splits.table import DatasetMetadata
 
@@ -24,20 +25,20 @@ CARD_METRICS = (
 
 
 def list_guarantees(
-    tags: MethodTags, ledger: PrivacyLedger | None, model: SavedModel, data: DatasetMetadata
+    method: Method, ledger: PrivacyLedger | None, model: SavedModel, data: DatasetMetadata
 ) -> list[str]:
     """One statement for each party that might learn about the rows."""
     workers = "Against the machines that train: none. They saw the rows in plaintext."
-    if tags.is_encrypted:
+    if method.tags.is_encrypted:
         workers = (
             "Against workers that follow the protocol: features, labels, groups and weights were "
             "CKKS ciphertexts (IND-CPA, 128 bits). Workers learn shapes and row counts. "
         ) + describe_key_holder(data.key_holder_epsilon, is_remote=data.is_remote)
-    if ledger and tags.epsilon:
+    if ledger and method.privacy.epsilon:
         recipients = _describe_privacy(
-            tags.epsilon, ledger, data, has_images=bool(model.image_encoder)
+            method.privacy.epsilon, ledger, data, has_images=bool(model.image_encoder)
         )
-    elif tags.epsilon:
+    elif method.privacy.epsilon:
         recipients = "none. Part of the training read the rows without noise, so no ε holds."
     elif data.key_holder_epsilon:
         recipients = (
@@ -68,10 +69,10 @@ def describe_key_holder(epsilon: float | None, *, is_remote: bool) -> str:
 
 
 def render_model_card(
-    metadata: ModelMetadata, output: TrialOutput, tags: MethodTags, serialization_error: str
+    metadata: ModelMetadata, output: TrialOutput, goal: FairnessGoal, serialization_error: str
 ) -> str:
     settings, (negative, positive), metrics = metadata.method, metadata.labels, output.metrics
-    bound = f"{tags.format_bound()} " if output.constraint_status else ""
+    bound = f"{goal.format_bound()} " if output.constraint_status else ""
     rates = pd.DataFrame(output.evaluation.list_group_rows())[
         ["group", "rows", "accuracy", "positive_rate", "tpr", "fpr"]
     ]
@@ -117,7 +118,7 @@ def _describe_privacy(
     unit = "person" if data.has_subjects else "row"
     scope = (
         " that it was trained on"
-        if data.has_public_holdout
+        if data.public_rows != "none"
         else ", in the weights and in every figure"
     )
     text = (
@@ -130,10 +131,10 @@ def _describe_privacy(
         if data.has_subjects
         else " A person with several rows is protected less."
     )
-    if data.is_public:
+    if data.public_rows == "all":
         text += " The data set is public, so its held-out figures are exact, and the probes"
         text += f"{' and the bottleneck' * has_images} read training rows without noise."
-    elif data.has_public_holdout:
+    elif data.public_rows == "holdout":
         text += " The validation and test rows were declared public, so their figures are exact."
     return text + (
         " Treated as public: how many rows and people are used; the names of columns, labels and "

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fairveil.models.config import Criterion, MethodTags
 from fairveil.models.fairness.criteria import GAP_NAMES
 from fairveil.models.fairness.metrics import (
+    compute_baseline_margin,
     compute_bound,
     compute_compared_rates,
-    compute_lead,
     compute_metrics,
     compute_noise_variances,
     is_collapsed,
 )
+from fairveil.models.goals import Criterion, FairnessGoal
 from fairveil.tasks.output import ConstraintStatus
 
 if TYPE_CHECKING:
@@ -42,23 +42,23 @@ def compute_gap_interval(
     return max(0.0, (differences - margins).max()), min(1.0, (differences + margins).max())
 
 
-def has_collapsed(counts: np.ndarray, tags: MethodTags) -> bool:
+def has_collapsed(counts: np.ndarray, goal: FairnessGoal) -> bool:
     """A small `selection_rate` asks for a rare decision."""
-    return is_collapsed(counts) and not (tags.selection_rate and counts.sum(axis=(0, 1)).all())
+    return is_collapsed(counts) and not (goal.selection_rate and counts.sum(axis=(0, 1)).all())
 
 
 def evaluate_constraint(
     candidate: "Candidate",
     counts: np.ndarray,
-    tags: MethodTags,
+    goal: FairnessGoal,
     noise_multiplier: float = 0,
     *,
     is_balanced: bool = False,
 ) -> tuple[ConstraintStatus, str]:
     """The status of the bound on the test rows' `counts`, and the reason for it."""
-    criterion = tags.criterion or "parity"
+    criterion = goal.measured_criterion
     metrics = compute_metrics(counts)
-    bound = compute_bound(counts, tags)
+    bound = compute_bound(counts, goal)
     low, high = compute_gap_interval(counts, criterion, noise_multiplier)
     gap = metrics[GAP_NAMES[criterion]]
     measured = f"{GAP_NAMES[criterion]} is {gap:.3f} on the test rows"
@@ -66,25 +66,29 @@ def evaluate_constraint(
     if criterion == "parity":
         measured += f", and selection_rate_ratio {metrics['selection_rate_ratio']:.2f}"
     held = "it held on validation rows, but"
-    if has_collapsed(counts, tags):
+    if has_collapsed(counts, goal):
         return (
             ConstraintStatus.MISSED,
             f"nearly everyone gets one decision, so the gap means nothing. {_REMEDY}",
         )
     if (
         candidate.gap <= candidate.bound
-        and not candidate.is_useful
-        and candidate.unadjusted_lead > 0
+        and not candidate.exceeds_baseline
+        and candidate.unadjusted_margin > 0
     ):
         name, trivial = "accuracy", compute_metrics(candidate.counts)["majority_accuracy"]
         name, trivial = ("balanced accuracy", 0.5) if is_balanced else (name, trivial)
         return ConstraintStatus.MISSED, (
             "no useful model meets it without reading the group. The best that does has a "
-            f"validation {name} of {trivial + candidate.lead:.3f}, against {trivial:.3f} for the "
-            f"majority label and {trivial + candidate.unadjusted_lead:.3f} without the bound; "
+            f"validation {name} of {trivial + candidate.baseline_margin:.3f}, against "
+            f"{trivial:.3f} for the majority label and "
+            f"{trivial + candidate.unadjusted_margin:.3f} without the bound; "
             f"{measured}. Loosen the bound or, where that is lawful, set data.sensitive_as_input."
         )
-    if candidate.lead <= 0 or compute_lead(counts, is_balanced=is_balanced) <= 0:
+    if (
+        candidate.baseline_margin <= 0
+        or compute_baseline_margin(counts, is_balanced=is_balanced) <= 0
+    ):
         return (
             ConstraintStatus.MISSED,
             f"it does no better than the majority label; {measured}. {_REMEDY}",
@@ -103,18 +107,20 @@ def evaluate_constraint(
     return ConstraintStatus.MET, f"{measured}; the interval does not rule out a larger gap."
 
 
-def describe_baseline_failure(counts: np.ndarray, tags: MethodTags, *, is_balanced: bool) -> str:
+def describe_baseline_failure(
+    counts: np.ndarray, goal: FairnessGoal, *, is_balanced: bool, is_noised: bool
+) -> str:
     """A warning for a model that does not beat the majority label, and else the empty string."""
-    if has_collapsed(counts, tags):
+    if has_collapsed(counts, goal):
         finding = (
             "The model has collapsed: nearly everyone gets one decision, so its gaps mean nothing."
         )
-    elif compute_lead(counts, is_balanced=is_balanced) <= 0:
+    elif compute_baseline_margin(counts, is_balanced=is_balanced) <= 0:
         finding = "The model is no better than always predicting the majority label."
     else:
         return ""
     privacy_remedy = "a larger epsilon, fewer columns, declared bounds and categories, "
     return (
-        f"{finding} Try more rows, {privacy_remedy if tags.epsilon else ''}a lower "
+        f"{finding} Try more rows, {privacy_remedy if is_noised else ''}a lower "
         "fairness_weight, or threshold: balanced."
     )

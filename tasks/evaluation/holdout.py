@@ -1,18 +1,23 @@
-"""The mechanisms through which a private trial reads its validation and test rows."""
+"""How a trial reads its validation and test rows: its releases, and who holds the rows."""
 
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Protocol, Self
 
 import numpy as np
 
 from fairveil.models.config import MethodConfig
-from fairveil.models.data import EncodedDataset, Predictor
-from fairveil.models.fairness.decision_rule import SCORE_EDGES, bin_scores
-from fairveil.models.fairness.scorer import HoldoutScorer
-from fairveil.models.privacy.fit_budgets import PrivacyBudgets
-from fairveil.models.privacy.mechanisms import GaussianMechanism
+from fairveil.models.data import EncodedDataset
+from fairveil.models.fairness.decision_rule import SCORE_EDGES, ThresholdedPredictor, bin_scores
+from fairveil.models.fairness.scorer import (
+    HoldoutScorer,
+    PlaintextScorer,
+    release_confusion_matrices,
+)
+from fairveil.models.privacy.fit_budgets import FitBudgets
+from fairveil.models.privacy.row_sums import RowSums
 from fairveil.tasks.evaluation.scoring import Measurement
-from fairveil.tasks.evaluation.synthetic_rows import synthesize_measurement
+from fairveil.tasks.evaluation.synthesis import synthesize_measurement
 from fairveil.tasks.splits.encoded import DatasetSplits
 
 CURVE_EPOCHS = (1, 2, 4, 8, 16, 32, 64, 128)
@@ -24,36 +29,34 @@ SCORE_BIN_COUNT = len(SCORE_EDGES) - 1
 
 
 @dataclass(frozen=True)
-class HoldoutMechanisms:
-    """Each is None if the rows need no protection, or if the trial does not make that release."""
+class HoldoutReleases:
+    """The releases that a trial makes of its held-out rows, beside those of its fit."""
 
-    curve_epochs: tuple[int, ...] | None = None  # those with validation metrics; None for all
-    curves: GaussianMechanism | None = None
-    validation: GaussianMechanism | None = None  # under a bound, the search's counts serve
-    explanation: GaussianMechanism | None = None
-    scores: GaussianMechanism | None = None
-    test: GaussianMechanism | None = None
+    curve_epochs: tuple[int, ...]
+    curves: RowSums
+    validation: RowSums | None  # None under a bound, where the search's counts serve
+    explanation: RowSums | None  # None if the model is not explained
+    scores: RowSums
+    test: RowSums
 
     @classmethod
     def reserve(
         cls,
-        budgets: PrivacyBudgets | None,
+        budgets: FitBudgets,
         config: MethodConfig,
         scheduler_epochs: tuple[int, ...],
         splits: DatasetSplits,
         *,
         explain: bool,
     ) -> Self:
-        """It leaves the rest of the validation budget to a fit that reads those rows itself."""
-        if not (budgets and budgets.validation and budgets.test):
-            return cls()
+        """Reserve them, and leave part of the validation budget to a fit that reads those rows."""
         epochs = scheduler_epochs or CURVE_EPOCHS
         curves = budgets.validation.reserve(
             fraction=SCHEDULED_CURVE_FRACTION if scheduler_epochs else CURVE_FRACTION,
             steps=len(epochs),
         )
         validation = None
-        if not config.get_method_tags().has_bound:
+        if not config.get_fairness_goal().has_bound:
             is_shared = (
                 config.reads_validation_rows()
                 or config.selection_rate
@@ -73,31 +76,60 @@ class HoldoutMechanisms:
             budgets.test.reserve(),
         )
 
-
-def measure_test_rows(
-    predictor: Predictor, test: EncodedDataset, mechanisms: HoldoutMechanisms
-) -> Measurement:
-    predictions = predictor.predict(test.features, test.sensitive_features)
-    scorer = HoldoutScorer(test, mechanisms.test)
-    counts = scorer.count_decisions(predictions.decisions)
-    if not (mechanisms.scores and test.public_row_count):
-        return Measurement(counts, predictions, test)
-    histogram = None
-    if predictions.scores is not None:
-        histogram = release_score_histogram(predictions.scores, test, mechanisms.scores)
-    return synthesize_measurement(
-        counts, histogram, scorer.noise_multiplier, mechanisms.scores.event.noise_multiplier
-    )
+    def has_curve_point(self, epoch: int) -> bool:
+        """Tell whether `epoch` is scored. Exact counts cost nothing, so every epoch then is."""
+        return epoch in self.curve_epochs or not self.curves.noise_multiplier
 
 
-def release_score_histogram(
-    scores: np.ndarray, dataset: EncodedDataset, mechanism: GaussianMechanism
-) -> np.ndarray:
-    """Noised counts [stratum, score bin]. A row adds one to one of them."""
-    bins = bin_scores(scores)
-    counts = np.bincount(
-        dataset.stratum_ids * SCORE_BIN_COUNT + bins,
-        minlength=2 * dataset.group_count * SCORE_BIN_COUNT,
-    )
-    noised = mechanism.release(counts, sensitivity=1)
-    return noised.reshape(-1, SCORE_BIN_COUNT)
+class Holdout(HoldoutScorer, Protocol):
+    """The validation and test rows: in plaintext here, or with their owners."""
+
+    @property
+    def test_rows(self) -> EncodedDataset:
+        """The test rows that are in plaintext here, as a predictor's inputs. There may be none."""
+
+    def measure_test_rows(
+        self, predictor: ThresholdedPredictor, releases: HoldoutReleases
+    ) -> Measurement:
+        """Measure the chosen model on the test rows.
+
+        Args:
+            predictor: The model, with its decision rule.
+            releases: Its `test` and `scores` release the counts and the scores' histogram.
+
+        Returns:
+            The exact predictions, or synthetic ones that have the released counts.
+        """
+
+
+@dataclass(frozen=True)
+class PlaintextHoldout(PlaintextScorer):
+    """The `Holdout` of a table."""
+
+    test: EncodedDataset = field(kw_only=True)
+
+    @cached_property
+    def test_rows(self) -> EncodedDataset:
+        return self.embed(self.test)
+
+    def measure_test_rows(
+        self, predictor: ThresholdedPredictor, releases: HoldoutReleases
+    ) -> Measurement:
+        rows = self.test_rows
+        predictions = predictor.predict(rows.features, rows.sensitive_features)
+        counts = release_confusion_matrices(predictions.decisions, rows, releases.test)
+        if not (releases.test.noise_multiplier and rows.public_row_count):
+            return Measurement(counts, predictions, rows)
+        histogram = None
+        if predictions.scores is not None:
+            histogram = release_score_histogram(predictions.scores, rows, releases.scores)
+        return synthesize_measurement(
+            counts, histogram, releases.test.noise_multiplier, releases.scores.noise_multiplier
+        )
+
+
+def release_score_histogram(scores: np.ndarray, rows: EncodedDataset, sums: RowSums) -> np.ndarray:
+    """Release the counts [stratum, score bin]. A row adds one to one of them."""
+    bins = rows.stratum_ids * SCORE_BIN_COUNT + bin_scores(scores)
+    counts = np.bincount(bins, minlength=rows.stratum_count * SCORE_BIN_COUNT)
+    return sums.release(counts, sensitivity=1).reshape(-1, SCORE_BIN_COUNT)

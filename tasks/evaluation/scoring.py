@@ -9,15 +9,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fairveil.models.config import Criterion
 from fairveil.models.data import EncodedDataset, Predictions
 from fairveil.models.fairness.decision_rule import SCORE_EDGES
 from fairveil.models.fairness.metrics import (
     COUNT_ENCODING,
+    compute_confusion_matrices,
     compute_group_rates,
     compute_metric_arrays,
     compute_metrics,
 )
+from fairveil.models.goals import Criterion
 from fairveil.tasks.evaluation.constraint import compute_gap_interval
 from fairveil.tasks.output import Evaluation
 
@@ -192,13 +193,11 @@ def _compute_jackknife_errors(measurement: Measurement, group_count: int) -> dic
     """Each fold's part of a metric's error. Their squares sum to its variance, and those of two
     models' differences to the variance of a paired comparison.
     """
-    rows, cell_count = measurement.rows, measurement.counts.size
-    cells = (
-        np.arange(len(rows)) % FOLD_COUNT * cell_count
-        + 2 * rows.stratum_ids
-        + measurement.predictions.decisions
+    rows, decisions = measurement.rows, measurement.predictions.decisions
+    fold_slices = (slice(start, None, FOLD_COUNT) for start in range(FOLD_COUNT))
+    folds = np.array(
+        [compute_confusion_matrices(decisions[fold], rows[fold]) for fold in fold_slices]
     )
-    folds = np.bincount(cells, rows.weights, FOLD_COUNT * cell_count).reshape(FOLD_COUNT, -1, 2, 2)
     metrics = compute_metric_arrays(measurement.counts - folds, group_count)
     scale = np.sqrt((FOLD_COUNT - 1) / FOLD_COUNT)
     return {

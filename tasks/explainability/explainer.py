@@ -3,23 +3,25 @@
 import numpy as np
 
 from fairveil.models.data import EncodedDataset
-from fairveil.models.privacy.fit_budgets import PrivacyBudgets
-from fairveil.models.privacy.mechanisms import GaussianMechanism
+from fairveil.models.disclosure import DisclosurePolicy
+from fairveil.models.privacy.budget import Budget
 from fairveil.models.privacy.recorder import StepRecorder
+from fairveil.models.privacy.row_sums import ReplayedSums, RowSums
+from fairveil.models.target import BINARY_TARGET
 from fairveil.tasks.artifacts.saved_model import SavedModel
 from fairveil.tasks.explainability.attributions import (
     compute_attributions,
     compute_frobenius_distance,
 )
-from fairveil.tasks.explainability.averages import average_by_group, release_group_averages
+from fairveil.tasks.explainability.averages import average_by_group
 from fairveil.tasks.explainability.decisions import compute_attention, explain_images, explain_rows
-from fairveil.tasks.explainability.synthetic_rows import create_example_rows
+from fairveil.tasks.explainability.examples import create_example_rows
 from fairveil.tasks.output import Explanation, LocalExplanation
 from fairveil.tasks.splits.encoded import DatasetSplits
 
 MAX_EXAMPLE_GROUP_COUNT = 8
 MAX_ROW_COUNT, MAX_SHAPLEY_ROW_COUNT = 3_000, 1_000
-MAX_PRIVATE_ROW_COUNT = 20_000  # more rows dilute the noise
+MAX_NOISED_ROW_COUNT = 20_000  # more rows dilute the noise
 ATTRIBUTION_NORM_BOUND = 0.5  # in units of the score, under ε
 BASELINE_FRACTION = 0.01  # of the privacy budget
 BASELINE_ERROR_STDS = 4
@@ -30,15 +32,16 @@ def explain_model(
     splits: DatasetSplits,
     test: EncodedDataset,
     seed: int,
-    mechanism: GaussianMechanism | None = None,
+    sums: RowSums,
+    policy: DisclosurePolicy,
 ) -> Explanation | None:
-    """`test` holds the predictor's inputs, and is read through `mechanism` if there is one.
+    """Explain a model on `test`, which holds its predictor's inputs. `sums` releases the averages.
 
     On images, a model that is no network gets None.
     """
     network = model.network
     group_names, images = splits.metadata.group_names, splits.images
-    max_count = MAX_PRIVATE_ROW_COUNT if mechanism else MAX_ROW_COUNT
+    max_count = MAX_NOISED_ROW_COUNT if sums.noise_multiplier else MAX_ROW_COUNT
     sample = test.sample_rows(max_count if network else MAX_SHAPLEY_ROW_COUNT)
     if not images:
         groups, norm_bound = sample.sensitive_features, ATTRIBUTION_NORM_BOUND
@@ -51,12 +54,10 @@ def explain_model(
         norm_bound = np.sqrt(values[0].size) / 2
     else:
         return None
-    if mechanism:
-        averages = release_group_averages(values, groups, len(group_names), norm_bound, mechanism)
-    else:
-        averages = average_by_group(values, groups, values if images else sample.features)
+    records = values if images else sample.features
+    averages = average_by_group(values, groups, records, len(group_names), norm_bound, sums)
     embeddings, distances = {}, {"fro": compute_frobenius_distance(averages)}
-    if network and not mechanism:
+    if network and len(sample := policy.filter_holdout_rows(sample)):
         from fairveil.tasks.explainability.embedding import (  # slow to import
             compute_ks_distance,
             compute_tsne,
@@ -68,11 +69,12 @@ def explain_model(
             for index, name in enumerate(group_names)
         }
         distances["ks"] = compute_ks_distance(points, sample.sensitive_features)
+    displayed = policy.filter_displayed_rows(test)
     return Explanation(
         columns=[] if images else model.metadata.input_columns,
-        examples=_explain_examples(model, splits, test),
-        has_real_examples=splits.metadata.has_public_holdout,
-        is_noised=bool(mechanism),
+        examples=_explain_examples(model, splits, displayed),
+        has_real_examples=bool(len(displayed)),
+        is_noised=bool(sums.noise_multiplier),
         averages={group_names[index]: mean for index, mean in averages.items()},
         embeddings=embeddings,
         distances=distances,
@@ -80,7 +82,7 @@ def explain_model(
 
 
 def compute_baseline_features(
-    splits: DatasetSplits, budgets: PrivacyBudgets | None, recorder: StepRecorder
+    splits: DatasetSplits, budget: Budget, recorder: StepRecorder
 ) -> tuple[list[float], float]:
     """The reference of attributions, and a bound on its error.
 
@@ -93,31 +95,29 @@ def compute_baseline_features(
     if splits.encrypted_row_count:
         return schema.center, 1
     total = splits.train.features.sum(axis=0, dtype=float)
-    if budgets:
-        mechanism = budgets.training.reserve(fraction=BASELINE_FRACTION)
-        sensitivity, row_count = schema.max_squared_norm**0.5, mechanism.row_count
-        noised = recorder.release(mechanism, total, sensitivity=sensitivity)
-        error = BASELINE_ERROR_STDS * mechanism.event.noise_multiplier * sensitivity / row_count
-        return (noised / row_count).clip(0, 1).tolist(), min(error, 1)
-    return (total / len(splits.train)).tolist(), 0
+    sums = ReplayedSums(budget.reserve(fraction=BASELINE_FRACTION), recorder)
+    sensitivity = schema.max_squared_norm**0.5
+    mean = sums.release(total, sensitivity=sensitivity) / sums.row_count
+    error = BASELINE_ERROR_STDS * sums.noise_multiplier * sensitivity / sums.row_count
+    return mean.clip(0, 1).tolist(), min(error, 1)
 
 
 def _explain_examples(
     model: SavedModel, splits: DatasetSplits, test: EncodedDataset
 ) -> list[LocalExplanation]:
-    """The first public test row of each stratum, or else synthetic rows. Images have none."""
+    """Explain the first of `test` in each stratum, or else synthetic rows. Images have none."""
     metadata = splits.metadata
-    if not metadata.has_public_holdout:
+    if not len(test):
         if splits.images:
             return []
         rows, names = create_example_rows(model)
         return explain_rows(model, rows, np.zeros(len(rows), int), names)
     stratum_ids, indices = np.unique(test.stratum_ids, return_index=True)
-    indices = indices[stratum_ids < 2 * MAX_EXAMPLE_GROUP_COUNT]
+    indices = indices[stratum_ids < BINARY_TARGET.count_strata(MAX_EXAMPLE_GROUP_COUNT)]
     shown = test[indices]
     titles = [
-        f"{metadata.group_names[index // 2]}, {metadata.label_names[index % 2]}"
-        for index in shown.stratum_ids
+        f"{metadata.group_names[group]}, {metadata.label_names[label]}"
+        for group, label in zip(shown.sensitive_features, shown.labels, strict=True)
     ]
     if not splits.images:
         return explain_rows(model, shown.features, shown.sensitive_features, titles)

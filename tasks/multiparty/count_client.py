@@ -14,7 +14,8 @@ from fairveil.models.ckks.messages import CountRequest
 from fairveil.models.ckks.parameters import GROUP_SCALE, ROW_SCALE
 from fairveil.models.ckks.secret_key import SecretKey
 from fairveil.models.privacy.cluster_noise import ClusterNoise, RowPart
-from fairveil.models.privacy.mechanisms import GaussianMechanism, round_to_grid
+from fairveil.models.privacy.grid import round_to_grid
+from fairveil.models.privacy.row_sums import ExactSums, RowSums
 from fairveil.models.quadratic.weights import HIDDEN_SIZE
 from fairveil.tasks.multiparty.count_service import CountService
 from fairveil.tasks.multiparty.counted_columns import (
@@ -27,6 +28,7 @@ from fairveil.tasks.multiparty.row_files import RowFile
 
 ALLOWANCE = 1.02  # for CKKS error, which is about 1e-5 of a row's values
 HISTOGRAM_FRACTION = 0.25  # of a part's budget; the decisions get the rest
+NO_FURTHER_NOISE = ExactSums(row_count=0)
 SUM_SCALE = ROW_SCALE * GROUP_SCALE
 
 
@@ -53,7 +55,7 @@ class CountClient:
         model_indices: Sequence[int],
         *,
         has_scores: bool = False,
-        mechanism: GaussianMechanism | None = None,
+        mechanism: RowSums = NO_FURTHER_NOISE,
     ) -> NoisedSums:
         """With `has_scores`, it leaves part of the budget to `count_scores`.
 
@@ -65,7 +67,7 @@ class CountClient:
         return self._request(selection, columns, sensitivity, fraction, mechanism)
 
     def count_scores(
-        self, selection: Selection, mechanism: GaussianMechanism | None = None
+        self, selection: Selection, mechanism: RowSums = NO_FURTHER_NOISE
     ) -> NoisedSums:
         return self._request(selection, SCORE_COLUMNS, 1, HISTOGRAM_FRACTION, mechanism)
 
@@ -75,7 +77,7 @@ class CountClient:
         columns: list[int],
         sensitivity: float,
         fraction: float,
-        mechanism: GaussianMechanism | None,
+        mechanism: RowSums,
     ) -> NoisedSums:
         sensitivity, std = ALLOWANCE * sensitivity, 0.0
         if self.noise:
@@ -95,9 +97,8 @@ class CountClient:
         shape = (len(columns), self.group_count + 1)
         totals = decrypt_sums(self.secret_key, reply, shape[0] * shape[1]).mean(axis=1) / SUM_SCALE
         sums = np.ascontiguousarray(np.moveaxis(split_complex(totals.reshape(shape)), 0, -1))
-        if mechanism:
-            sums = mechanism.release(sums, sensitivity=sensitivity)
-            std = float(np.hypot(std, mechanism.event.noise_multiplier * sensitivity))
-        elif std:
+        if std and not mechanism.noise_multiplier:  # a further release rounds to its own grid
             sums = round_to_grid(sums, std)
+        sums = mechanism.release(sums, sensitivity=sensitivity)
+        std = float(np.hypot(std, mechanism.noise_multiplier * sensitivity))
         return NoisedSums(sums, std)

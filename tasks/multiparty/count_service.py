@@ -9,7 +9,6 @@ from fairveil.models.ckks.counting import COUNTING_STEPS, GroupCounter
 from fairveil.models.ckks.errors import MalformedDataError
 from fairveil.models.ckks.evaluator import Evaluator
 from fairveil.models.ckks.messages import CountRequest
-from fairveil.models.ckks.noise import NoiseAdder
 from fairveil.tasks.multiparty.key_files import PublicKeyBundle
 from fairveil.tasks.multiparty.owner_files import OwnerFiles
 
@@ -44,4 +43,4 @@ class LocalCountService:
         reply = counter.count_columns(sources, message.columns)
         if not message.noise_scales:
             return reply
-        return NoiseAdder(evaluator, bundle.public_key).add_noise(reply, message.noise_scales, 0)
+        return bundle.noise_adder.add_noise(reply, message.noise_scales, 0)

@@ -13,7 +13,7 @@ from fairveil.models.errors import UserError
 from fairveil.models.fairness.decision_rule import SCORE_EDGES, bin_scores
 from fairveil.models.fairness.metrics import COUNT_ENCODING
 from fairveil.tasks.evaluation.scoring import Measurement
-from fairveil.tasks.evaluation.synthetic_rows import synthesize_measurement
+from fairveil.tasks.evaluation.synthesis import synthesize_measurement
 
 SIZE_COLUMN = 0
 MIN_MEASURED_GROUP_SIZE = 10

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from fairveil.models.ckks.noise import NoiseAdder
 from fairveil.models.ckks.public_keys import EvaluationKeys, PublicKey
 from fairveil.models.ckks.secret_key import SecretKey, generate_keys
 from fairveil.models.errors import UserError
@@ -40,6 +41,10 @@ class PublicKeyBundle:
     def image_encoder(self) -> ImageEncoder | None:
         spec = self.schema.encoder
         return spec.build_encoder(self.encoder_weights) if spec else None
+
+    @property
+    def noise_adder(self) -> NoiseAdder:
+        return NoiseAdder(self.public_key, self.evaluation_keys)
 
     def encode_inputs(self, table: pd.DataFrame, source: str) -> np.ndarray:
         return (self.image_encoder or self.schema.inputs).encode(table, source)

@@ -2,23 +2,29 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import cast
 
 import numpy as np
 
-from fairveil.models.data import Predictor
-from fairveil.models.fairness.decision_rule import DecisionRule
-from fairveil.models.fairness.one_round_search import ScoredPredictors
+from fairveil.models.data import EncodedDataset, Predictor
+from fairveil.models.fairness.decision_rule import DecisionRule, ThresholdedPredictor
+from fairveil.models.fairness.scorer import ScoredPredictors
 from fairveil.models.nn.network import Network
 from fairveil.models.privacy.cluster_noise import RowPart
-from fairveil.models.privacy.mechanisms import GaussianMechanism
 from fairveil.models.privacy.recorder import StepRecorder
+from fairveil.models.privacy.row_sums import RowSums
 from fairveil.models.system.atomic import write_atomic
-from fairveil.tasks.evaluation.holdout import HoldoutMechanisms
+from fairveil.tasks.evaluation.holdout import HoldoutReleases
 from fairveil.tasks.evaluation.scoring import Measurement
 from fairveil.tasks.multiparty.count_client import CountClient, Selection
-from fairveil.tasks.multiparty.counted_columns import NoisedSums, decode_counts, decode_measurement
+from fairveil.tasks.multiparty.counted_columns import (
+    NoisedSums,
+    decode_counts,
+    decode_measurement,
+    validate_group_sizes,
+)
 from fairveil.tasks.multiparty.row_files import RowFile
 from fairveil.tasks.multiparty.scoring_requests import CandidateModels
 
@@ -29,50 +35,62 @@ class ScoresPendingError(Exception):
     """The trial has stored its candidates, and goes on once these owners have scored them."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class OwnerScorer:
-    """A `BatchScorer`. A resumed trial replays its stored candidates and counts."""
+    """The `Holdout` of owners' files. A resumed trial replays its stored candidates and counts."""
 
     client: CountClient
     files: Sequence[RowFile]
     recorder: StepRecorder
+    group_names: Sequence[str]
+    test_rows: EncodedDataset  # empty, since the owners keep them
 
-    def __post_init__(self) -> None:
-        self.group_count = self.client.group_count
+    is_interactive = False
 
-    def score_validation_rows(
-        self,
-        predictors: Sequence[Predictor],
-        rule: DecisionRule,
-        mechanism: GaussianMechanism | None,
+    @property
+    def group_count(self) -> int:
+        return len(self.group_names)
+
+    def count_decisions(
+        self, predictors: Sequence[Predictor], rule: DecisionRule, sums: RowSums
     ) -> ScoredPredictors:
-        """Raises `ScoresPendingError` until every owner's scores are among the files."""
-        if not (path := cast(Path, self.recorder.directory) / CANDIDATES_FILE).exists():
+        """Store the candidates for the owners, and count their answers once all are there."""
+        if not self._candidates_path.exists():
             networks = cast(Sequence[Network], predictors)
-            write_atomic(path, CandidateModels.from_networks(networks, rule.raw_threshold).content)
-        self._candidates = CandidateModels(path.read_bytes())
+            candidates = CandidateModels.from_networks(networks, rule.raw_threshold)
+            write_atomic(self._candidates_path, candidates.content)
         selection, networks = self._select("validation"), self._candidates.networks
-        sums, std = self._replay(
-            lambda: self.client.count_decisions(
-                selection, range(len(networks)), mechanism=mechanism
-            )
+        totals, std = self._replay(
+            lambda: self.client.count_decisions(selection, range(len(networks)), mechanism=sums)
         )
-        return ScoredPredictors(networks, decode_counts(sums, std), std)
+        return ScoredPredictors(networks, decode_counts(totals, std), std)
 
-    def measure_test_rows(self, predictor: Predictor, mechanisms: HoldoutMechanisms) -> Measurement:
-        """Only this candidate's counts are decrypted. A lone one has its scores counted too."""
+    def measure_test_rows(
+        self, predictor: ThresholdedPredictor, releases: HoldoutReleases
+    ) -> Measurement:
+        """Decrypt only the chosen candidate's counts, and its scores' too if it is the only one."""
         selection, networks = self._select("test"), self._candidates.networks
         has_scores = len(networks) == 1
-        index = 0 if has_scores else networks.index(cast(Network, predictor))
+        index = 0 if has_scores else networks.index(cast(Network, predictor.base))
         decisions = self._replay(
             lambda: self.client.count_decisions(
-                selection, [index], has_scores=has_scores, mechanism=mechanisms.test
+                selection, [index], has_scores=has_scores, mechanism=releases.test
             )
         )
         scores = None
         if has_scores:
-            scores = self._replay(lambda: self.client.count_scores(selection, mechanisms.scores))
-        return decode_measurement(decisions, scores)
+            scores = self._replay(lambda: self.client.count_scores(selection, releases.scores))
+        measurement = decode_measurement(decisions, scores)
+        validate_group_sizes(measurement, self.group_names, "the test rows")
+        return measurement
+
+    @property
+    def _candidates_path(self) -> Path:
+        return cast(Path, self.recorder.directory) / CANDIDATES_FILE
+
+    @cached_property
+    def _candidates(self) -> CandidateModels:
+        return CandidateModels(self._candidates_path.read_bytes())
 
     def _select(self, part: RowPart) -> Selection:
         digest = self._candidates.digest

@@ -12,10 +12,11 @@ from fairveil.models.data import MAX_GROUP_COUNT
 from fairveil.models.encrypted.config import MAX_FEATURE_COUNT
 from fairveil.models.errors import UserError
 from fairveil.models.parser_options import ParserOptions
-from fairveil.models.preprocessing.derivation import derive_schema
+from fairveil.models.preprocessing.fitting import fit_schema
 from fairveil.models.preprocessing.knots import add_even_knots
 from fairveil.models.preprocessing.schema import Schema, declare_columns
 from fairveil.models.preprocessing.values import count_labels, normalize_label
+from fairveil.models.privacy.budget import ExactBudget
 from fairveil.tasks.config import DataConfig, Groups, format_label
 from fairveil.tasks.datasets.loading import load_source
 from fairveil.tasks.multiparty.image_encoder import ImageEncoderSpec, export_image_encoder
@@ -92,14 +93,8 @@ def build_public_schema(file: SchemaFile) -> tuple[PublicSchema, bytes]:
         table = extract_labels_and_groups(source := load_source(data), data)
         forms = count_labels(read_role(source.table, file.target, source.name).cells)
         negatives = tuple(sorted(set(forms) - {normalize_label(file.positive)}))
-        inputs = derive_schema(
-            table.inputs,
-            table.labels,
-            table.declared,
-            table.nominal,
-            file.segments,
-            table.subject_ids,
-        )
+        budget = ExactBudget(len(table))
+        inputs = fit_schema(table.inputs, table.labels, table.hints, budget, table.subject_ids)
         labels, groups = table.metadata.label_names, groups or table.metadata.group_names
     elif not file.negative:
         raise UserError("give `negative` and `groups`, or a table of your own under `like`.")

@@ -1,19 +1,19 @@
 """A partitioned table, encoded as a trial reads it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fairveil.models.data import EncodedDataset, normalize_weights
+from fairveil.models.disclosure import NO_GUARANTEE, DisclosurePolicy
 from fairveil.models.errors import UserError
-from fairveil.models.preprocessing.derivation import derive_schema
+from fairveil.models.preprocessing.fitting import SchemaCost, fit_schema
 from fairveil.models.preprocessing.schema import Schema
 from fairveil.tasks.splits.partition import Partition
 from fairveil.tasks.splits.table import DatasetMetadata, LabeledTable
 
 if TYPE_CHECKING:  # these import PyTorch, which encoding a table does not need
-    from fairveil.models.privacy.budget import PrivacyBudget
     from fairveil.models.vision.feature_cache import CachedFeatures
     from fairveil.models.vision.network import ImageNetworkState
 
@@ -47,8 +47,7 @@ class DatasetSplits:
     train: EncodedDataset
     validation: EncodedDataset
     test: EncodedDataset
-    is_schema_public: bool = False  # it does not depend on these rows
-    schema_budget: "PrivacyBudget | None" = None  # what remains after a private estimate of it
+    schema_cost: SchemaCost = field(default_factory=SchemaCost)
     encrypted_row_count: int = 0  # training rows that owners encrypted, and `train` therefore lacks
     images: ImageSplits | None = None
     owner_holdout: OwnerHoldout | None = None
@@ -57,11 +56,11 @@ class DatasetSplits:
     def train_row_count(self) -> int:
         return self.encrypted_row_count or self.train.public_row_count
 
-    @property
-    def holdout_row_counts(self) -> tuple[int, int]:
+    def count_split_rows(self) -> tuple[int, int, int]:
+        """Return the public numbers of training, validation and test rows."""
         if self.owner_holdout:
-            return self.owner_holdout.row_counts
-        return self.validation.public_row_count, self.test.public_row_count
+            return self.train_row_count, *self.owner_holdout.row_counts
+        return self.train_row_count, self.validation.public_row_count, self.test.public_row_count
 
 
 def create_splits(
@@ -85,29 +84,31 @@ def create_splits(
     return DatasetSplits(table.metadata, schema, train, validation, test)
 
 
-def derive_training_schema(table: LabeledTable, partition: Partition) -> Schema:
+def fit_training_schema(
+    table: LabeledTable, partition: Partition, policy: DisclosurePolicy = NO_GUARANTEE
+) -> Schema:
+    """Fit a schema to the training rows, as exactly as `policy` allows."""
     indices = np.sort(partition.train)  # ascending rows are faster to gather
-    schema = derive_schema(
-        table.inputs.iloc[indices],
-        table.labels[indices],
-        table.declared,
-        table.nominal,
-        table.segment_count,
-        None if table.subject_ids is None else table.subject_ids[indices],
+    budget = policy.open_budgets(*partition.count_split_rows()).training
+    subject_ids = None if table.subject_ids is None else table.subject_ids[indices]
+    schema = fit_schema(
+        table.inputs.iloc[indices], table.labels[indices], table.hints, budget, subject_ids
     )
     _validate_schema(table, schema)
     return schema
 
 
 def encode_splits(
-    table: LabeledTable, partition: Partition, schema: Schema | None = None
+    table: LabeledTable,
+    partition: Partition,
+    schema: Schema,
+    policy: DisclosurePolicy = NO_GUARANTEE,
 ) -> DatasetSplits:
-    """Encode the rows by `schema`, or else by one that is derived from the training rows."""
-    schema = schema or derive_training_schema(table, partition)
+    """Encode the rows by a `schema` that is declared, or that was fitted under `policy`."""
     _validate_schema(table, schema)
     features = schema.encode(table.inputs, table.metadata.name)
-    splits = create_splits(table, partition, schema, features)
-    return replace(splits, is_schema_public=set(schema.columns) <= set(table.declared))
+    cost = SchemaCost.from_goal(table.undeclared_column_count, policy.goal)
+    return replace(create_splits(table, partition, schema, features), schema_cost=cost)
 
 
 def _validate_schema(table: LabeledTable, schema: Schema) -> None:
@@ -119,24 +120,3 @@ def _validate_schema(table: LabeledTable, schema: Schema) -> None:
             f"{name}: {len(table):,} rows × {schema.feature_count:,} features is over the limit of "
             f"{MAX_ENCODED_VALUE_COUNT:,}. Use fewer rows, or list columns in data.drop."
         )
-
-
-def encode_splits_privately(
-    table: LabeledTable,
-    partition: Partition,
-    budget: "PrivacyBudget",
-    released: Schema | None = None,
-) -> DatasetSplits:
-    """Encode by a schema that is estimated within `budget`.
-
-    `released` is an earlier estimate under the same budget, which is charged and used again.
-    """
-    from fairveil.models.preprocessing.private_schema import estimate_schema, reserve_schema_budget
-
-    training = table.inputs.iloc[partition.train]
-    if released:
-        reserve_schema_budget(training, table.declared, budget)
-    schema = released or estimate_schema(
-        training, table.declared, budget, table.nominal, table.segment_count
-    )
-    return replace(encode_splits(table, partition, schema), schema_budget=budget)

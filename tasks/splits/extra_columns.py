@@ -9,8 +9,8 @@ import pandas as pd
 from fairveil.models.data import Predictions
 from fairveil.models.errors import UserError
 from fairveil.models.preprocessing.columns import find_column
+from fairveil.models.preprocessing.labels import CONVENTIONAL_LABELS
 from fairveil.models.preprocessing.values import (
-    CONVENTIONAL_LABELS,
     normalize_label,
     normalize_labels,
     parse_numeric,

@@ -97,7 +97,6 @@ def apply_bottleneck(splits: DatasetSplits, network: ImageNetwork) -> DatasetSpl
         validation=validation,
         test=test,
         schema=Schema(columns=tuple(declare_numeric(f"bottleneck {n}", 0, 1) for n in range(size))),
-        is_schema_public=True,
         images=replace(splits.images, network=network.get_state()),
     )
 

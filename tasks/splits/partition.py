@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from fairveil.models.disclosure import NO_GUARANTEE, DisclosurePolicy
 from fairveil.models.errors import UserError
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.splits.copies import CopyDetection
@@ -39,14 +40,18 @@ class Partition:
         """Count a part's rows, null rows included."""
         return len(self.inclusion_masks.get(part_name, getattr(self, part_name)))
 
+    def count_split_rows(self) -> tuple[int, int, int]:
+        """Count the training, validation and test rows, null rows included."""
+        return self.count_rows("train"), self.count_rows("validation"), self.count_rows("test")
+
 
 def partition_rows(
     table: LabeledTable,
     data: DataConfig,
     seed: int,
+    policy: DisclosurePolicy = NO_GUARANTEE,
     *,
     pretrain: bool = False,
-    is_private: bool = False,
 ) -> Partition:
     """With `pretrain`, training images go to the bottleneck, unless the data has its own for it."""
     name, file_rows = table.metadata.name, table.file_rows
@@ -69,7 +74,7 @@ def partition_rows(
         np.append(test, separate_test),
         np.append(train[:reserved_count], public),
     )
-    partition = assign_rows(table, people, seed, data.train_rows, is_private=is_private)
+    partition = assign_rows(table, people, seed, policy, data.train_rows)
     if data.train_rows and data.train_rows > partition.count_rows("train"):
         raise UserError(
             f"data.train_rows is {data.train_rows}, but {name} leaves "
@@ -88,15 +93,14 @@ def assign_rows(
     table: LabeledTable,
     people: Sequence[np.ndarray],
     seed: int,
+    policy: DisclosurePolicy,
     max_train_count: int | None = None,
-    *,
-    is_private: bool,
 ) -> Partition:
     """Give each part the rows of its `people`, who are named by their first positions in the file.
 
-    With `is_private`, a person gives one random row, so that a row's ε is the person's.
+    Where `policy` protects people, each gives one random row, so that a row's ε is the person's.
     """
-    file_rows, copies = table.file_rows, table.copies
+    file_rows, copies, is_private = table.file_rows, table.copies, policy.protects_people
     if is_private and copies and copies.is_inferred:
         _validate_inferred_copies(copies, table.metadata.name)
         copies = None  # acting on them would let one row's values decide what a person is

@@ -11,10 +11,10 @@ from fairveil.models.config import Label
 from fairveil.models.data import MAX_GROUP_COUNT
 from fairveil.models.errors import UserError, format_key, format_names, suggest_name
 from fairveil.models.preprocessing.columns import find_column
+from fairveil.models.preprocessing.labels import find_positive_labels
 from fairveil.models.preprocessing.normalization import convert_to_text
 from fairveil.models.preprocessing.schema import parse_numeric_strictly
 from fairveil.models.preprocessing.values import (
-    CONVENTIONAL_LABELS,
     factorize_labels,
     normalize_label,
     normalize_labels,
@@ -126,11 +126,8 @@ def encode_target(
         )
     if target.satisfied_label and (positive is None or normalize_label(positive) in ("yes", "1")):
         positive = target.satisfied_label
-    if positive is None and set(classes) in CONVENTIONAL_LABELS:
-        return codes, class_names
     listed = positive if isinstance(positive, list | tuple) else [positive]
-    forms = list(dict.fromkeys(map(normalize_label, listed)))
-    if positive is None or not set(forms) < set(classes):
+    if not (forms := find_positive_labels(classes, [] if positive is None else listed)):
         raise UserError(
             f"{source}: set {positive_key} to one of the labels {format_names(class_names)}."
         )

@@ -1,6 +1,6 @@
 """A table whose input columns, labels and groups are identified."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from typing import TYPE_CHECKING
@@ -9,15 +9,19 @@ import numpy as np
 import pandas as pd
 
 from fairveil.models.config import Label
+from fairveil.models.disclosure import DisclosurePolicy, PublicRows, resolve_public_rows
 from fairveil.models.errors import UserError, format_names
+from fairveil.models.goals import PrivacyGoal
 from fairveil.models.parser_options import DEFAULT_OPTIONS, ParserOptions
 from fairveil.models.preprocessing.column_names import is_code_name, is_row_key_name
 from fairveil.models.preprocessing.columns import find_columns
 from fairveil.models.preprocessing.normalization import list_categorical_columns
-from fairveil.models.preprocessing.schema import Column, declare_columns
+from fairveil.models.preprocessing.schema import SchemaHints, declare_columns
 from fairveil.models.preprocessing.values import normalize_label
 from fairveil.tasks.config import DataConfig
+from fairveil.tasks.datasets.loading import load_source
 from fairveil.tasks.datasets.source import DatasetSource
+from fairveil.tasks.plugins import PluginLoader
 from fairveil.tasks.splits.copies import CopyDetection, identify_copies, identify_equal_rows
 from fairveil.tasks.splits.extra_columns import read_decisions, read_numbers, read_weights
 from fairveil.tasks.splits.file_rows import FileRows
@@ -49,11 +53,15 @@ class DatasetMetadata:
     subject_columns: tuple[str, ...] = ()
     target: str = ""
     has_subjects: bool = False  # the study declares which rows are one person's
-    has_public_holdout: bool = False
-    is_public: bool = False  # its training rows too
+    public_rows: PublicRows = "none"
     key_holder_epsilon: float | None = None
     is_remote: bool = False  # the owners' files are on a cluster, and not with the key holder
+    encrypted_files: tuple[str, ...] = ()  # a description of each of the owners' files
+    encrypted_fingerprint: str = ""  # a digest of those ciphertexts
     group_members: dict[str, tuple[Label, ...]] = field(default_factory=dict, hash=False)
+
+    def create_policy(self, goal: PrivacyGoal) -> DisclosurePolicy:
+        return DisclosurePolicy(goal, self.public_rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,11 +71,9 @@ class LabeledTable:
     labels: np.ndarray
     sensitive_features: np.ndarray
     file_rows: FileRows  # of which this table has the included ones
-    declared: tuple[Column, ...] = ()
-    nominal: tuple[str, ...] = ()  # columns whose numbers are categories, by name or dtype alone
+    hints: SchemaHints
     weights: np.ndarray | None = None
     baseline: np.ndarray | None = None  # [row, (score, decision)] of the user's own model
-    segment_count: int | None = None
     copies: CopyDetection | None = None
     incomplete_row_count: int = 0  # rows that were dropped, as they lack a label or a group
     unlisted_row_count: int = 0  # rows that were dropped, as `data.groups` does not list theirs
@@ -84,8 +90,20 @@ class LabeledTable:
         return self.copies.record_ids if self.copies else None
 
     @property
-    def is_fully_declared(self) -> bool:
-        return len(self.declared) == len(self.inputs.columns)
+    def undeclared_column_count(self) -> int:
+        return len(self.inputs.columns) - len(self.hints.declared)
+
+    def compute_full_fingerprint(self) -> str:
+        """Digest every row and name that a study reads, and which rows are one person's."""
+        file_rows, metadata = self.file_rows, self.metadata
+        arrays = [file_rows.is_included, file_rows.leaders, file_rows.get_file_ids()]
+        arrays += [a for a in (self.subject_ids, self.weights, self.baseline) if a is not None]
+        digests = [
+            self.compute_fingerprint(slice(None)),
+            *(sha256(a.tobytes()).digest() for a in arrays),
+        ]
+        names = *self.inputs.columns, *metadata.label_names, *metadata.group_names
+        return sha256(repr((digests, names, self.hints.nominal)).encode()).hexdigest()
 
     def compute_fingerprint(self, indices: np.ndarray | slice) -> str:
         digests = [file.digest for file in self.image_files]
@@ -179,8 +197,7 @@ def extract_labels_and_groups(source: DatasetSource, data: DataConfig) -> Labele
         tuple(subject_columns),
         target=str(target.cells.name),
         has_subjects=bool(subject_columns or data.copies),
-        has_public_holdout=source.is_public if data.public_holdout is None else data.public_holdout,
-        is_public=source.is_public and data.public_holdout is not False,
+        public_rows=resolve_public_rows(data.public_holdout, is_public_dataset=source.is_public),
         group_members=data.groups,
     )
     labeled = LabeledTable(
@@ -189,13 +206,13 @@ def extract_labels_and_groups(source: DatasetSource, data: DataConfig) -> Labele
         labels,
         groups,
         file_rows,
-        declared=tuple(
-            {column.name: column for column in declared if column.name in inputs}.values()
+        SchemaHints(
+            tuple({column.name: column for column in declared if column.name in inputs}.values()),
+            tuple(name for name in inputs if name in nominal or is_code_name(name)),
+            data.segments,
         ),
-        nominal=tuple(name for name in inputs if name in nominal or is_code_name(name)),
         weights=weights,
         baseline=baseline,
-        segment_count=data.segments,
         incomplete_row_count=int((is_listed & ~is_kept).sum()),
         unlisted_row_count=int((~is_listed).sum()),
     )
@@ -218,7 +235,7 @@ def mark_copies(table: LabeledTable, copies: bool | None) -> LabeledTable:
         ]
         columns += [pd.Series(table.sensitive_features), pd.Series(table.labels)]
     record_ids = (identify_equal_rows if copies or table.image_files else identify_copies)(columns)
-    is_inferred = copies is None and not table.metadata.is_public
+    is_inferred = copies is None and table.metadata.public_rows != "all"
     if record_ids is None or (copies is None and len(set(record_ids)) == len(table)):
         return table
     return replace(table, copies=CopyDetection(record_ids, is_inferred))
@@ -277,3 +294,12 @@ def _find_label_values(
     rarest_first = original.rename(columns=str)[target.columns[0]].value_counts().index[::-1]
     values = {normalize_label(v): v for v in rarest_first.tolist() if isinstance(v, Label)}
     return tuple(values.get(normalize_label(name), name) for name in label_names)
+
+
+def load_labeled_table(
+    data: DataConfig,
+    plugins: PluginLoader | None = None,
+    frames: Mapping[str, pd.DataFrame] | None = None,
+) -> LabeledTable:
+    """Load a `data` section that names plaintext rows. The arguments are those of `load_source`."""
+    return extract_labels_and_groups(load_source(data, plugins, frames), data)

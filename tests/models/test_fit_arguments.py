@@ -74,7 +74,7 @@ def test_sample_weight_gives_the_weighted_fit():
 
 @pytest.mark.parametrize("model", [LAFTRClassifier(epsilon=1), EncryptedClassifier()])
 def test_sample_weight_is_refused_where_it_would_be_ignored(model):
-    with pytest.raises(ValueError, match="cannot use sample_weight"):
+    with pytest.raises(ValueError, match=r"cannot use sample_weight|sample_weight cannot be used"):
         model.fit(X, Y, sensitive_features=GROUPS, sample_weight=np.ones(len(X)))
 
 

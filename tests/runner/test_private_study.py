@@ -13,7 +13,7 @@ from fairveil.tasks.artifacts.saved_model import load_model
 from fairveil.tasks.datasets.synthetic import generate_applicants
 from fairveil.tasks.explainability.attributions import compute_attributions
 from tests.support.commands import get_mlflow_runs, run_fairveil, write_loans
-from tests.support.planning import create_planner, plan_groups
+from tests.support.planning import create_catalog, plan_groups
 from tests.support.trials import load_splits, run_method
 
 pytestmark = pytest.mark.ray
@@ -77,7 +77,7 @@ def test_private_schema_is_noised_and_no_fingerprint_is_stored(directory, result
         fingerprints = {"data_fingerprint", "test_fingerprint"} & run.data.tags.keys()
         assert len(fingerprints) == 2 * ("method.epsilon" not in run.data.params)
     study = load_study(directory / "study.yaml")
-    fingerprint = create_planner(study)[0].compute_fingerprint(study.configurations[0].data)
+    fingerprint = create_catalog(study).compute_fingerprint(study.configurations[0].data)
     assert fingerprint not in (directory / "out/records/study.json").read_text()
 
 

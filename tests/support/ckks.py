@@ -7,8 +7,6 @@ import numpy as np
 from fairveil.models.ckks.evaluator import Evaluator
 from fairveil.models.ckks.key_holder import KeyHolder
 from fairveil.models.ckks.layout import Layout
-from fairveil.models.ckks.messages import Request
-from fairveil.models.ckks.noise import NoiseAdder
 from fairveil.models.ckks.owner import encrypt_rows
 from fairveil.models.ckks.parameters import ROTATION_STEPS
 from fairveil.models.ckks.shards import BlockSource
@@ -20,9 +18,7 @@ from fairveil.models.quadratic.weights import HIDDEN_SIZE, QuadraticWeights
 class RecordingPool:
     """Several workers in this process, with a record of what they receive."""
 
-    def __init__(self, evaluator, layout, blocks, worker_count, public_key=None):
-        self.noise_adder = public_key and NoiseAdder(evaluator, public_key)
-        self.width = layout.width
+    def __init__(self, evaluator, layout, blocks, worker_count):
         self.blocks, self.requests = blocks, []
         self.workers = [
             Worker(evaluator, layout, blocks[index::worker_count]) for index in range(worker_count)
@@ -31,10 +27,7 @@ class RecordingPool:
     def execute_request(self, request):
         self.requests.append(request)
         replies = [worker.execute_request(request) for worker in self.workers]
-        reply = self.workers[0].sum_replies(*replies) if len(replies) > 1 else replies[0]
-        if self.noise_adder and (scales := Request.from_bytes(request, "request").noise_scales):
-            return self.noise_adder.add_noise(reply, scales, self.width)
-        return reply
+        return self.workers[0].sum_replies(*replies) if len(replies) > 1 else replies[0]
 
 
 @cache
@@ -72,9 +65,7 @@ def create_key_holder(keys, rows, worker_count=1, view_count=4, device="cpu"):
         layout.block_batches, encrypt_rows(rows, public_key.create_encryptor()), strict=True
     )
     blocks = [BlockSource(batch, "rows", lambda data=data: data) for batch, data in pairs]
-    pool = RecordingPool(
-        get_evaluator(evaluation_keys, device), layout, blocks, worker_count, public_key
-    )
+    pool = RecordingPool(get_evaluator(evaluation_keys, device), layout, blocks, worker_count)
     return KeyHolder(secret_key, layout, rows.x[-1, -1], pool)
 
 

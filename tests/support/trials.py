@@ -4,24 +4,23 @@ from fairveil.models.ckks.layout import get_batch_sizes
 from fairveil.models.encrypted.config import EncryptedConfig
 from fairveil.models.quadratic.aggregator import create_plaintext_aggregator
 from fairveil.tasks.config import DataConfig
-from fairveil.tasks.datasets.loading import load_source
 from fairveil.tasks.methods import create_method
 from fairveil.tasks.plugins import PluginLoader
-from fairveil.tasks.splits.encoded import encode_splits
+from fairveil.tasks.splits.encoded import encode_splits, fit_training_schema
 from fairveil.tasks.splits.partition import partition_rows
-from fairveil.tasks.splits.table import extract_labels_and_groups
+from fairveil.tasks.splits.table import load_labeled_table
 from fairveil.tasks.trial import TrialOptions, run_trial
 
 
-def load_labeled_table(data):
-    return extract_labels_and_groups(load_source(data), data)
+def derive_splits(table, partition):
+    return encode_splits(table, partition, fit_training_schema(table, partition))
 
 
 def load_splits(dataset=None, **settings):
     """With one feature a column by default, so that a declared schema also serves under ε."""
     data = DataConfig(dataset=dataset, **{"segments": 1} | settings)
     table = load_labeled_table(data)
-    return encode_splits(table, partition_rows(table, data, 0))
+    return derive_splits(table, partition_rows(table, data, 0))
 
 
 def run_method(splits, kind, options=None, **settings):

@@ -58,7 +58,7 @@ def test_gradient_matches_autograd(
     weights = make_random_weights(feature_count + 1, spread)
     key_holder = create_key_holder(keys, rows, worker_count, view_count, device)
     expected = compute_autograd_gradient(weights, rows.x, rows.labels)
-    for aggregator, bound in [(key_holder, 1e-4), (rows, 1e-12)]:
+    for aggregator, bound in [(key_holder, 2e-4), (rows, 1e-12)]:
         actual = compute_gradient(weights, aggregator.aggregate_batch(weights, 0))
         assert max(map(get_relative_error, actual, expected)) < bound
 

@@ -12,6 +12,7 @@ from fairveil.models.ckks import key_holder as key_holder_module
 from fairveil.models.ckks.key_holder import KeyHolder
 from fairveil.models.ckks.layout import Layout
 from fairveil.models.ckks.messages import Block
+from fairveil.models.ckks.noise import NoiseAdder, NoisedPool
 from fairveil.models.ckks.noised_key_holder import NoisedKeyHolder
 from fairveil.models.ckks.owner import encrypt_groups, encrypt_rows
 from fairveil.models.ckks.shards import BlockSource
@@ -29,10 +30,20 @@ from tests.support.markers import requires_data
 from tests.support.trials import load_splits
 
 
-def create_noised(keys, rows, log_path, epoch_count=0):
+class SilentAdder:
+    """A `NoiseAdder` that adds nothing, which shows the sums under the noise."""
+
+    def add_noise(self, reply, scales, last_index):
+        return reply
+
+
+def create_noised(keys, rows, log_path, epoch_count=0, *, is_noised=True):
     plain = create_key_holder(keys, rows)
+    adder = NoiseAdder(*keys[1:]) if is_noised else SilentAdder()
     values = {field.name: getattr(plain, field.name) for field in fields(plain)}
-    return NoisedKeyHolder(**values, noise=ClusterNoise(8, 1e-5, log_path), epoch_count=epoch_count)
+    values["workers"] = NoisedPool(plain.workers, adder, rows.width)
+    values["noise"] = ClusterNoise(8, 1e-5, log_path)
+    return NoisedKeyHolder(**values, epoch_count=epoch_count)
 
 
 @pytest.fixture
@@ -63,8 +74,9 @@ def test_whole_view_has_unit_noise_and_a_row_moves_it_within_epsilon(keys, views
 
     def observe(table, *, is_noised):
         views.clear()
-        key_holder = create_noised(keys, table, tmp_path / f"{is_noised}.log", epoch_count=1)
-        key_holder.workers.noise_adder = is_noised and key_holder.workers.noise_adder
+        key_holder = create_noised(
+            keys, table, tmp_path / f"{is_noised}.log", epoch_count=1, is_noised=is_noised
+        )
         key_holder.aggregate_moments()
         key_holder.aggregate_batch(weights, 0)
         return np.array(views)
@@ -103,7 +115,6 @@ def test_rows_are_recovered_from_the_decrypted_moments_only_without_noise(keys, 
     splits = load_splits("german")
     schema, features = splits.schema, splits.train.features
     rows = create_plaintext_aggregator(splits.train, schema, [len(features)])
-    key_holder = create_noised(keys, rows, tmp_path / "log")
     is_category = np.concatenate(
         [[isinstance(c, CategoricalColumn)] * len(c.feature_names) for c in schema.columns]
     )
@@ -111,7 +122,7 @@ def test_rows_are_recovered_from_the_decrypted_moments_only_without_noise(keys, 
 
     def count_recovered(*, is_noised):
         decrypted = []
-        key_holder.workers.noise_adder = is_noised and key_holder.workers.noise_adder
+        key_holder = create_noised(keys, rows, tmp_path / "log", is_noised=is_noised)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(
                 KeyHolder,

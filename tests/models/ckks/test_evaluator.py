@@ -22,7 +22,6 @@ from fairveil.models.ckks.context import encode_slots, get_context, get_paramete
 from fairveil.models.ckks.evaluator import NEGATION, Evaluator, mod_switch_to
 from fairveil.models.ckks.parameters import (
     DEGREE,
-    PRIME_BITS,
     PRIMES,
     ROTATION_STEPS,
     SLOT_COUNT,
@@ -126,9 +125,10 @@ def assert_equal_to_seal(evaluator, actual, expected):
 
 
 def test_primes_are_seals_and_give_128_bit_security():
-    created = seal.CoeffModulus.Create(DEGREE, list(PRIME_BITS))
+    bit_lengths = [prime.bit_length() for prime in PRIMES]
+    created = seal.CoeffModulus.Create(DEGREE, bit_lengths)
     assert tuple(prime.value() for prime in created) == PRIMES
-    assert sum(PRIME_BITS) <= seal.CoeffModulus.MaxBitCount(DEGREE, seal.SEC_LEVEL_TYPE.TC128)
+    assert sum(bit_lengths) <= seal.CoeffModulus.MaxBitCount(DEGREE, seal.SEC_LEVEL_TYPE.TC128)
 
 
 @FEW_EXAMPLES

@@ -52,7 +52,7 @@ def create_game(config, rng, row_count, feature_count, group_count, spread=1):
         rng.uniform(0.5, 2, row_count),
     )
     noiseless = GaussianMechanism(GaussianDpEvent(1e-9, 1, 1), row_count)
-    mechanisms = LAFTRMechanisms(noiseless, noiseless) if config.epsilon else None
+    mechanisms = LAFTRMechanisms(noiseless, noiseless, 1) if config.epsilon else None
     game = LAFTRTrainer(train, config, 0, mechanisms, ramps=ramps, is_sparse=True).game
     game.parameters[:] += rng.normal(0, 0.1, len(game.parameters))
     return game

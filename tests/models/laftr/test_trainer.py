@@ -132,7 +132,7 @@ def test_joint_release_attains_its_sensitivity(fairness):
     x[20:] *= 1e4
     settings = create_config(fairness=fairness, reconstruction_weight=1, batch_size="full")
     recorder = RecordingMechanism()
-    mechanisms = LAFTRMechanisms(RecordingMechanism(), recorder)
+    mechanisms = LAFTRMechanisms(RecordingMechanism(), recorder, 1)
     trainer = create_trainer((x, y, group), settings, mechanisms)
     ratios = []
     for row in range(40):
@@ -259,7 +259,7 @@ def test_gpu_matches_cpu_on_a_private_step():
     settings = create_config(fairness="odds", reconstruction_weight=1, batch_size="full")
     totals = []
     for device in ("cpu", "cuda"):
-        mechanisms = LAFTRMechanisms(RecordingMechanism(), RecordingMechanism())
+        mechanisms = LAFTRMechanisms(RecordingMechanism(), RecordingMechanism(), 1)
         trainer = create_trainer(make_biased_dataset(3000), settings, mechanisms, device=device)
         trainer.compute_gradients(np.arange(3000), fairness_weight=1)
         totals.append(torch.from_numpy(mechanisms.gradients.total))

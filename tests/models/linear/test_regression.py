@@ -11,6 +11,7 @@ from fairveil.models.linear.moments import get_entry_noise_std, release_moments
 from fairveil.models.linear.regression import MomentRegression
 from fairveil.models.privacy.accounting import GaussianDpEvent
 from fairveil.models.privacy.mechanisms import GaussianMechanism
+from fairveil.models.privacy.row_sums import ExactSums
 from fairveil.models.quadratic.conversion import (
     build_adjustment,
     build_network,
@@ -34,7 +35,7 @@ def get_rows(splits):
 
 def test_exact_moments_give_least_squares_and_the_network_computes_it(splits):
     train, schema = splits.train, splits.schema
-    coefficients = MomentRegression.from_rows(schema, train, None).fit_label()
+    coefficients = MomentRegression.from_rows(schema, train, ExactSums(0)).fit_label()
     expected = LinearRegression().fit(train.features, train.labels).predict(train.features)
     assert np.std(get_rows(splits) @ coefficients - expected) < 0.03
     network = build_network(convert_linear_model(coefficients, compute_norm_bound(schema)), schema)
@@ -64,7 +65,7 @@ def test_shift_moves_a_full_rank_head_by_nearly_that_linear_term(splits):
     )
     shift = rng.normal(0, 0.1, x.shape[1])
     shifted = build_adjustment(
-        weights, MomentRegression.from_rows(schema, splits.train, None)
+        weights, MomentRegression.from_rows(schema, splits.train, ExactSums(0))
     ).apply_shift(shift, 0.5)
     before, after = (
         each.predict(splits.train.features).scores

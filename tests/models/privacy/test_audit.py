@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
+from epsilon_bound import estimate_epsilon_lower_bound
 
 from fairveil.models.data import EncodedDataset
 from fairveil.models.laftr.config import LAFTRConfig
 from fairveil.models.laftr.trainer import LAFTRMechanisms, LAFTRTrainer
 from fairveil.models.privacy.accounting import GaussianDpEvent
-from fairveil.models.privacy.audit import estimate_epsilon_lower_bound
 from fairveil.models.privacy.budget import PrivacyBudget
 from fairveil.models.privacy.mechanisms import GaussianMechanism
 
@@ -49,6 +49,7 @@ def create_trainer(config, **changes):
     mechanisms = LAFTRMechanisms(
         AuditedMechanism(reserved.scaling.event, noise=0, canary=True),
         AuditedMechanism(reserved.gradients.event, **changes),
+        reserved.sample_rate,
     )
     return LAFTRTrainer(EncodedDataset(X, Y, GROUP, 2), config, 0, mechanisms)
 

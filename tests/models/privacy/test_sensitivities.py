@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from fairveil.models.config import MethodTags
-from fairveil.models.fairness.scorer import HoldoutScorer
+from fairveil.models.disclosure import DisclosurePolicy
+from fairveil.models.fairness.scorer import release_confusion_matrices
+from fairveil.models.goals import PrivacyGoal
 from fairveil.models.linear.regression import MomentRegression
 from fairveil.models.nn.mlp import build_mlp
 from fairveil.models.nn.network import Network
 from fairveil.models.privacy.accounting import GaussianDpEvent
-from fairveil.models.privacy.fit_budgets import PrivacyBudgets
 from fairveil.models.privacy.mechanisms import GaussianMechanism
 from fairveil.models.privacy.recorder import StepRecorder
 from fairveil.tasks.evaluation.holdout import release_score_histogram
@@ -35,12 +35,14 @@ def splits():
 
 
 def release_validation_counts(splits, network, mechanism):
-    HoldoutScorer(splits.train, mechanism).score_predictor(network)
+    release_confusion_matrices(
+        network.predict(splits.train.features).decisions, splits.train, mechanism
+    )
 
 
 def release_mean_row(splits, network, mechanism):
-    budgets = PrivacyBudgets.from_tags(MethodTags(epsilon=1), ROW_COUNT, 1)
-    compute_baseline_features(splits, budgets, StepRecorder())
+    budgets = DisclosurePolicy(PrivacyGoal(epsilon=1)).open_budgets(ROW_COUNT, 1, 1)
+    compute_baseline_features(splits, budgets.training, StepRecorder())
 
 
 def release_input_moments(splits, network, mechanism):

@@ -5,23 +5,23 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from epsilon_bound import estimate_epsilon_lower_bound
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from opacus.accountants import PRVAccountant
 
-from fairveil.models.base import FitContext
+from fairveil.models.disclosure import DisclosurePolicy
 from fairveil.models.encrypted.estimator import EncryptedClassifier
-from fairveil.models.privacy.audit import estimate_epsilon_lower_bound
+from fairveil.models.fitting import FitContext
 from fairveil.models.privacy.budget import PrivacyBudget
-from fairveil.models.privacy.fit_budgets import PrivacyBudgets
 from fairveil.models.privacy.mechanisms import SecureRandom
 from fairveil.models.quadratic import dp_aggregator
 from fairveil.models.quadratic.aggregator import PlaintextAggregator
 from fairveil.models.quadratic.dp_aggregator import (
-    DPAggregator,
     compute_moments_allowance,
     compute_row_bounds,
     compute_step_allowance,
+    protect_aggregator,
 )
 from fairveil.models.quadratic.weights import HIDDEN_SIZE, QuadraticWeights
 from fairveil.tasks.trial import TrialOptions
@@ -34,7 +34,7 @@ DELTA = 1e-5
 
 def add_noise(rows, constant, epochs=1, epsilon=1):
     budget = PrivacyBudget(epsilon=epsilon, delta=DELTA, row_count=sum(rows.batch_sizes))
-    return DPAggregator.from_budget(rows, constant, epochs, budget)
+    return protect_aggregator(rows, constant, epochs, budget)
 
 
 def nullify_first_row(rows):
@@ -167,7 +167,7 @@ def test_plaintext_and_ckks_agree_under_the_same_noise(monkeypatch):
             lambda _, n, g=generator: g.standard_normal(n),
         )
         estimator = EncryptedClassifier(epsilon=5, epochs=3, encryption=encryption)
-        budgets = PrivacyBudgets.from_tags(estimator.get_method_tags(), 1000, 0)
+        budgets = DisclosurePolicy(estimator.get_privacy_goal()).open_budgets(1000, 0, 0)
         estimator.fit_encoded(
             splits.train, FitContext(splits.schema, splits.validation, budgets=budgets)
         )

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from fairveil.models.base import FitContext
+from fairveil.models.disclosure import NO_GUARANTEE
 from fairveil.models.encrypted.config import EncryptedConfig, is_wide_table
 from fairveil.models.encrypted.estimator import EncryptedClassifier
 from fairveil.models.errors import UserError
+from fairveil.models.fitting import FitContext
 from fairveil.models.quadratic.aggregator import PlaintextAggregator, create_plaintext_aggregator
 from fairveil.models.quadratic.config import QuadraticConfig
 from fairveil.models.quadratic.conversion import build_network
@@ -74,7 +75,9 @@ def test_plaintext_and_ckks_models_agree():
     estimators = (
         EncryptedClassifier(batch_size=250, epochs=8, encryption=mode) for mode in ("ckks", "none")
     )
-    context = FitContext(splits.schema, splits.validation)
+    context = FitContext(
+        splits.schema, splits.validation, NO_GUARANTEE.open_budgets(*splits.count_split_rows())
+    )
     a, b = (
         each.fit_encoded(splits.train, context).predictor_.predict(splits.test.features)
         for each in estimators

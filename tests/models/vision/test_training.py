@@ -17,6 +17,11 @@ QUICK = FinetuneConfig(epochs=2, batch_size=16, fairness_weight=0)
 THOROUGH = FinetuneConfig(epochs=6, learning_rate=5e-3, fairness_weight=0)
 
 
+def predict_scores(network, features):
+    outputs = network.classifier(network.compute_representations(features))
+    return outputs.softmax(dim=1)[:, 1].detach()
+
+
 @pytest.fixture(autouse=True)
 def slow_pretrained_layers(monkeypatch):
     monkeypatch.setattr("fairveil.models.vision.training.PRETRAINED_RATE_SCALE", 0.03)
@@ -50,7 +55,7 @@ def take_head(samples):
 
 def compute_accuracy_and_gap(network, samples):
     features, labels, groups = samples
-    decisions = (network.predict_scores(features) > 0.5).float()
+    decisions = (predict_scores(network, features) > 0.5).float()
     gap = decisions[groups == 1].mean() - decisions[groups == 0].mean()
     return (decisions == labels).float().mean(), gap.abs()
 
@@ -109,9 +114,10 @@ def test_trainable_layers_are_a_copy_with_frozen_statistics(backbone, samples):
 
 def test_seed_determines_the_result(backbone, samples):
     first, again, other = (
-        train_image_network(
-            backbone, *take_head(samples), QUICK, bottleneck=32, seed=seed
-        ).predict_scores(samples[0][:8])
+        predict_scores(
+            train_image_network(backbone, *take_head(samples), QUICK, bottleneck=32, seed=seed),
+            samples[0][:8],
+        )
         for seed in (1, 1, 2)
     )
     assert first.equal(again)
@@ -150,7 +156,7 @@ def test_network_state_round_trips(backbone, samples, pooling, bottleneck, width
     tensors = safetensors.torch.load(safetensors.torch.save(network.get_state().tensors))
     rebuilt = ImageNetworkState(description, tensors).build_network()
     features = samples[0][-8:]
-    assert rebuilt.predict_scores(features).equal(network.predict_scores(features))
+    assert predict_scores(rebuilt, features).equal(predict_scores(network, features))
     assert rebuilt.compute_representations(features).shape == (8, width)
     with pytest.raises(ValueError, match="not those that this model was trained on"):
         ImageNetworkState({**description, "fingerprint": "other"}, tensors).build_network()

@@ -7,6 +7,7 @@ import pytest
 from scipy import optimize, stats
 
 from fairveil.models.config import MethodTags
+from fairveil.models.goals import PrivacyGoal
 from fairveil.models.privacy.accounting import GaussianDpEvent
 from fairveil.models.privacy.ledger import PrivacyLedger
 from fairveil.runner.analysis.privacy import compute_total_privacy
@@ -16,7 +17,7 @@ from fairveil.runner.storage.checkpoint import open_checkpoint
 from fairveil.runner.storage.records import TrialRecord
 from fairveil.tasks.output import TrainingProgress
 from tests.support.commands import write_loans
-from tests.support.planning import create_planner
+from tests.support.planning import create_catalog
 
 DELTA, EPSILON = 1e-5, 1.0
 EVENT = GaussianDpEvent(noise_multiplier=4.2, sample_rate=1, steps=1)
@@ -43,9 +44,9 @@ def compute_total(
     is_adaptive=False,
     is_extended=False,
 ):
-    tags = MethodTags(epsilon=EPSILON, is_private=True, is_encrypted=is_encrypted)
+    tags = MethodTags(input_types={"ciphertext" if is_encrypted else "tabular"})
     manifest = SimpleNamespace(
-        configurations=[SimpleNamespace(key="", tags=tags)],
+        configurations=[SimpleNamespace(key="", tags=tags, privacy=PrivacyGoal(EPSILON))],
         trials=[
             SimpleNamespace(index=index, configuration="", extension=is_extended and index == 2)
             for index in range(len(attempt_counts))
@@ -99,9 +100,7 @@ def test_adaptive_search_is_charged_by_the_plain_sum():
 def test_manifest_knows_when_the_splits_differ(tmp_path, resplit):
     write_loans(tmp_path, f"method: {{kind: laftr, epsilon: 1}}\nrepeats: 2\nresplit: {resplit}")
     study = load_study(tmp_path / "study.yaml")
-    preparer, _ = create_planner(study)
-    with open_checkpoint(
-        study, tmp_path / "out", False, preparer.compute_fingerprint
-    ) as checkpoint:
-        manifest = build_manifest(study, preparer, checkpoint)
+    catalog = create_catalog(study)
+    with open_checkpoint(study, tmp_path / "out", False, catalog.compute_fingerprint) as checkpoint:
+        manifest = build_manifest(study, catalog, checkpoint)
     assert manifest.has_one_split == (not resplit)

@@ -1,19 +1,28 @@
 """Which configuration a study recommends."""
 
 from pathlib import Path
-from types import SimpleNamespace
 
 import pandas as pd
 import pytest
 
 from fairveil.runner.analysis.selection import NO_RECOMMENDATION, select_model
 from fairveil.runner.config.study import create_study
+from fairveil.runner.storage.records import ConfigurationRecord
 
 
 def create_candidates(raw):
     return {
-        c.name: SimpleNamespace(
-            name=c.name, data=c.data, method=c.method.settings, tags=c.method.tags
+        c.name: ConfigurationRecord(
+            key=c.key,
+            name=c.name,
+            varied={},
+            data=c.data.model_dump(),
+            method=c.method.settings,
+            tags=c.method.tags,
+            fairness=c.method.fairness,
+            privacy=c.method.privacy,
+            source_digest=None,
+            data_fingerprint="",
         )
         for c in create_study(raw, {}, Path()).configurations
     }
@@ -115,5 +124,6 @@ def test_existing_model_takes_operating_points_and_epsilon_from_the_grid():
     data = {"path": "t.csv", "target": "y", "sensitive": "s", "baseline_score": "risk"}
     grid = {"method.epsilon": [3, 1], "method.selection_rate": [0.03, 0.2]}
     raw = {"name": "s", "data": data, "method": {"kind": "laftr"}, "grid": grid}
-    tags = [each.tags for each in create_candidates(raw).values() if each.tags.is_existing]
-    assert [(each.selection_rate, each.epsilon) for each in tags] == [(0.03, 3), (0.2, 3)]
+    existing = [record for record in create_candidates(raw).values() if record.is_existing]
+    actual = [(record.fairness.selection_rate, record.privacy.epsilon) for record in existing]
+    assert actual == [(0.03, 3), (0.2, 3)]

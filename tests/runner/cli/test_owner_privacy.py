@@ -15,6 +15,7 @@ from fairveil.models.errors import UserError
 from fairveil.models.privacy.cluster_noise import ClusterNoise, compute_logged_epsilon
 from fairveil.runner.cluster.session import RaySession
 from fairveil.runner.config.study import load_study
+from fairveil.runner.storage.directory import NOISE_LOG_FILE
 from fairveil.tasks.datasets.synthetic import generate_applicants
 from fairveil.tasks.multiparty.key_files import read_secret_bundle
 from fairveil.tasks.multiparty.row_files import read_row_file
@@ -93,11 +94,14 @@ def test_score_finds_the_rows_that_encrypt_kept_of_each_person(directory):
 def test_the_actors_add_the_noise_that_the_key_holder_is_charged_for(directory, tmp_path):
     with chdir(directory):
         study = load_study(directory / "study.yaml", ["data.key_holder_epsilon=1"])
-    encryption, log_path = plan_groups(study)[0].encryption, tmp_path / "log"
+    encryption, log_path = plan_groups(study)[0].encryption, tmp_path / NOISE_LOG_FILE
+    log_path.parent.mkdir()
     source, splits = encryption.dataset.source, encryption.dataset.splits
     with RaySession() as session:
         session.start()
-        with source.open_key_holder(splits, encryption.plan, log_path) as key_holder:
+        with source.encrypted_rows.open_key_holder(
+            splits, encryption.plan, tmp_path / "steps"
+        ) as key_holder:
             first, second = (key_holder.compute_moments()[0, :-1, :-1] for _ in range(2))
     multiplier = key_holder.noise.get_multiplier(0.6)
     differences = (first - second)[np.tril_indices(len(first))]

@@ -16,6 +16,7 @@ from fairveil.models.ckks.serialization import parse_ciphertext, serialize_ciphe
 from fairveil.models.ckks.sharding import WorkerResources
 from fairveil.models.ckks.shards import BlockSource
 from fairveil.models.ckks.worker import Worker, create_evaluator
+from fairveil.models.disclosure import NO_GUARANTEE
 from fairveil.models.errors import UserError
 from fairveil.models.linear.inputs import transform_inputs
 from fairveil.models.nn.network import create_linear_network
@@ -33,9 +34,13 @@ from fairveil.tasks.config import DataConfig
 from fairveil.tasks.datasets.synthetic import generate_applicants
 from fairveil.tasks.io.container import read_container, write_container
 from fairveil.tasks.io.tables import read_table
-from fairveil.tasks.multiparty.holdout import encode_holdout, load_holdout, partition_holdout
 from fairveil.tasks.multiparty.identity import generate_identity
 from fairveil.tasks.multiparty.key_files import read_public_bundle, read_secret_bundle
+from fairveil.tasks.multiparty.key_holder_table import (
+    encode_holdout,
+    load_holdout,
+    partition_holdout,
+)
 from fairveil.tasks.multiparty.row_files import BlockLayout, read_row_file, write_row_file
 from fairveil.tasks.trial import TrialOptions
 from tests.support.commands import find_free_port, invoke_fairveil, run_fairveil
@@ -296,7 +301,7 @@ def test_owner_encrypts_images(tmp_path, monkeypatch):
     holdout = load_holdout(secrets.public_bundle.schema, data)
     splits = encode_holdout(
         holdout,
-        partition_holdout(holdout, data, 0, is_private=False),
+        partition_holdout(holdout, data, 0, NO_GUARANTEE),
         data,
         secrets.public_bundle,
         lambda caches: list(map(fill_chunk, list_missing_chunks(*caches))),

@@ -64,7 +64,7 @@ def test_saved_study_gives_the_same_trials(study):
         ("data.dataset=adult", "either `path` or `dataset`"),
         ("grid={seed: [1, 2]}", "must start with"),
         ("repeats=100000", "limit"),
-        ("method.delta=1e-6", "Set method.epsilon"),
+        ("method.delta=1e-6", "requires method.epsilon"),
         ("method={kind: laftr, epsilon: 1}", "logistic cannot be trained under method.epsilon"),
         ("search={space: {method.epochs: {between: [1, 2]}}}", "Tune's distributions"),
         ("search={space: {method.epochs: {uniform: [1, 9]}}}", "method.epochs.*integer"),

@@ -21,7 +21,7 @@ def test_yes_and_no_are_labels_or_switches_as_their_key_needs(tmp_path):
     first, second = study.configurations
     assert (study.file.explain, study.file.resplit) == (False, True)
     assert (first.data.positive, first.data.drop_incomplete) == ("yes", True)
-    assert (first.method.tags.is_private, second.method.tags.is_private) == (True, False)
+    assert (first.method.privacy.covers_model, second.method.privacy.covers_model) == (True, False)
 
 
 @pytest.mark.parametrize("text", ["name: 2024-13-01", "a: !!python/name:os.system", b"a: \xff"])

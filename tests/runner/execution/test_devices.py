@@ -150,7 +150,7 @@ plan = plan_sharding(Layout(3, 2, (9,)), available, device="cuda")
 keys = EvaluationKeys(b"", b"")
 try:
     with spool_parts([b""]) as parts:
-        with open_actor_pool(plan, keys, [StoredBlock(*parts)], PublicKey(b"")) as pool:
+        with open_actor_pool(plan, keys, [StoredBlock(*parts)]) as pool:
             pool.get_memory_bytes()
 except WorkersLostError as error:
     (actor,) = ray._private.state.state._connect_and_get_accessor().get_actor_table(None, None)

@@ -10,9 +10,9 @@ from fairveil.models.errors import UserError
 from fairveil.runner.config.study import load_study
 from fairveil.runner.preflight.drafting import draft_study
 from fairveil.tasks.datasets.synthetic import generate_applicants
+from fairveil.tasks.splits.table import load_labeled_table
 from tests.support.commands import ROOT, invoke_fairveil, run_fairveil
 from tests.support.markers import requires_data
-from tests.support.trials import load_labeled_table
 
 UNUSUAL_NAME = 'id: "x" # [/b]\x85 😀'
 

@@ -16,10 +16,10 @@ from fairveil.runner.config.study import load_study
 from fairveil.runner.reporting.style import render_plot
 from fairveil.runner.storage.model_flavor import save_model
 from fairveil.tasks.config import DataConfig
-from fairveil.tasks.splits.encoded import encode_splits
 from fairveil.tasks.splits.partition import partition_rows
+from fairveil.tasks.splits.table import load_labeled_table
 from tests.support.commands import invoke_fairveil
-from tests.support.trials import load_labeled_table, load_splits, run_method
+from tests.support.trials import derive_splits, load_splits, run_method
 
 COLUMNS = "доход,город,пол,срок"
 OPTIONS = ["--encoding", "cp1251", "--columns", COLUMNS]
@@ -62,7 +62,7 @@ def test_init_check_and_predict_share_the_options(loans, tmp_path):
     assert (data.separator, data.decimal) == (";", "comma")
     table = load_labeled_table(data)
     assert list(table.labels) == list(loans["срок"][3:] == "рано")
-    splits = encode_splits(table, partition_rows(table, data, 0))
+    splits = derive_splits(table, partition_rows(table, data, 0))
     save_model(run_method(splits, "logistic").model_files, tmp_path / "model")
 
     invoke_fairveil("predict", "model", "t.csv", "--out", "a.csv")

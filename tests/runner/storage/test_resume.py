@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 from base64 import b64encode
@@ -27,7 +28,7 @@ from fairveil.runner.storage.tracker import MlflowTracker, StudySummary
 from fairveil.tasks.trial import TrialOptions, run_trial
 from tests.support.commands import ROOT, write_loans
 from tests.support.markers import requires_namespaces
-from tests.support.planning import create_planner, plan_groups
+from tests.support.planning import create_catalog, create_planner, plan_groups
 from tests.support.trials import create_aggregator
 
 
@@ -41,13 +42,13 @@ def directory(tmp_path, monkeypatch):
 def open_study(directory, *overrides, out="out", overwrite=False):
     """The checkpoint and the planned trials, as a run has them before its first trial."""
     study = load_study(directory / "study.yaml", overrides)
-    preparer, planner = create_planner(study)
+    catalog = create_catalog(study)
     with open_checkpoint(
-        study, out and directory / out, overwrite, preparer.compute_fingerprint
+        study, out and directory / out, overwrite, catalog.compute_fingerprint
     ) as checkpoint:
-        preparer.schemas = checkpoint.schemas
+        planner = create_planner(study, schemas=checkpoint.schemas)
         planned = list(map(planner.plan_trial, study.trials))
-        checkpoint.save_manifest(build_manifest(study, preparer, checkpoint))
+        checkpoint.save_manifest(build_manifest(study, catalog, checkpoint))
         yield checkpoint, planned
 
 
@@ -126,7 +127,7 @@ def test_default_directory_is_locked_and_resumed(directory):
         assert first.directory != second.directory
         with pytest.raises(UserError, match="another study is running"):
             open_study(directory, out=first.directory, overwrite=True).__enter__()
-        second.steps_root.rmdir()
+        shutil.rmtree(second.steps_root)
     with open_study(directory, out=None) as (resumed, _):
         assert (resumed.directory, resumed.study_id) == (first.directory, first.study_id)
 

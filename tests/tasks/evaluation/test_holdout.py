@@ -2,18 +2,19 @@
 
 import numpy as np
 import pytest
+from epsilon_bound import estimate_epsilon_lower_bound
 from sklearn.metrics import f1_score, roc_auc_score
 
 from fairveil.models.data import EncodedDataset
 from fairveil.models.fairness.metrics import compute_metrics, compute_noise_stds
-from fairveil.models.fairness.scorer import HoldoutScorer
+from fairveil.models.fairness.scorer import release_confusion_matrices
 from fairveil.models.privacy.accounting import GaussianDpEvent
-from fairveil.models.privacy.audit import estimate_epsilon_lower_bound
 from fairveil.models.privacy.budget import PrivacyBudget
 from fairveil.models.privacy.mechanisms import GaussianMechanism
+from fairveil.models.privacy.row_sums import ExactSums
 from fairveil.tasks.evaluation.constraint import compute_gap_interval
 from fairveil.tasks.evaluation.holdout import release_score_histogram
-from fairveil.tasks.evaluation.synthetic_rows import synthesize_predictions
+from fairveil.tasks.evaluation.synthesis import synthesize_predictions
 from fairveil.tasks.trial import TrialOptions
 from tests.support.markers import requires_data
 from tests.support.trials import load_splits, run_method
@@ -35,9 +36,12 @@ def create_mechanism(noise_multiplier, steps=1):
 
 def test_stated_noise_matches_the_spread_of_the_metrics():
     rows, scores = make_rows(4000, np.random.default_rng(0))
-    scorer = HoldoutScorer(rows, create_mechanism(5, steps=1000))
-    samples = [compute_metrics(scorer.count_decisions(scores > 0.5)) for _ in range(1000)]
-    counts = HoldoutScorer(rows, None).count_decisions(scores > 0.5)
+    mechanism = create_mechanism(5, steps=1000)
+    samples = [
+        compute_metrics(release_confusion_matrices(scores > 0.5, rows, mechanism))
+        for _ in range(1000)
+    ]
+    counts = release_confusion_matrices(scores > 0.5, rows, ExactSums(len(rows)))
     stds, exact = compute_noise_stds(counts, 5), compute_metrics(counts)
     for name in ("accuracy", "dp_gap", "tpr_gap"):
         values = [sample[name] for sample in samples]
@@ -49,7 +53,7 @@ def test_gap_interval_covers_the_true_gap_only_if_it_includes_the_noise():
     rng, covered = np.random.default_rng(0), []
     for _ in range(400):
         rows, scores = make_rows(600, rng)
-        counts = HoldoutScorer(rows, create_mechanism(15)).count_decisions(scores > 0.5)
+        counts = release_confusion_matrices(scores > 0.5, rows, create_mechanism(15))
         intervals = (compute_gap_interval(counts, "parity", noise) for noise in (15, 0))
         covered.append([low <= 0.2 <= high for low, high in intervals])
     with_noise, without_noise = np.mean(covered, axis=0)
@@ -58,7 +62,7 @@ def test_gap_interval_covers_the_true_gap_only_if_it_includes_the_noise():
 
 def test_custom_metrics_on_synthetic_rows_approach_the_exact_ones():
     rows, scores = make_rows(10_000, np.random.default_rng(0))
-    counts = HoldoutScorer(rows, create_mechanism(4)).count_decisions(scores > 0.5)
+    counts = release_confusion_matrices(scores > 0.5, rows, create_mechanism(4))
     predictions, synthetic = synthesize_predictions(
         counts, release_score_histogram(scores, rows, create_mechanism(8))
     )
@@ -77,10 +81,11 @@ def test_audit_of_the_counts_refutes_epsilon_only_without_noise(noise_scale, is_
     cell = rows.sensitive_features[0], rows.labels[0], int(scores[0] > 0.5)
 
     def collect(start):
-        scorer = HoldoutScorer(
-            rows[start:], create_mechanism(noise_scale * event.noise_multiplier, 600)
+        mechanism = create_mechanism(noise_scale * event.noise_multiplier, 600)
+        decisions, table = scores[start:] > 0.5, rows[start:]
+        return np.array(
+            [release_confusion_matrices(decisions, table, mechanism)[cell] for _ in range(600)]
         )
-        return np.array([scorer.count_decisions(scores[start:] > 0.5)[cell] for _ in range(600)])
 
     assert (estimate_epsilon_lower_bound(collect(0), collect(1), delta=1e-5) > 1) == is_refuted
 
@@ -100,7 +105,7 @@ def test_noised_auc_of_a_rare_label_is_nearly_unbiased():
     scores = 1 / (1 + np.exp(-rng.normal(-6, 2.6, 3000)))
     labels = (rng.random(3000) < scores).astype(int)
     rows = EncodedDataset(np.zeros((3000, 0)), labels, rng.integers(2, size=3000), 2)
-    counts, aucs = HoldoutScorer(rows, None).count_decisions(scores > 0.1), []
+    counts, aucs = release_confusion_matrices(scores > 0.1, rows, ExactSums(len(rows))), []
     for _ in range(100):
         mechanism = GaussianMechanism(GaussianDpEvent(5, 1, 1), row_count=1)
         histogram = release_score_histogram(scores, rows, mechanism)

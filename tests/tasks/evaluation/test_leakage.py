@@ -10,10 +10,10 @@ from fairveil.tasks.evaluation.inspection import (
     SUSPECT_ADVICE,
     detect_leakage,
 )
-from fairveil.tasks.splits.encoded import encode_splits
+from fairveil.tasks.splits.encoded import fit_training_schema
 from fairveil.tasks.splits.partition import partition_rows
+from fairveil.tasks.splits.table import load_labeled_table
 from tests.support.tables import generate_defaults
-from tests.support.trials import load_labeled_table
 
 
 def test_leaks_and_copies_are_named_and_strong_predictors_are_not(tmp_path):
@@ -32,7 +32,7 @@ def test_leaks_and_copies_are_named_and_strong_predictors_are_not(tmp_path):
     data = DataConfig(path=tmp_path / "t.csv", target="approved", sensitive="group")
     labeled = load_labeled_table(data)
     partition = partition_rows(labeled, data, 0)
-    assert detect_leakage(labeled, partition, encode_splits(labeled, partition).schema) == {
+    assert detect_leakage(labeled, partition, fit_training_schema(labeled, partition)) == {
         "letter": LEAKAGE_ADVICE,
         "paid_on": LEAKAGE_ADVICE,
         "reply": LEAKAGE_ADVICE,
@@ -51,5 +51,5 @@ def test_leak_of_a_rare_label_is_named(tmp_path):
     data = DataConfig(path=tmp_path / "t.csv", target="defaulted", sensitive="group")
     labeled = load_labeled_table(data)
     partition = partition_rows(labeled, data, 0)
-    advice = detect_leakage(labeled, partition, encode_splits(labeled, partition).schema)
+    advice = detect_leakage(labeled, partition, fit_training_schema(labeled, partition))
     assert advice == {"days_late": LEAKAGE_ADVICE}

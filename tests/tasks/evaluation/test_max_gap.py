@@ -9,19 +9,20 @@ import safetensors.torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fairveil.models.config import MethodTags
 from fairveil.models.data import EncodedDataset
 from fairveil.models.fairness.adjustment import solve_multipliers
 from fairveil.models.fairness.criteria import GAP_NAMES
 from fairveil.models.fairness.search import Candidate
+from fairveil.models.goals import FairnessGoal
 from fairveil.models.nn.network import Network
+from fairveil.models.preprocessing.fitting import SchemaCost
 from fairveil.models.preprocessing.schema import Schema, declare_numeric
 from fairveil.tasks.evaluation.constraint import compute_gap_interval, evaluate_constraint
 from fairveil.tasks.splits.encoded import DatasetSplits
 from fairveil.tasks.splits.table import DatasetMetadata
 from tests.support.trials import run_method
 
-TAGS = MethodTags(criterion="parity", max_gap=0.05)
+TAGS = FairnessGoal(criterion="parity", max_gap=0.05)
 LAYERS = {"encoder": ["linear", "square"], "classifier": ["linear"]}
 
 
@@ -39,7 +40,7 @@ def generate_splits(groups, rows=60_000):
         DatasetMetadata("generated", ("no", "yes"), tuple("abc"[:groups])),
         schema,
         *parts,
-        is_schema_public=True,
+        schema_cost=SchemaCost(),
     )
 
 

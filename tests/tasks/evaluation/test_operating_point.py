@@ -8,7 +8,8 @@ import pytest
 
 from fairveil.models.errors import UserError
 from fairveil.models.fairness.decision_rule import DecisionRule
-from fairveil.models.fairness.operating_point import QUANTILE_STEP_COUNT, meet_selection_rate
+from fairveil.models.fairness.operating_point import QUANTILE_STEP_COUNT, fit_selection_threshold
+from fairveil.models.preprocessing.fitting import SchemaCost
 from fairveil.models.privacy.accounting import GaussianDpEvent
 from fairveil.models.privacy.mechanisms import GaussianMechanism
 from fairveil.tasks.artifacts.saved_model import load_model
@@ -26,7 +27,7 @@ def splits(tmp_path_factory):
     generate_defaults(40_000).to_parquet(path)
     data = {"target": "defaulted", "sensitive": "group", "drop": ["old_score"]}
     loaded = load_splits(path=path, segments=4, validation_share=0.25, **data)
-    return replace(loaded, is_schema_public=True)
+    return replace(loaded, schema_cost=SchemaCost())
 
 
 def save_and_load(result, directory):
@@ -92,6 +93,6 @@ def test_private_selection_rate_is_precise_for_any_spread_of_scores(mean, std):
     scores, rates = np.random.default_rng(0).normal(mean, std, 2000), []
     for _ in range(100):
         mechanism = GaussianMechanism(GaussianDpEvent(8, 1, QUANTILE_STEP_COUNT), len(scores))
-        rule, _ = meet_selection_rate(DecisionRule(), scores, None, 0.1, mechanism)
+        rule, _ = fit_selection_threshold(DecisionRule(), scores, None, 0.1, mechanism)
         rates.append(np.mean(scores > rule.raw_threshold))
     assert np.mean(np.abs(np.array(rates) - 0.1)) < 0.013

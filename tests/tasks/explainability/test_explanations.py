@@ -13,6 +13,7 @@ from torch import nn
 from fairveil.models.data import EncodedDataset
 from fairveil.models.nn.integrated_gradients import compute_integrated_gradients
 from fairveil.models.nn.network import Network, Square
+from fairveil.models.privacy.row_sums import ExactSums
 from fairveil.tasks.explainability.attributions import (
     compute_frobenius_distance,
     estimate_shapley_values,
@@ -29,22 +30,26 @@ from fairveil.tasks.trial import TrialOptions
 from tests.support.trials import load_splits, run_method
 
 
+def average_exactly(values, groups, records):
+    return average_by_group(values, groups, records, 6, 1, ExactSums(len(values)))
+
+
 def test_fro_is_the_largest_distance_between_group_averages():
     spread = np.arange(-5, 6)[:, None, None]
     maps = np.concatenate([spread + mean for mean in ([1, 0], [4, 4], [1, 1])])
-    averages = average_by_group(maps, np.repeat([0, 2, 5], 11), maps)
+    averages = average_exactly(maps, np.repeat([0, 2, 5], 11), maps)
     assert {group: mean.tolist() for group, mean in averages.items()} == {
         0: [[1, 0]],
         2: [[4, 4]],
         5: [[1, 1]],
     }
     assert compute_frobenius_distance(averages) == 5
-    assert np.isnan(compute_frobenius_distance(average_by_group(maps, np.zeros(33), maps)))
+    assert np.isnan(compute_frobenius_distance(average_exactly(maps, np.zeros(33), maps)))
 
 
 def test_no_average_is_one_person():
     values = np.append(np.ones(20), np.arange(22))[:, None]  # copies, a pair, and a real group
-    assert list(average_by_group(values, np.repeat([0, 1, 2], [20, 2, 20]), values)) == [2]
+    assert list(average_exactly(values, np.repeat([0, 1, 2], [20, 2, 20]), values)) == [2]
 
 
 @pytest.mark.parametrize("public_holdout", [False, True])

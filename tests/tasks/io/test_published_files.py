@@ -16,8 +16,8 @@ from fairveil.models.parser_options import ParserOptions
 from fairveil.models.preprocessing.values import parse_numeric
 from fairveil.runner.config.study import load_study
 from fairveil.tasks.io.tables import read_table, read_table_file
+from fairveil.tasks.splits.table import load_labeled_table
 from tests.support.commands import ROOT
-from tests.support.trials import load_labeled_table
 
 NAMES = ["amount", "years", "town", "sex", "approved"]
 
@@ -180,7 +180,7 @@ def test_celeba_study_reads_both_layouts(tmp_path, is_published_text):
     path.write_bytes("\r\n".join(lines).encode())
     table = load_labeled_table(data)
     assert list(table.labels) == list(values[:, 2] == 1)
-    assert table.is_fully_declared
+    assert table.undeclared_column_count == 0
 
 
 def test_duplicate_columns_must_be_equal_if_they_are_used(read, tmp_path):

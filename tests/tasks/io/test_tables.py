@@ -11,20 +11,22 @@ from hypothesis import given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
+from fairveil.models.disclosure import DisclosurePolicy
 from fairveil.models.errors import UserError
+from fairveil.models.goals import PrivacyGoal
 from fairveil.models.parser_options import ParserOptions
 from fairveil.models.preprocessing.derivation import derive_schema
 from fairveil.models.preprocessing.normalization import normalize_frame
 from fairveil.models.preprocessing.values import parse_numeric
-from fairveil.models.privacy.budget import PrivacyBudget
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.datasets.source import fetch_file
 from fairveil.tasks.datasets.synthetic import generate_applicants
 from fairveil.tasks.io.tables import read_table
-from fairveil.tasks.splits.encoded import encode_splits_privately
+from fairveil.tasks.splits.encoded import fit_training_schema
 from fairveil.tasks.splits.partition import partition_rows
+from fairveil.tasks.splits.table import load_labeled_table
 from tests.support.markers import requires_data
-from tests.support.trials import load_labeled_table, load_splits
+from tests.support.trials import load_splits
 
 CLEAN = "amount,town,since\n1200.5,Köln,2024-01-31\n,Graz,2024-02-01\n"
 
@@ -178,10 +180,8 @@ def test_under_epsilon_identifiers_are_detected_by_name_only(tmp_path):
     data = DataConfig(path=tmp_path / "t.csv", target="approved", sensitive="group")
     labeled = load_labeled_table(data)
     parts = partition_rows(labeled, data, 0)
-    budget = PrivacyBudget(epsilon=20, delta=1e-5, row_count=len(parts.train))
-    used = {
-        column.name for column in encode_splits_privately(labeled, parts, budget).schema.columns
-    }
+    schema = fit_training_schema(labeled, parts, DisclosurePolicy(PrivacyGoal(epsilon=20)))
+    used = {column.name for column in schema.columns}
     assert used & {"loan_id", "n"} == {"n"}
 
 

@@ -8,17 +8,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fairveil.models.disclosure import DisclosurePolicy
 from fairveil.models.errors import UserError
+from fairveil.models.goals import PrivacyGoal
 from fairveil.tasks.config import IN_MEMORY_PATH, DataConfig
 from fairveil.tasks.datasets.loading import load_source
 from fairveil.tasks.datasets.synthetic import generate_applicants
 from fairveil.tasks.splits.copies import identify_copies
-from fairveil.tasks.splits.encoded import derive_training_schema
+from fairveil.tasks.splits.encoded import fit_training_schema
 from fairveil.tasks.splits.partition import PART_NAMES, partition_rows
-from fairveil.tasks.splits.table import extract_labels_and_groups
+from fairveil.tasks.splits.table import extract_labels_and_groups, load_labeled_table
 from tests.support.commands import invoke_fairveil
 from tests.support.markers import requires_data
-from tests.support.trials import load_labeled_table
 
 
 def partition_frame(frame, test_frame=None, *, is_private=False, seed=0, **settings):
@@ -27,7 +28,9 @@ def partition_frame(frame, test_frame=None, *, is_private=False, seed=0, **setti
         **dict.fromkeys(frames, IN_MEMORY_PATH), target="approved", sensitive="group", **settings
     )
     table = extract_labels_and_groups(load_source(data, frames=frames), data)
-    return table, partition_rows(table, data, seed, is_private=is_private)
+    return table, partition_rows(
+        table, data, seed, DisclosurePolicy(PrivacyGoal(1 if is_private else None))
+    )
 
 
 @settings(max_examples=15)
@@ -172,7 +175,7 @@ def test_a_category_is_common_by_its_people_and_not_its_rows(has_id):
     frame = pd.concat([frame, own_rows.assign(person=-1, sector="astronaut")])
     for seed in range(4):
         table, partition = partition_frame(frame, seed=seed, subject_id=["person"] * has_id)
-        assert "astronaut" not in derive_training_schema(table, partition).model_dump_json()
+        assert "astronaut" not in fit_training_schema(table, partition).model_dump_json()
 
 
 @settings(max_examples=15)

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
+from fairveil.models.disclosure import DisclosurePolicy, resolve_public_rows
 from fairveil.models.preprocessing.columns import select_columns
+from fairveil.models.preprocessing.schema import SchemaHints
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.io.tables import read_table, resolve_image_paths
 from fairveil.tasks.multiparty.key_files import PublicKeyBundle
@@ -36,14 +38,14 @@ def load_holdout(schema: PublicSchema, data: DataConfig) -> LabeledTable:
         schema.groups,
         schema.sensitive,
         target=schema.target,
-        has_public_holdout=bool(data.public_holdout),
+        public_rows=resolve_public_rows(data.public_holdout, is_public_dataset=False),
     )
     holdout = LabeledTable(
         metadata,
         inputs,
         *schema.encode_roles(table, source),
         FileRows(np.ones(len(table), bool)),
-        schema.inputs.columns,
+        SchemaHints(schema.inputs.columns),
     )
     if schema.encoder and path:
         from fairveil.models.vision.images import load_image_files
@@ -56,14 +58,14 @@ def load_holdout(schema: PublicSchema, data: DataConfig) -> LabeledTable:
 
 
 def partition_holdout(
-    holdout: LabeledTable, data: DataConfig, seed: int, *, is_private: bool
+    holdout: LabeledTable, data: DataConfig, seed: int, policy: DisclosurePolicy
 ) -> Partition:
     """Into validation and test rows, in the ratio of their shares."""
     order = np.random.default_rng(seed).permutation(len(holdout))
     fraction = data.validation_share / (data.validation_share + data.test_share)
     validation, test = np.split(order, [max(1, round(fraction * len(order)))])
     people = order[:0], validation, test, order[:0]
-    partition = assign_rows(holdout, people, seed, is_private=is_private)
+    partition = assign_rows(holdout, people, seed, policy)
     if data.holdout:
         validate_group_sizes(holdout, partition.test, "test")
     return partition

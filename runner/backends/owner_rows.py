@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from fairveil.models.ckks.key_holder import KeyHolder
 from fairveil.models.ckks.layout import Layout
 from fairveil.models.ckks.messages import WorkerPool
+from fairveil.models.ckks.noise import NoisedPool
 from fairveil.models.ckks.noised_key_holder import NoisedKeyHolder
 from fairveil.models.ckks.sharding import ShardingPlan
 from fairveil.models.encrypted.config import MIN_BATCH_SIZE
@@ -41,6 +43,11 @@ class OwnerRows:
     @property
     def row_files(self) -> list[RowFile]:
         return [file for file in self.files if file.content == "rows"]
+
+    @property
+    def name(self) -> str:
+        first, *others = self.row_files
+        return Path(first.name).name + (f" and {len(others)} more" if others else "")
 
     @property
     def row_count(self) -> int:
@@ -86,9 +93,8 @@ class OwnerRows:
                 workers = RemoteWorkers(store, sharding)
             else:
                 blocks = store.list_training_blocks(self.training_parts)
-                workers = stack.enter_context(
-                    open_actor_pool(plan, bundle.evaluation_keys, blocks, bundle.public_key)
-                )
+                actors = stack.enter_context(open_actor_pool(plan, bundle.evaluation_keys, blocks))
+                workers = NoisedPool(actors, bundle.noise_adder, plan.layout.width)
             arguments = (
                 self.keys.secret_key,
                 plan.layout,

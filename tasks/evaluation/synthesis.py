@@ -4,6 +4,7 @@ import numpy as np
 
 from fairveil.models.data import EncodedDataset, Predictions
 from fairveil.models.fairness.decision_rule import SCORE_EDGES, fit_cumulative
+from fairveil.models.target import BINARY_TARGET
 from fairveil.tasks.evaluation.scoring import Measurement
 
 
@@ -24,9 +25,8 @@ def synthesize_predictions(
     scores = None
     if histogram is not None:
         scores = np.concatenate(list(map(_compute_quantiles, histogram, cells.sum(axis=1))))
-    dataset = EncodedDataset(
-        np.zeros((len(decisions), 0)), stratum_ids % 2, stratum_ids // 2, len(counts)
-    )
+    labels, groups = BINARY_TARGET.split_stratum_ids(stratum_ids)
+    dataset = EncodedDataset(np.zeros((len(decisions), 0)), labels, groups, len(counts))
     return Predictions(decisions == 1, scores), dataset
 
 

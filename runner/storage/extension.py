@@ -10,7 +10,8 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from fairveil.runner.config.study import Configuration, Study
+from fairveil.runner.config.configurations import Configuration
+from fairveil.runner.config.study import Study
 from fairveil.runner.config.yaml_files import parse_yaml
 from fairveil.runner.storage.records import ConfigurationRecord, StudyManifest
 from fairveil.tasks.config import DataConfig
@@ -44,7 +45,7 @@ def find_conflict(
     if differences:
         return "; ".join(differences)
 
-    proposed = [study.create_configuration(point) for point in manifest.proposed_points]
+    proposed = [study.factory.create_configuration(point) for point in manifest.proposed_points]
     by_key = {
         configuration.key: configuration for configuration in (*study.configurations, *proposed)
     }

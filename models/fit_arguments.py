@@ -12,9 +12,9 @@ from sklearn.utils.validation import check_array, column_or_1d
 from fairveil.models.config import Label
 from fairveil.models.data import MAX_GROUP_COUNT
 from fairveil.models.errors import UserError, format_names
+from fairveil.models.preprocessing.labels import find_positive_labels
 from fairveil.models.preprocessing.normalization import MISSING_VALUES
 from fairveil.models.preprocessing.values import (
-    CONVENTIONAL_LABELS,
     factorize_labels,
     normalize_label,
 )
@@ -62,18 +62,15 @@ def encode_labels(
         count = "1 class" if len(classes) == 1 else f"{len(classes)} classes"
         raise UserError(f"Only binary classification is supported. y has {count}.")
     names = list(map(normalize_label, classes))
-    if positive is None and set(names) in CONVENTIONAL_LABELS:
-        positive = max(names)
-    elif positive is None and one_sided_setting:
+    positive_names = find_positive_labels(names, [] if positive is None else [positive])
+    if not positive_names and positive is not None:
+        raise UserError(f"positive={positive!r} is none of the labels {format_names(classes)}.")
+    if not positive_names and one_sided_setting:
         raise UserError(
             f"{one_sided_setting} depends on which label is the positive one. Set `positive` to "
             f"one of {format_names(classes)}."
         )
-    elif positive is None:
-        positive = names[1]
-    if normalize_label(positive) not in names:
-        raise UserError(f"positive={positive!r} is none of the labels {format_names(classes)}.")
-    positive_index = names.index(normalize_label(positive))
+    positive_index = names.index(positive_names[0]) if positive_names else 1
     return classes, positive_index, (indices == positive_index).astype(int)
 
 

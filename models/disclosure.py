@@ -1,0 +1,122 @@
+"""What a trial may publish. No other module decides that.
+
+A trial learns from its rows in one of two ways. It releases a sum through the `RowSums` of a
+`Budget`, which adds noise if the rows are protected. Or it reads rows directly, after one of the
+`filter_*` methods here or `Budget.filter_exact_rows` has let them through. A filter that refuses
+returns no rows, so the code that follows has nothing to publish.
+
+| rows | without ε | under ε | under ε, holdout declared public | under ε, public data set |
+|---|---|---|---|---|
+| training | exact | noised | noised | noised; probes and pretraining read them |
+| held out | exact | noised | exact | exact |
+| shown singly | only if declared public | never | test rows | test rows |
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from fairveil.models.errors import UserError, format_setting
+from fairveil.models.goals import PrivacyGoal, get_default_delta
+from fairveil.models.privacy.budget import Budget, ExactBudget, PrivacyBudget
+from fairveil.models.privacy.fit_budgets import FitBudgets
+
+# The rows that the user, or a data set's publisher, has declared to need no protection.
+PublicRows = Literal["none", "holdout", "all"]
+
+
+def resolve_public_rows(public_holdout: bool | None, *, is_public_dataset: bool) -> PublicRows:
+    """Apply `data.public_holdout`. Unless it is false, a published data set is wholly public."""
+    if is_public_dataset and public_holdout is not False:
+        return "all"
+    return "holdout" if public_holdout else "none"
+
+
+@dataclass(frozen=True)
+class DisclosurePolicy:
+    """Decides what may be read exactly, from a guarantee and from the rows that are public."""
+
+    goal: PrivacyGoal
+    public_rows: PublicRows = "none"
+
+    @property
+    def protects_people(self) -> bool:
+        """Whether nothing exact may depend on one person's values.
+
+        Then a person gives one row, a row that is left out stays as a null row, a label's name does
+        not show rare labels, counts of such rows are not printed, and digests of a table are keyed.
+        """
+        return bool(self.goal.epsilon)
+
+    def open_budgets(self, train_count: int, validation_count: int, test_count: int) -> FitBudgets:
+        """Create a fit's budgets for parts with these public row counts.
+
+        Raises:
+            UserError: If the goal's ε or δ cannot be met.
+        """
+        counts = train_count, validation_count, test_count
+        protected_count = 0 if not self.goal.epsilon else 3 if self._protects_holdout else 1
+        budgets: list[Budget] = [ExactBudget(count) for count in counts]
+        for index, count in enumerate(counts[:protected_count]):
+            budgets[index] = self._create_budget(count, sum(counts[:protected_count]))
+        return FitBudgets(*budgets)
+
+    def filter_training_rows(self, rows: Any) -> Any:
+        """Pass the training rows to an exact statistic, such as a digest or a search for leaks."""
+        return rows[:0] if self.protects_people else rows
+
+    def filter_holdout_rows(self, rows: Any) -> Any:
+        """Pass validation or test rows to an exact statistic."""
+        return rows[:0] if self._protects_holdout else rows
+
+    def filter_auxiliary_rows(self, rows: Any) -> Any:
+        """Pass the training rows to a model that is fitted without noise beside the trial's own.
+
+        The papers' probes and the bottleneck for images are such models.
+        """
+        return rows if self.public_rows == "all" else self.filter_training_rows(rows)
+
+    def filter_displayed_rows(self, rows: Any) -> Any:
+        """Pass test rows to a figure that shows single people. No ε is needed to refuse that."""
+        return rows[:0] if self.public_rows == "none" else rows
+
+    def validate_weights(self) -> None:
+        """Refuse row weights under ε, where one heavy row would exceed every sensitivity."""
+        if self.protects_people:
+            raise UserError(
+                f"{format_setting('data.sample_weight')} cannot be used under "
+                f"{format_setting('method.epsilon')}. Remove one of the two."
+            )
+
+    def validate_resplit(self) -> None:
+        """Refuse a split for each repeat if that would make nearly every protected row public."""
+        if self.protects_people and self.public_rows == "holdout":
+            raise UserError(
+                "With resplit, nearly every row is held out in some repeat, so "
+                "data.public_holdout would leave method.epsilon nobody to protect. Remove one of "
+                "the two."
+            )
+
+    def validate_attention_images(self) -> None:
+        """Refuse a separate table of images to explain, unless it may be read exactly."""
+        if self._protects_holdout:
+            raise UserError(
+                "data.attention_path may hold training images, which method.epsilon would then "
+                "not protect. Remove it, or set data.public_holdout if its images and the "
+                "held-out ones are public."
+            )
+
+    @property
+    def _protects_holdout(self) -> bool:
+        return self.protects_people and self.public_rows == "none"
+
+    def _create_budget(self, row_count: int, protected_row_count: int) -> PrivacyBudget:
+        assert self.goal.epsilon
+        delta = self.goal.delta or get_default_delta(protected_row_count)
+        try:
+            return PrivacyBudget(epsilon=self.goal.epsilon, delta=delta, row_count=row_count)
+        except ValueError as error:
+            names = " and ".join(map(format_setting, ["method.epsilon", "method.delta"]))
+            raise UserError(f"{names}: {error}.") from None
+
+
+NO_GUARANTEE = DisclosurePolicy(PrivacyGoal())

@@ -1,0 +1,125 @@
+"""Turn any fitted scorer into a model that decides: its threshold, calibration and bound."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from fairveil.models.config import MethodConfig
+from fairveil.models.data import EncodedDataset, Predictor
+from fairveil.models.errors import UserError
+from fairveil.models.fairness.adjustment import ScoreAdjustment
+from fairveil.models.fairness.decision_rule import (
+    DEFAULT_THRESHOLD,
+    DecisionRule,
+    ThresholdedPredictor,
+)
+from fairveil.models.fairness.one_round_search import search_in_one_round
+from fairveil.models.fairness.operating_point import (
+    QUANTILE_FRACTION,
+    QUANTILE_STEP_COUNT,
+    ReferenceRows,
+    create_rule,
+    derive_threshold,
+    fit_selection_threshold,
+)
+from fairveil.models.fairness.scorer import HoldoutScorer
+from fairveil.models.fairness.search import PRIVATE_CANDIDATE_COUNT, Candidate, search_candidates
+from fairveil.models.privacy.fit_budgets import FitBudgets
+from fairveil.models.privacy.recorder import StepRecorder
+
+
+@dataclass(frozen=True)
+class PostprocessedModel:
+    predictor: ThresholdedPredictor
+    candidate: Candidate | None  # the one that was chosen, under a bound
+
+
+class Postprocessor:
+    """It is built before the scorer is fitted, since its releases must be reserved first.
+
+    Attributes:
+        threshold: The probability at which the scorer's fairness term should hold.
+    """
+
+    def __init__(
+        self,
+        config: MethodConfig,
+        train: EncodedDataset,
+        validation: EncodedDataset,
+        *,
+        scorer: HoldoutScorer,
+        budgets: FitBudgets,
+        recorder: StepRecorder,
+    ) -> None:
+        """Where the training rows are encrypted, and `train` is empty, `validation` stands in."""
+        self._config, self._goal = config, config.get_fairness_goal()
+        self._validation, self._scorer = validation, scorer
+        self._reference = ReferenceRows(validation, budgets.validation)
+        if len(train):
+            self._reference = ReferenceRows(train, budgets.training, recorder)
+        self.threshold = DEFAULT_THRESHOLD
+        if not config.selection_rate:
+            self.threshold = self._reference.choose_threshold(config)
+        self._calibration_sums = None
+        if config.needs_calibration():
+            self._calibration_sums = self._reference.reserve_calibration()
+        if config.selection_rate:
+            self._quantile_sums = budgets.validation.reserve(
+                fraction=QUANTILE_FRACTION if self._goal.has_bound else 0.9,
+                steps=QUANTILE_STEP_COUNT,
+            )
+        if self._goal.has_bound:
+            self._search_sums = budgets.validation.reserve(
+                fraction=0.5 if config.reads_validation_rows() else 1,
+                steps=PRIVATE_CANDIDATE_COUNT if scorer.is_interactive else 1,
+            )
+
+    def fit(
+        self,
+        predictor: Predictor,
+        *,
+        adjustment: ScoreAdjustment | None = None,
+        base_rate: float | None = None,
+        embed: Callable[[EncodedDataset], EncodedDataset] = lambda rows: rows,
+    ) -> PostprocessedModel:
+        """Fit the decision rule of `predictor`, and then meet the bound by `adjustment`.
+
+        Args:
+            predictor: The fitted scorer.
+            adjustment: Shifts its scores along estimates of the group. A bound requires it.
+            base_rate: The positive label's rate, which is used if there are no plaintext rows.
+            embed: Maps rows to the inputs of `predictor`.
+        """
+
+        def compute_scores(rows: EncodedDataset) -> Any:
+            return predictor.predict(embed(rows).features, rows.sensitive_features).scores
+
+        threshold, calibration, density = self.threshold, tuple[float, ...](), 1.0
+        if base_rate is not None and not len(self._reference.dataset):
+            threshold = derive_threshold(self._config, base_rate)
+        if self._calibration_sums:
+            scores = compute_scores(self._reference.dataset)
+            calibration = self._reference.fit_calibration(scores, self._calibration_sums)
+        rule = create_rule(threshold, calibration)
+        if rate := self._goal.selection_rate:
+            scores, weights = compute_scores(self._validation), self._validation.weights
+            rule, density = fit_selection_threshold(
+                rule, scores, weights, rate, self._quantile_sums
+            )
+        if not self._goal.has_bound:
+            return PostprocessedModel(ThresholdedPredictor(predictor, rule), None)
+        candidate = self._meet_bound(adjustment, rule, density)
+        return PostprocessedModel(ThresholdedPredictor(candidate.predictor, rule), candidate)
+
+    def _meet_bound(
+        self, adjustment: ScoreAdjustment | None, rule: DecisionRule, density: float
+    ) -> Candidate:
+        if adjustment is None:
+            raise UserError(
+                f"{type(self._config).__name__} does not support {self._goal.format_bound()}. "
+                "Remove it."
+            )
+        arguments = adjustment, self._scorer, self._search_sums, self._goal, rule
+        if self._scorer.is_interactive:
+            return search_candidates(*arguments, density)
+        return search_in_one_round(*arguments)

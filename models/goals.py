@@ -1,0 +1,64 @@
+"""What a configuration asks of a model: its fairness, and its privacy. It imports no library."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from fairveil.models.errors import UserError, format_setting
+
+Criterion = Literal["parity", "opportunity", "odds"]
+DEFAULT_DELTA = 1e-5
+
+
+@dataclass(frozen=True)
+class FairnessGoal:
+    """What a model's decisions must meet."""
+
+    is_fair: bool = False  # the method has a fairness term or a bound
+    criterion: Criterion | None = None  # None for a method that has no such setting
+    max_gap: float | None = None
+    min_ratio: float | None = None
+    selection_rate: float | None = None
+
+    @property
+    def has_bound(self) -> bool:
+        return bool(self.max_gap or self.min_ratio)
+
+    @property
+    def measured_criterion(self) -> Criterion:
+        return self.criterion or "parity"
+
+    def format_bound(self) -> str:
+        bounds = {"max_gap": self.max_gap, "min_ratio": self.min_ratio}
+        return " and ".join(f"{key} {value:g}" for key, value in bounds.items() if value)
+
+
+@dataclass(frozen=True)
+class PrivacyGoal:
+    """The (ε, δ) that a fit's noise is calibrated to. Without `epsilon`, there is no noise.
+
+    `coverage` says what that guarantees: the model and its figures; only the figures of a model
+    that was trained elsewhere; or nothing, as part of the training reads the rows exactly.
+    """
+
+    epsilon: float | None = None
+    delta: float | None = None
+    coverage: Literal["model", "figures", "nothing"] = "model"
+
+    @property
+    def covers_model(self) -> bool:
+        return bool(self.epsilon) and self.coverage == "model"
+
+    @property
+    def covers_figures(self) -> bool:
+        return bool(self.epsilon) and self.coverage != "nothing"
+
+    def validate_delta(self) -> None:
+        if self.delta and not self.epsilon:
+            raise UserError(
+                f"{format_setting('method.delta')}={self.delta:g} requires "
+                f"{format_setting('method.epsilon')} to be set."
+            )
+
+
+def get_default_delta(row_count: int) -> float:
+    return min(DEFAULT_DELTA, 0.5 / row_count)

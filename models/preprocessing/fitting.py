@@ -1,0 +1,51 @@
+"""Fit a schema to the training rows, by the algorithm that their budget allows."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from fairveil.models.goals import PrivacyGoal
+from fairveil.models.preprocessing.derivation import derive_schema
+from fairveil.models.preprocessing.private_schema import estimate_schema, get_reservation
+from fairveil.models.preprocessing.schema import Schema, SchemaHints
+from fairveil.models.privacy.budget import Budget, PrivacyBudget
+
+
+def fit_schema(
+    table: pd.DataFrame,
+    labels: np.ndarray,
+    hints: SchemaHints,
+    budget: Budget,
+    subject_ids: np.ndarray | None = None,
+) -> Schema:
+    """Derive the undeclared columns exactly, or estimate them within a privacy budget."""
+    if isinstance(budget, PrivacyBudget):
+        return estimate_schema(table, hints.declared, budget, hints.nominal, hints.segment_count)
+    return derive_schema(
+        table, labels, hints.declared, hints.nominal, hints.segment_count, subject_ids
+    )
+
+
+@dataclass(frozen=True)
+class SchemaCost:
+    """How many of a schema's columns were fitted to the rows, and under which guarantee."""
+
+    column_count: int = 0
+    epsilon: float | None = None
+    delta: float | None = None
+
+    @classmethod
+    def from_goal(cls, column_count: int, goal: PrivacyGoal) -> Self:
+        return cls(column_count, goal.epsilon, goal.delta) if column_count else cls()
+
+    def charge(self, goal: PrivacyGoal, budget: Budget) -> None:
+        """Charge the schema in full to a fit that uses it, however many other fits do."""
+        if not (self.column_count and isinstance(budget, PrivacyBudget)):
+            return
+        if self != self.from_goal(self.column_count, goal):
+            raise ValueError(
+                "a private fit needs a schema that is declared, or estimated within its ε"
+            )
+        budget.charge(**get_reservation(self.column_count))

@@ -1,0 +1,56 @@
+"""Measure the user's own model, which a table holds as columns of scores and decisions."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fairveil.models.data import Predictions
+from fairveil.models.fairness.postprocessor import Postprocessor
+from fairveil.tasks.evaluation.assessment import (
+    assess_test_rows,
+    extend_output,
+    score_validation_rows,
+)
+from fairveil.tasks.evaluation.holdout import HoldoutReleases, PlaintextHoldout
+from fairveil.tasks.methods import Method
+from fairveil.tasks.output import TrainingProgress
+from fairveil.tasks.splits.encoded import DatasetSplits
+from fairveil.tasks.trial import TrialOptions, TrialResult, open_budgets
+
+
+@dataclass(frozen=True)
+class ColumnPredictor:
+    """A `Predictor` whose two features are the score and the decision. A missing one is NaN."""
+
+    def predict(
+        self, features: np.ndarray, sensitive_features: np.ndarray | None = None
+    ) -> Predictions:
+        scores, decisions = features[:, 0], features[:, 1]
+        return Predictions(
+            np.where(np.isnan(decisions), scores, decisions) > 0.5,
+            None if np.isnan(scores).any() else scores,
+        )
+
+
+def evaluate_existing_model(
+    method: Method, splits: DatasetSplits, options: TrialOptions
+) -> TrialResult:
+    """Give the model the study's operating point, and measure it as a trial's model is."""
+    budgets = open_budgets(splits.metadata.create_policy(method.privacy), splits, options.recorder)
+    releases = HoldoutReleases.reserve(budgets, method.config, (), splits, explain=False)
+    holdout = PlaintextHoldout(splits.validation, test=splits.test)
+    model = Postprocessor(
+        method.config,
+        splits.train,
+        splits.validation,
+        scorer=holdout,
+        budgets=budgets,
+        recorder=options.recorder,
+    ).fit(ColumnPredictor())
+    # The model's own decisions may stand at any threshold.
+    validation = score_validation_rows(model, method, holdout, releases, is_balanced=True)
+    output = assess_test_rows(
+        model, method, holdout, releases, splits.metadata.group_names, options.metrics
+    )
+    progress = TrainingProgress(ledger=budgets.get_ledger())
+    return TrialResult(extend_output(output, validation), progress, {})
