@@ -9,7 +9,7 @@ import shutil
 from pathlib import Path
 
 from fairveil.models.errors import UserError
-from fairveil.models.system.atomic import open_atomic
+from fairveil.models.system.atomic import open_atomic, remove_abandoned_files
 
 LOADER_MODULE = "fairveil.mlflow_model"
 _FORMAT_1_LOADER = re.compile(rb"^( +loader_module: )runner\.mlflow_model(?=\r?$)", re.MULTILINE)
@@ -25,6 +25,7 @@ def migrate_directory(directory: Path) -> list[Path]:
         raise UserError(f"{directory} is not a directory. Name one that holds results or mlruns/.")
     updated = {}
     for path in sorted(filter(Path.is_file, directory.rglob("MLmodel"))):
+        remove_abandoned_files(path.parent)  # also beside a model that needs no update
         content, match_count = _FORMAT_1_LOADER.subn(
             rb"\1" + LOADER_MODULE.encode(), path.read_bytes()
         )

@@ -100,7 +100,9 @@ def test_migration_survives_an_interruption_and_mlflow_then_loads_every_model(
             migrate_directory(directory)
     assert read_files(directory).keys() == before.keys()
     assert "Updated 4 model(s)" in invoke_fairveil("migrate", directory)
+    (directory / "out/models/trial-0000/.0123456789abcdef.partial").touch()  # as a kill leaves it
     assert "Updated 0 model(s)" in invoke_fairveil("migrate", directory)
+    assert read_files(directory).keys() == before.keys()
     changed = [
         path.name for path, content in read_files(directory).items() if content != before[path]
     ]
