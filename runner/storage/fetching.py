@@ -9,10 +9,18 @@ from ray.autoscaler import sdk
 
 from fairveil.models.errors import UserError
 from fairveil.runner.environment import HEAD_WORKING_DIRECTORY
+from fairveil.runner.storage.database import get_database_uri, prepare_database
 from fairveil.runner.storage.directory import UNFINISHED_DIRECTORY
 from fairveil.runner.storage.relocation import relocate_artifacts
 
-EXCLUDED_PATTERNS = ["/inputs", "/configs", "*.private", "*.lock", UNFINISHED_DIRECTORY]
+EXCLUDED_PATTERNS = [
+    "/inputs",
+    "/configs",
+    "*.private",
+    "*.lock",
+    ".*.partial",
+    UNFINISHED_DIRECTORY,
+]
 
 
 def fetch_results(cluster_file: Path, directory: Path) -> None:
@@ -33,4 +41,5 @@ def fetch_results(cluster_file: Path, directory: Path) -> None:
     ) as error:
         raise UserError(f"{cluster_file}: the copy failed ({error}). Is that cluster up?") from None
     if (directory / "mlflow.db").exists():
-        relocate_artifacts(directory.resolve())
+        with prepare_database(get_database_uri(directory)):
+            relocate_artifacts(directory.resolve())

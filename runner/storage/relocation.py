@@ -36,7 +36,7 @@ def relocate_artifacts(directory: Path) -> None:
 
 
 def find_latest_experiment(directory: Path) -> int:
-    """The one that has the newest run. This spares `fairveil ui` the import of MLflow."""
+    """Return the ID of the experiment that has the newest run, or 0 if there is no run."""
     with closing(sqlite3.connect(directory / "mlflow.db", timeout=60)) as store:
         query = "SELECT experiment_id FROM runs WHERE deleted_time IS NULL ORDER BY start_time DESC"
         return (store.execute(query).fetchone() or [0])[0]

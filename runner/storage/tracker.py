@@ -7,7 +7,7 @@ import platform
 import re
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
@@ -15,7 +15,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import LoggedModelOutput, Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
@@ -24,6 +23,7 @@ from mlflow.utils.mlflow_tags import MLFLOW_PARENT_RUN_ID, MLFLOW_RUN_NAME, MLFL
 from fairveil.models.errors import UserError
 from fairveil.runner.config.study import StudyFile, Trial
 from fairveil.runner.environment import override_environment
+from fairveil.runner.storage.database import get_database_uri, prepare_database
 from fairveil.runner.storage.directory import STUDY_FILE, get_model_path, list_report_files, slugify
 from fairveil.runner.storage.records import DatasetRecord, TrialRecord, TrialStatus
 from fairveil.runner.storage.relocation import relocate_artifacts
@@ -81,14 +81,11 @@ class MlflowTracker:
 
     def __init__(self, experiment_name: str, render_figures: FigureRenderer) -> None:
         self._render_figures = render_figures
-        uri = os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{Path('mlflow.db').resolve()}"
-        # Two studies that both create the tables of a new store would corrupt it.
-        database_path = uri.removeprefix("sqlite:///")
+        uri = os.environ.get("MLFLOW_TRACKING_URI") or get_database_uri(Path.cwd())
         try:
-            with FileLock(f"{database_path}.lock") if database_path != uri else nullcontext():
+            with prepare_database(uri):
                 self._client = MlflowClient(uri)
                 if not os.environ.get("MLFLOW_TRACKING_URI"):
-                    self._client.get_experiment_by_name(experiment_name)  # creates the tables
                     relocate_artifacts(Path.cwd())
                 self._experiment_id = self._open_experiment(experiment_name)
         except MlflowException as error:
