@@ -1,5 +1,7 @@
 """The classical architecture of Franco et al. as a scikit-learn classifier of image files."""
 
+import weakref
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,7 @@ from fairveil.models.vision.feature_cache import (
     fill_chunk,
     list_missing_chunks,
     open_cache,
+    reserve_features,
 )
 from fairveil.models.vision.images import load_image_files
 from fairveil.models.vision.training import EpochMetrics, train_image_network
@@ -87,6 +90,10 @@ class FinetuneClassifier(FinetuneConfig, FairClassifier):
         cache = open_cache(
             load_backbone(BackboneSpec.from_config(config)), load_image_files(table.iloc[:, 0])
         )
-        for chunk in list_missing_chunks(cache):
-            fill_chunk(chunk, "cpu" if config.device == "cpu" else get_default_device().type)
+        with ExitStack() as reservation:
+            reservation.enter_context(reserve_features([cache]))
+            for chunk in list_missing_chunks(cache):
+                fill_chunk(chunk, "cpu" if config.device == "cpu" else get_default_device().type)
+            # The entries stay reserved for as long as the fit or the prediction holds `cache`.
+            weakref.finalize(cache, reservation.pop_all().close)
         return cache

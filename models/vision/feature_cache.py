@@ -6,21 +6,27 @@ run resumes, and a changed image, backbone or transform finds no stale entry. Fe
 of their image: the directory is private to its user, and as sensitive as the images are.
 """
 
-import os
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from platformdirs import user_cache_path
 from torch import Tensor
 
 from fairveil.models.errors import UserError
+from fairveil.models.system.atomic import PRIVATE_MODE, open_atomic
 from fairveil.models.system.devices import create_autocast, get_default_device
 from fairveil.models.vision.backbone import Backbone, BackboneSpec, load_backbone
+from fairveil.models.vision.cache_directory import (
+    LIMIT_VARIABLE,
+    create_write_error,
+    get_cache_root,
+    get_limit_bytes,
+    reserve_entries,
+)
 from fairveil.models.vision.images import ImageFile, read_image_batch
 
 # Part of every entry's path. It changes whenever decoding, cropping or an entry's layout does.
@@ -67,18 +73,45 @@ class CachedFeatures:
             indices = np.flatnonzero(indices)
         return replace(self, files=tuple(self.files[row] for row in indices.tolist()))
 
+    @property
+    def entry_size_bytes(self) -> int:
+        return self.width * STORAGE_DTYPE.itemsize
+
+    def get_entry_name(self, file: ImageFile) -> str:
+        """Return the path of the entry for `file`, relative to `root`."""
+        return f"{FORMAT_VERSION}/{self.fingerprint[:24]}/{file.digest[:2]}/{file.digest}"
+
     def get_entry_path(self, file: ImageFile) -> Path:
-        return self.root.joinpath(
-            FORMAT_VERSION, self.fingerprint[:24], file.digest[:2], file.digest
-        )
+        return self.root / self.get_entry_name(file)
 
 
 def open_cache(
     backbone: Backbone, files: Sequence[ImageFile], root: Path | None = None
 ) -> CachedFeatures:
     """The cache for these images, filled or not, by default in the user's cache directory."""
-    root = root or user_cache_path("fairveil") / "features"
+    root = root or get_cache_root()
     return CachedFeatures(backbone.spec, backbone.fingerprint, backbone.width, root, tuple(files))
+
+
+def reserve_features(
+    caches: Sequence[CachedFeatures], log: Callable[[str], None] = lambda _: None
+) -> AbstractContextManager[None]:
+    """Return a context in which no process evicts the entries of `caches`, which share a root.
+
+    Enter it before `list_missing_chunks`. `log` gets a message if the entries exceed the limit.
+    """
+    entry_sizes = {
+        cache.get_entry_name(file): cache.entry_size_bytes
+        for cache in caches
+        for file in cache.files
+    }
+    total_bytes, limit_bytes = sum(entry_sizes.values()), get_limit_bytes()
+    if total_bytes > limit_bytes:
+        log(
+            f"The images' features take {total_bytes / 1e9:.3g} GB, and {LIMIT_VARIABLE} is "
+            f"{limit_bytes / 1e9:g}. The cache exceeds that limit until the study ends."
+        )
+    return reserve_entries(caches[0].root, entry_sizes)
 
 
 def list_missing_chunks(cache: CachedFeatures, size: int = CHUNK_SIZE) -> list[CachedFeatures]:
@@ -102,11 +135,7 @@ def fill_chunk(chunk: CachedFeatures, device: str = "cpu") -> int:
             chunk.root.mkdir(mode=0o700, parents=True, exist_ok=True)
             _write_entry(chunk.get_entry_path(file), features)
         except OSError as error:
-            raise UserError(
-                f"The feature cache {chunk.root} cannot be written ({error.strerror}). It needs "
-                f"{features.nbytes / 1e3:,.0f} kB an image. Free some space, or point "
-                "XDG_CACHE_HOME at another directory; the work that is done is kept."
-            ) from error
+            raise create_write_error(chunk.root, error) from error
     return len(chunk)
 
 
@@ -129,13 +158,10 @@ def _run_frozen_layers(
 
 def _is_cached(cache: CachedFeatures, file: ImageFile) -> bool:
     entry = cache.get_entry_path(file)
-    return entry.is_file() and entry.stat().st_size == cache.width * STORAGE_DTYPE.itemsize
+    return entry.is_file() and entry.stat().st_size == cache.entry_size_bytes
 
 
 def _write_entry(entry: Path, features: Tensor) -> None:
     entry.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(
-        dir=entry.parent, suffix=".partial", delete=False
-    ) as temporary:
-        temporary.write(features.view(torch.uint8).numpy().tobytes())
-    os.replace(temporary.name, entry)
+    with open_atomic(entry, mode=PRIVATE_MODE, sync=False) as file:
+        file.write(features.view(torch.uint8).numpy().tobytes())

@@ -1,19 +1,27 @@
-"""The commands that browse, copy and migrate stored results."""
+"""The commands that browse, copy and migrate stored results, and that clear the feature cache."""
 
 import os
-import sys
+import socket
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.filesize import decimal
 
 from fairveil.models.errors import UserError
 from fairveil.runner.cli.options import Overwrite, console, validate_output_path
 
 
-def ui(port: Annotated[int, typer.Option(help="The port, on this machine only.")] = 5000) -> None:
-    """Serve the MLflow UI for the studies that were run from this directory."""
+def ui(
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The port, on this machine only; 0 for any.")
+    ] = 5000,
+) -> None:
+    """Serve the MLflow UI for the studies that were run from this directory.
+
+    The address that it prints holds a random token, without which nothing is served.
+    """
     store = os.environ.get("MLFLOW_TRACKING_URI", "")
     if store.startswith(("http://", "https://")):
         console.print(f"Studies go to the MLflow server at {store}. Open that in a browser.")
@@ -22,17 +30,17 @@ def ui(port: Annotated[int, typer.Option(help="The port, on this machine only.")
         raise UserError(
             "there is no mlflow.db here. Run this in the directory where the study ran."
         )
-    page = ""
-    if not store:
-        from fairveil.runner.storage.relocation import find_latest_experiment, relocate_artifacts
+    try:
+        listener = socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise UserError(
+            f"cannot listen on --port {port}: {os.strerror(error.errno or 0)}. Choose another "
+            "--port, or --port 0 for any free one."
+        ) from None
+    with listener:
+        from fairveil.runner.storage.ui_server import serve_ui
 
-        relocate_artifacts(Path.cwd())
-        page = f"/{find_latest_experiment(Path.cwd())}/runs"
-    address = f"http://127.0.0.1:{port}/#/experiments{page}?workflowType=machine_learning"
-    console.print(f"Starting MLflow at {address}\nCtrl-C stops it.")
-    os.environ["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"  # saves gigabytes
-    options = ["--backend-store-uri", store or "sqlite:///mlflow.db", "--port", str(port)]
-    os.execv(sys.executable, [sys.executable, "-P", "-m", "mlflow", "ui", "--workers=1", *options])
+        serve_ui(listener, store, console.print)
 
 
 def fetch(
@@ -62,4 +70,28 @@ def migrate(
         )
 
 
-COMMANDS: list[Callable[..., None]] = [ui, fetch, migrate]
+def cache(
+    clear: Annotated[
+        bool, typer.Option("--clear", help="Remove all entries that no running study needs.")
+    ] = False,
+) -> None:
+    """Show the size of the cache of image features, or clear it.
+
+    FAIRVEIL_CACHE_GB sets its size limit.
+    """
+    from fairveil.models.vision import cache_directory
+
+    root, limit_bytes = cache_directory.get_cache_root(), cache_directory.get_limit_bytes()
+    if clear:
+        cache_directory.clear_cache(root)
+    entries = cache_directory.list_entries(root)
+    console.print(
+        f"{root} holds the features of {len(entries):,} image(s): "
+        f"{decimal(sum(entry.size_bytes for entry in entries))}. The limit is "
+        f"{limit_bytes / 1e9:g} GB, which {cache_directory.LIMIT_VARIABLE} sets."
+    )
+    if clear and entries:
+        console.print("A running study needs these entries, so they were kept.")
+
+
+COMMANDS: list[Callable[..., None]] = [ui, fetch, migrate, cache]

@@ -156,8 +156,13 @@ class DataPreparer:
 
     def extract_features(self, caches: list[CachedFeatures]) -> None:
         """Run the frozen layers in Ray tasks, on this node, which has the images and the cache."""
-        from fairveil.models.vision.feature_cache import fill_chunk, list_missing_chunks
+        from fairveil.models.vision.feature_cache import (
+            fill_chunk,
+            list_missing_chunks,
+            reserve_features,
+        )
 
+        self._session.enter_context(reserve_features(caches, self.log))  # until the study ends
         if not (chunks := [chunk for cache in caches for chunk in list_missing_chunks(cache)]):
             return
         done_count, total_count = 0, sum(map(len, chunks))

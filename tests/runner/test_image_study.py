@@ -6,13 +6,16 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+from huggingface_hub.constants import HF_HOME
 from PIL import Image
 
 from fairveil.models.errors import UserError
+from fairveil.models.vision.cache_directory import get_cache_root, list_entries
 from fairveil.models.vision.estimator import FinetuneClassifier
 from fairveil.runner.config.study import load_study
 from fairveil.tasks.trial import TrialOptions
 from tests.support.commands import run_fairveil
+from tests.support.images import write_images
 from tests.support.planning import plan_groups
 from tests.support.trials import run_method
 
@@ -131,3 +134,29 @@ def test_finetune_classifier_fits_paths_and_pickles(directory):
     np.testing.assert_array_equal(
         restored.predict_proba(test_paths), model.predict_proba(test_paths)
     )
+
+
+@pytest.fixture
+def small_cache(tmp_path, monkeypatch):
+    """The root of an empty feature cache whose limit is 1 MB."""
+    monkeypatch.setenv("HF_HOME", HF_HOME)  # by default it is under XDG_CACHE_HOME too
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("FAIRVEIL_CACHE_GB", "0.001")
+    return get_cache_root()
+
+
+@pytest.mark.slow
+def test_study_larger_than_the_cache_limit_runs(directory, small_cache, tmp_path):
+    overrides = ["grid=null", "explain=false", "method.epochs=1"]
+    result = run_fairveil(tmp_path, "run", directory / "study.yaml", *overrides)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "FAIRVEIL_CACHE_GB is 0.001" in result.stdout
+    assert 0 < sum(entry.size_bytes for entry in list_entries(small_cache)) <= 1e6
+
+
+def test_fit_larger_than_the_cache_limit_runs(small_cache, tmp_path):
+    paths = write_images(tmp_path, 40)
+    model = FinetuneClassifier(backbone="resnet18.a1_in1k", epochs=1, random_state=0)
+    model.fit(paths, np.resize([0, 1], 40), sensitive_features=np.resize([0, 0, 1, 1], 40))
+    assert len(model.predict(paths)) == 40
+    assert 0 < sum(entry.size_bytes for entry in list_entries(small_cache)) <= 1e6

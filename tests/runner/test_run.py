@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import socket
 import subprocess
 from functools import partial
 
@@ -22,6 +21,7 @@ from tests.support.commands import (
     assert_only_loopback,
     get_mlflow_runs,
     run_fairveil,
+    start_ui,
     wait_until,
     write_loans,
 )
@@ -165,23 +165,23 @@ def test_report_fits_a_phone_and_an_a4_page(directory, page, media, width):
 
 @pytest.mark.browser
 def test_mlflow_ui_renders_in_a_browser(directory, page):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     _, parent, _ = get_mlflow_runs(directory)
-    command = [FAIRVEIL, "ui", "--port", str(port)]
-    with subprocess.Popen(
-        command, cwd=directory, start_new_session=True, stdout=subprocess.PIPE, text=True
-    ) as server:
-        try:
-            address = server.stdout.readline().split()[-1]
-            wait_until(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0)
-            page.goto(address, timeout=90_000)
-            expect(page.get_by_text("Run Name").first).to_be_visible(timeout=90_000)
-            run = f"experiments/{parent.info.experiment_id}/runs/{parent.info.run_id}"
-            page.goto(f"http://127.0.0.1:{port}/#/{run}/artifacts/ttests.csv", timeout=90_000)
-            expect(page.get_by_text("p_holm").first).to_be_visible(timeout=90_000)
-        finally:
-            os.killpg(server.pid, signal.SIGKILL)
+    refused_urls = []
+    page.on("response", lambda reply: reply.status == 401 and refused_urls.append(reply.url))
+    with start_ui(directory) as (_, address):
+        origin = address.partition("/?")[0]
+        assert page.goto(origin).status == 401
+        refused_urls.clear()
+        page.goto(address, timeout=90_000)
+        expect(page.get_by_text("Run Name").first).to_be_visible(timeout=90_000)
+        assert "token" not in page.url
+        run = f"experiments/{parent.info.experiment_id}/runs/{parent.info.run_id}"
+        page.goto(f"{origin}/#/{run}/artifacts/ttests.csv", timeout=90_000)
+        expect(page.get_by_text("p_holm").first).to_be_visible(timeout=90_000)
+        page.get_by_text("report.html").first.click()
+        report = page.frame_locator("iframe").first
+        expect(report.get_by_role("heading", name="loans").first).to_be_visible(timeout=90_000)
+    assert refused_urls == []
 
 
 @pytest.mark.slow

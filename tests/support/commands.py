@@ -2,10 +2,13 @@
 
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -30,6 +33,26 @@ TRACE_SOCKETS = [
 def run_fairveil(directory, *arguments, prefix=()):
     command = [*prefix, FAIRVEIL, *map(str, arguments)]
     return subprocess.run(command, cwd=directory, capture_output=True, text=True, timeout=600)
+
+
+@contextmanager
+def start_ui(directory):
+    """Yield the process of `fairveil ui` on a free port, and the address that it prints."""
+    with subprocess.Popen(
+        [FAIRVEIL, "ui", "--port", "0"],
+        cwd=directory,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        # A background job ignores SIGINT, and its children would too.
+        preexec_fn=partial(signal.signal, signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        try:
+            line = process.stdout.readline()
+            assert line.startswith("MLflow is at"), line
+            yield process, line.split()[-1]
+        finally:
+            process.kill()
 
 
 def run_python(directory, script, *, prefix=(), python=sys.executable):

@@ -264,7 +264,7 @@ def test_schema_can_be_derived_from_the_holdout(directory, tmp_path):
 
 
 def test_owner_encrypts_images(tmp_path, monkeypatch):
-    monkeypatch.setattr("fairveil.models.vision.feature_cache.user_cache_path", lambda _: tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     state = ImageNetwork(load_backbone(RESNET), bottleneck=4).get_state()
     inputs = Schema(columns=tuple(declare_numeric(f"bottleneck {n}", 0, 1) for n in range(4)))
     network = create_linear_network(np.zeros((1, 4)), np.zeros(1))
