@@ -40,12 +40,15 @@ setup_commands:
   # Each of Ray's commands is a new shell. `ray up` makes the token and hands it to the nodes.
   - >-
     printf '%s\n' '. ~/fairveil-venv/bin/activate' 'export RAY_AUTH_MODE=token'
+    'export RAY_USE_TLS=1 RAY_TLS_CA_CERT=~/.fairveil-tls/ca.crt'
+    'export RAY_TLS_SERVER_CERT=~/.fairveil-tls/node.crt RAY_TLS_SERVER_KEY=~/.fairveil-tls/node.key'
     'export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=' > ~/.fairveil-env
   - grep -qs fairveil-env ~/.bashrc || echo '. ~/.fairveil-env' >> ~/.bashrc
 
-# A node's address is the one that SSH came in on.
+# Each node derives its TLS certificate from the token. Its address is the one that SSH came in on.
 head_start_ray_commands:
   - ray stop --force
+  - python -P -m fairveil.runner.cluster.tls
   # With these machines, the newer autoscaler takes the head for a worker and leaves one out.
   - >-
     RAY_enable_autoscaler_v2=0
@@ -53,6 +56,7 @@ head_start_ray_commands:
     --autoscaling-config=~/ray_bootstrap_config.yaml --disable-usage-stats
 worker_start_ray_commands:
   - ray stop --force
+  - python -P -m fairveil.runner.cluster.tls
   - >-
     ray start --address=$RAY_HEAD_IP:6379 --node-ip-address=$(echo $SSH_CONNECTION | cut -d' ' -f3)
     --disable-usage-stats

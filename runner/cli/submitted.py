@@ -41,6 +41,14 @@ def _prepare_head() -> None:
     session = RaySession()  # never closed, so the command finds Ray connected
     _wait_for_nodes(session, home / "ray_bootstrap_config.yaml")
     _warn_of_stale_code(session, home / HEAD_SOURCE_DIRECTORY)
+    if session.list_other_nodes() and os.environ.get("RAY_USE_TLS", "").lower() not in (
+        "1",
+        "true",
+    ):
+        print(
+            "WARNING: RAY_USE_TLS is not set, so the traffic between nodes is not encrypted. "
+            "Start the cluster from the cluster.yaml of this version of fairveil."
+        )
     for study in (Path(name) for name in sys.argv[2:3] if name.endswith((".yaml", ".yml"))):
         sync_command = "ray rsync-up cluster.yaml"
         if study.parts[0] != "configs":

@@ -6,15 +6,17 @@ The first is the submitter's, and holds the bridge. The others run Debian's sshd
 import os
 import shlex
 import shutil
+import signal
 import site
 import subprocess
 import sys
 import venv
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tests.support.commands import ROOT
 from tests.support.markers import UNSHARE
+from tests.support.process_memory import list_processes, read_private_memory, read_unnamed_files
 
 ENVIRONMENT = {
     "TMPDIR": "/tmp",
@@ -26,8 +28,10 @@ ENVIRONMENT = {
     "AUTOSCALER_UPDATE_INTERVAL_S": "1",
     "RAY_health_check_period_ms": "500",
     "RAY_health_check_timeout_ms": "3000",
+    "RAY_preload_python_modules": "input_recorder",
 }
 LIBRARIES = [path for path in sys.path if path.endswith("site-packages")] or site.getsitepackages()
+SOURCES = ("traffic", "disk", "worker inputs", "memory", "object store")
 CAPTURE = """
 import socket, sys
 tap = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(3))
@@ -52,8 +56,8 @@ class Host:
     def __init__(self, base, number):
         self.address, self.link = f"192.0.2.{number + 1}", f"link{number}"
         self.disk, self.traffic = base / f"host{number}", base / f"traffic{number}"
-        self.home = self.disk / "home"
-        for name in ("home/.ssh", "tmp", "shm"):
+        self.home, self._last_contents = self.disk / "home", None
+        for name in ("home/.ssh", "tmp", "shm", "inputs"):
             (self.disk / name).mkdir(parents=True)
         users = Path("/etc/passwd").read_text().replace(":/root:", ":/mnt/home:", 1)
         (self.disk / "passwd").write_text(users)
@@ -97,19 +101,45 @@ class Host:
         return output
 
     def power_off(self):
+        """Kill the machine, and keep what its processes held for `find_needles`."""
+        for process in self._list_processes():
+            with suppress(ProcessLookupError):
+                os.kill(int(process.name), signal.SIGSTOP)
+        self._last_contents = {name: list(parts) for name, parts in self._read_processes().items()}
         self.init.kill()
         self.init.communicate()
 
-    def find_needles(self, needles):
-        """Which of these byte strings crossed its link, or lie on its disk."""
-        files = (
-            Path(directory, name) for directory, _, names in os.walk(self.disk) for name in names
-        )
-        actual = set()
-        for path in (self.traffic, *files):
-            data = path.read_bytes() if path.is_file() and not path.is_symlink() else b""
-            actual |= {name for name, needle in needles.items() if needle in data}
-        return actual
+    def find_needles(self, needles, sources=SOURCES):
+        """Return the names of the byte strings in `needles` that any of `sources` contains."""
+        contents = {
+            "traffic": _read_files([self.traffic]),
+            "disk": _read_files(self.disk / name for name in ("home", "tmp", "shm")),
+            "worker inputs": _read_files([self.disk / "inputs"]),
+            **(self._last_contents or self._read_processes()),
+        }
+        found_names = set()
+        for source in sources:
+            for content in contents[source]:
+                found_names |= {name for name, needle in needles.items() if needle in content}
+        return found_names
+
+    def _list_processes(self):
+        return list_processes(f"/proc/{self.init.pid}/ns/pid_for_children")
+
+    def _read_processes(self):
+        processes = self._list_processes()
+        return {
+            "memory": read_private_memory(processes),
+            "object store": read_unnamed_files(processes),
+        }
+
+
+def _read_files(roots):
+    for root in roots:
+        for path in (root, *root.rglob("*")):
+            if path.is_file() and not path.is_symlink():
+                with suppress(FileNotFoundError):
+                    yield path.read_bytes()
 
 
 @contextmanager
@@ -147,6 +177,7 @@ def _set_up_node(node, public_key):
     activate.write_text(activate.read_text().replace(str(node.disk), "/mnt"))
     (packages,) = environment.glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text("\n".join(LIBRARIES))
+    shutil.copy(Path(__file__).with_name("input_recorder.py"), packages)
     ray = Path(sys.executable).with_name("ray").read_text().partition("\n")[2]
     (environment / "bin/ray").write_text(f"#!/mnt/home/fairveil-venv/bin/python\n{ray}")
     (environment / "bin/ray").chmod(0o755)

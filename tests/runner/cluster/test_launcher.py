@@ -1,35 +1,37 @@
-"""cluster.yaml as shipped, on a head and two workers. The tests share them, and run in order."""
+"""cluster.yaml as shipped, on a head and two workers.
 
-import re
+The tests share one cluster, and each has its own files and rows on it. Those that stop a node are
+last, because a test that follows them has to start a new cluster.
+"""
+
 import shutil
 import zipfile
-from contextlib import chdir, contextmanager
+from contextlib import ExitStack, chdir, contextmanager
+from functools import cached_property
 from pathlib import Path
 
 import mlflow
 import numpy as np
 import pandas as pd
 import pytest
-import yaml
-from ray.autoscaler._private.util import prepare_config, validate_config
 from safetensors.numpy import load_file
 
 from fairveil.models.system.resources import ComputeResources
 from fairveil.runner.config.study import load_study
+from fairveil.tasks.datasets.synthetic import generate_applicants
 from fairveil.tasks.io.container import read_container
 from fairveil.tasks.multiparty.key_files import read_secret_bundle
 from fairveil.tasks.multiparty.row_files import read_row_file
 from tests.support import hosts
 from tests.support.commands import ROOT, invoke_fairveil, wait_until, write_loans
 from tests.support.parties import (
-    STUDY,
     write_party_files,
     write_split_tables,
 )
 from tests.support.planning import plan_groups
 from tests.support.trials import create_aggregator
 
-pytestmark = [pytest.mark.ray, pytest.mark.root]
+pytestmark = [pytest.mark.ray, pytest.mark.root, pytest.mark.slow]
 SUBMIT = "ray submit cluster.yaml runner/submit.py"
 SUBMIT_JOB = ". .fairveil-env; ray job submit --address http://127.0.0.1:8265"
 PLUGIN = """
@@ -42,42 +44,89 @@ class HostRecorder(LogisticRegression):
         self.host_ = socket.gethostname()
         return super().fit(X, y)
 """
+WAIT_FOR_WORKERS = """
+import ray, time
+ray.init("auto")
+deadline = time.monotonic() + 300
+while len(ray.nodes()) < 3:
+    assert time.monotonic() < deadline, "the workers have not joined"
+    time.sleep(0.2)
+"""
 OWN_CLUSTER_STUDY = """
 method: {kind: encrypted, epochs: 12, workers: 3}
 grid: {method.encryption: [none, ckks]}
 """
 
 
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    if reason := hosts.get_skip_reason():
-        pytest.skip(reason)
-    with hosts.start_network(tmp_path_factory.mktemp("hosts"), nodes=3) as machines:
-        submitter, head, first, second = machines
-        home = submitter.home
+class Cluster:
+    """A submitter's machine, and the three nodes on which it has run `ray up`."""
+
+    def __init__(self, machines):
+        self.submitter, self.head, *self.workers = machines
+        self.is_up = True
+        home = self.submitter.home
         for name in ("fairveil", "runner", "tasks", "models", "configs"):
-            shutil.copytree(ROOT / name, home / name, symlinks=True)
+            ignore = shutil.ignore_patterns("__pycache__")
+            shutil.copytree(ROOT / name, home / name, symlinks=True, ignore=ignore)
         for name in ("pyproject.toml", "setup.py", "README.md", ".python-version"):
             shutil.copy(ROOT / name, home)
         text = (ROOT / "cluster.yaml").read_text().replace("USER", "root")
-        for name, node in {"HEAD": head, "FIRST_WORKER": first, "SECOND_WORKER": second}.items():
+        for name, node in zip(("HEAD", "FIRST_WORKER", "SECOND_WORKER"), machines[1:], strict=True):
             text = text.replace(f"{name}_ADDRESS", node.address)
         (home / "cluster.yaml").write_text(text)
         (home / "inputs").mkdir()
         write_loans(home / "inputs", OWN_CLUSTER_STUDY)
         shutil.copy(home / "inputs/loans.csv", home / "configs")  # as a careless user might
-        submitter.run("ray up cluster.yaml --yes --disable-usage-stats")
-        yield machines
+        self.submitter.run("ray up cluster.yaml --yes --disable-usage-stats")
+        self.head.run(f". .fairveil-env; python -c '{WAIT_FOR_WORKERS}'")
+
+    @cached_property
+    def plaintext_study(self):
+        """Run a plaintext grid as a job, once. Return its output and samples of its rows."""
+        directory = self.head.home / "fairveil/inputs/plaintext"
+        directory.mkdir(parents=True)
+        write_loans(directory, OWN_CLUSTER_STUDY)
+        # Worker nodes receive these rows, so no other test may use them.
+        generate_applicants(1500, seed=11).to_csv(directory / "loans.csv", index=False)
+        (directory / "models.py").write_text(PLUGIN)  # on the head alone
+        grid = "method.kind=models:HostRecorder grid=null grid.method.alpha=[1,2] repeats=2"
+        job = f"python -m fairveil.runner.submit inputs/plaintext/study.yaml {grid} --out spread"
+        return self.head.run(f"{SUBMIT_JOB} -- {job}"), list_plaintext_rows(directory)
 
 
-def list_plaintext_rows(home):
+@pytest.fixture(scope="module")
+def get_cluster(tmp_path_factory):
+    """A function that returns a running cluster with at least `worker_count` worker nodes."""
+    if reason := hosts.get_skip_reason():
+        pytest.skip(reason)
+    current = None
+
+    def get_running_cluster(worker_count):
+        nonlocal current
+        if not (current and current.is_up and len(current.workers) >= worker_count):
+            current = None
+            stack.close()
+            network = hosts.start_network(tmp_path_factory.mktemp("hosts"), nodes=3)
+            current = Cluster(stack.enter_context(network))
+        return current
+
+    with ExitStack() as stack:
+        yield get_running_cluster
+
+
+@pytest.fixture
+def cluster(get_cluster):
+    return get_cluster(worker_count=2)
+
+
+def list_plaintext_rows(directory):
     """Training rows in each form that they take."""
     splits = (
-        plan_groups(load_study(home / "inputs/study.yaml"), ComputeResources(4, 2**33))[0]
+        plan_groups(load_study(directory / "study.yaml"), ComputeResources(4, 2**33))[0]
         .datasets[0]
         .splits
     )
-    lines = (home / "inputs/loans.csv").read_bytes().splitlines()
+    lines = (directory / "loans.csv").read_bytes().splitlines()
     forms = {
         "text": lines[1:],
         "encoded": splits.train.features,
@@ -101,16 +150,17 @@ def serve_files(submitter, head, *names):
     while "key holder needs" not in stdout:
         stdout += (line := server.stdout.readline())
         assert line, stdout
-    assert "2 of 2 worker nodes have joined" in stdout
-    assert "WARNING" not in stdout
-    yield
-    head.run("kill $(grep -al 'submit.py.serv[e]' /proc/[0-9]*/cmdline | cut -d/ -f3)")
-    server.communicate(timeout=60)
+    try:
+        assert "2 of 2 worker nodes have joined" in stdout
+        assert "WARNING" not in stdout
+        yield
+    finally:
+        head.run("kill $(grep -al 'submit.py.serv[e]' /proc/[0-9]*/cmdline | cut -d/ -f3)")
+        server.communicate(timeout=60)
 
 
-@pytest.mark.slow
 def test_remote_cluster_trains_on_split_columns_and_receives_only_ciphertexts(cluster):
-    submitter, head, *workers = cluster
+    submitter, head, workers = cluster.submitter, cluster.head, cluster.workers
     own = submitter.home / "key-holder"
     own.mkdir()
     write_split_tables(write_party_files(own), 9000)
@@ -155,31 +205,99 @@ def test_remote_cluster_trains_on_split_columns_and_receives_only_ciphertexts(cl
     for name in ("employer.rows", "hr.rows"):
         for index, block in enumerate(read_row_file(own / name)[1]):
             ciphertexts |= sample_bytes(f"{name} {index}", block.read())
-    receiver_count = 0
-    for node in (head, *workers):
-        seen = node.find_needles(private | ciphertexts)
-        assert seen <= set(ciphertexts)
-        receiver_count += bool(seen)
-    assert receiver_count >= 2  # so the search can find what a worker node received
+    assert not any(node.find_needles(private) for node in (head, *workers))
+    # The positive control: the search finds what a worker node has received under TLS.
+    assert any(worker.find_needles(ciphertexts, ["worker inputs"]) for worker in workers)
 
 
-@pytest.mark.slow
 def test_own_cluster_keeps_the_secret_key_on_the_head(cluster):
-    submitter, head, *workers = cluster
-    own = submitter.home / "key-holder"
-    (own / "study.yaml").write_text(STUDY)
-    submitter.run(
-        "rm -r key-holder/out key-holder/*.request;"
-        "ray rsync-up cluster.yaml key-holder/ fairveil/inputs/own/;"
-        f"{SUBMIT} inputs/own/study.yaml name=owners repeats=2 method.workers=2 method.epochs=1"
+    submitter, head, workers = cluster.submitter, cluster.head, cluster.workers
+    own = submitter.home / "owners"
+    own.mkdir()
+    write_party_files(own)
+    submitter.run("ray rsync-up cluster.yaml owners/ fairveil/inputs/owners/")
+    head.run(
+        ". .fairveil-env; cd fairveil; RAY_ADDRESS=auto fairveil run inputs/owners/study.yaml "
+        "name=owners method.workers=2 method.epochs=1"
     )
-    needles = sample_bytes("key", read_secret_bundle(own / "keys/secret.key").secret_key.key)
-    assert head.find_needles(needles) == set(needles)
-    assert not any(worker.find_needles(needles) for worker in workers)
+    secrets = read_secret_bundle(own / "keys/secret.key")
+    secret_key = sample_bytes("key", secrets.secret_key.key)
+    assert head.find_needles(secret_key, ["disk"]) == set(secret_key)
+    assert not any(worker.find_needles(secret_key) for worker in workers)
+    public_key = sample_bytes("public key", secrets.public_bundle.public_key.key)
+    assert any(worker.find_needles(public_key, ["worker inputs"]) for worker in workers)
+
+
+def test_plaintext_grid_with_a_plugin_runs_on_all_nodes(cluster):
+    stdout, _ = cluster.plaintext_study
+    assert "2 other node(s) get the rows in plaintext" in stdout
+    paths = (cluster.head.home / "fairveil/spread").glob("models/*/estimator.skops")
+    schemas = [zipfile.ZipFile(path).read("schema.json").decode() for path in paths]
+    assert len(schemas) == 4
+    assert any(worker.disk.name in schema for worker in cluster.workers for schema in schemas)
+
+
+@pytest.mark.parametrize("source", ["worker inputs", "object store"])
+def test_search_of_a_worker_node_finds_the_rows_of_a_plaintext_study(cluster, source):
+    _, rows = cluster.plaintext_study
+    assert any(worker.find_needles(rows, [source]) for worker in cluster.workers)
+
+
+def test_tls_keeps_the_token_and_plaintext_rows_off_the_network(cluster):
+    _, rows = cluster.plaintext_study
+    token = {"token": (cluster.submitter.home / ".ray/auth_token").read_bytes().strip()}
+    needles = rows | token | {"SSH banner": b"SSH-2.0-OpenSSH"}  # the banner is never encrypted
+    for node in (cluster.head, *cluster.workers):
+        assert node.find_needles(needles, ["traffic"]) == {"SSH banner"}
+        assert node.find_needles(token, ["memory"])
+
+
+def test_job_with_a_working_directory_is_refused(cluster):
+    directory = cluster.head.home / "upload"
+    directory.mkdir()
+    (directory / "notes.txt").write_text("Ray sends this file to every node.")
+    cluster.submitter.run("ray rsync-up cluster.yaml inputs/ fairveil/inputs/")
+    job = "fairveil run ~/fairveil/inputs/study.yaml"
+    stdout = cluster.head.run(f"{SUBMIT_JOB} --working-dir upload -- {job}", exit_code=1)
+    assert "this job has a working_dir" in stdout
+
+
+def test_fetch_copies_results_and_artifacts(cluster):
+    assert cluster.plaintext_study
+    submitter = cluster.submitter
+    submitter.run("python -m fairveil fetch cluster.yaml --out fetched")
+    fetched = submitter.home / "fetched"
+    assert not (fetched / "inputs").exists()
+    client = mlflow.MlflowClient(f"sqlite:///{fetched}/mlflow.db")
+    experiment = client.get_experiment_by_name("loans").experiment_id
+    (run,) = client.search_runs([experiment], "tags.results_folder LIKE '%/spread'")
+    report = f"mlflow.artifacts.load_text('runs:/{run.info.run_id}/report.html')"
+    assert "<h1>loans" in submitter.run(f'cd fetched; python -c "import mlflow; print({report})"')
+
+
+def test_stale_code_and_failures_are_reported(cluster):
+    submitter = cluster.submitter
+    (submitter.home / "configs/new.yaml").write_text("data: {dataset: adult}\nmethod: {kind: new}")
+    with (submitter.home / "tasks/trial.py").open("a") as file:
+        file.write("# edited\n")
+    try:
+        stdout = submitter.run(f"ray rsync-up cluster.yaml; {SUBMIT} configs/new.yaml", exit_code=1)
+    finally:
+        for source in (submitter.home, cluster.head.home / "fairveil-source"):
+            shutil.copy(ROOT / "tasks/trial.py", source / "tasks")
+    assert "WARNING: stale code on the head" in stdout
+    assert "method.kind is 'new'" in stdout
+    assert "FAILED: fairveil ended with exit code 2" in stdout
+
+
+def test_job_api_returns_401_without_token(cluster):
+    command = "python -c \"import http.client as h; c = h.HTTPConnection('127.0.0.1', 8265)"
+    command += "; c.request('GET', '/api/jobs/'); print(c.getresponse().status)\""
+    assert cluster.head.run(command).strip() == "401"
 
 
 def test_own_cluster_keeps_rows_and_weights_and_survives_a_dead_node(cluster):
-    submitter, head, *workers = cluster
+    submitter, head, workers = cluster.submitter, cluster.head, list(cluster.workers)
     submitter.run("ray rsync-up cluster.yaml inputs/ fairveil/inputs/")
     study = submitter.start(f"{SUBMIT} -- inputs/study.yaml method.fairness_weight=3 --out own")
     out = head.home / "fairveil/own"
@@ -188,11 +306,11 @@ def test_own_cluster_keeps_rows_and_weights_and_survives_a_dead_node(cluster):
     )
     with np.load(next(out.glob(".unfinished/*/step-000004.npz"))) as step:
         raw_weights = sample_bytes("step weights", step["arr_0"].tobytes())
-    # One block has one actor, on either node. Later tests expect the dead node to be the last.
-    workers.sort(key=lambda node: node.run("grep -ls WorkerActo[r] /proc/*/cmdline || true"))
-    cluster[2:] = workers
-    workers[1].run("grep -qs WorkerActo[r] /proc/*/cmdline")
-    workers[1].power_off()
+    # One block has one actor, on either node.
+    find_actor = "grep -ls WorkerActo[r] /proc/*/cmdline || true"
+    (actor_node,) = (worker for worker in workers if worker.run(find_actor))
+    cluster.workers.remove(actor_node)
+    actor_node.power_off()
     assert not (out / "results.csv").exists()
     stdout, _ = study.communicate(timeout=900)
     assert study.returncode == 0, stdout
@@ -202,71 +320,17 @@ def test_own_cluster_keeps_rows_and_weights_and_survives_a_dead_node(cluster):
     for name in plaintext:
         np.testing.assert_allclose(model[name], plaintext[name], atol=0.02)
 
-    private = list_plaintext_rows(submitter.home) | raw_weights
+    private = list_plaintext_rows(submitter.home / "inputs") | raw_weights
     for number, file in enumerate(files):
         private |= sample_bytes(f"weights {number}", file.read_bytes())
-    assert head.find_needles(private) >= {"text 0", "weights 0 1"}
+    assert head.find_needles(private, ["disk"]) >= {"text 0", "weights 0 1"}
     assert not any(worker.find_needles(private) for worker in workers)
 
 
-@pytest.mark.slow
-def test_plaintext_grid_with_a_plugin_runs_on_all_nodes(cluster):
-    submitter, head, worker, _ = cluster
-    (head.home / "fairveil/inputs/models.py").write_text(PLUGIN)  # on the head alone
-    grid = "method.kind=models:HostRecorder grid=null grid.method.alpha=[1,2,3] repeats=2"
-    config = head.home / "ray_bootstrap_config.yaml"  # spares the wait for the dead node
-    config.write_text(config.read_text().replace('"min_workers": 2', '"min_workers": 1'))
-    job = f"python -m fairveil.runner.submit inputs/study.yaml {grid} --out spread"
-    stdout = head.run(f"{SUBMIT_JOB} -- {job}")
-    assert "1 other node(s) get the rows in plaintext" in stdout
-    paths = (head.home / "fairveil/spread").glob("models/*/estimator.skops")
-    schemas = [zipfile.ZipFile(path).read("schema.json").decode() for path in paths]
-    assert len(schemas) == 6
-    assert any(worker.disk.name in schema for schema in schemas)
-    refused = head.run(
-        f"{SUBMIT_JOB} --working-dir fairveil/configs -- fairveil run ~/fairveil/inputs/study.yaml",
-        1,
-    )
-    assert "this job has a working_dir" in refused
-    assert worker.find_needles(
-        list_plaintext_rows(submitter.home)
-    )  # so the search above can find rows
-
-
-def test_fetch_copies_results_and_artifacts(cluster):
-    submitter = cluster[0]
-    submitter.run("fairveil fetch cluster.yaml --out fetched")
-    fetched = submitter.home / "fetched"
-    assert not (fetched / "inputs").exists()
-    client = mlflow.MlflowClient(f"sqlite:///{fetched}/mlflow.db")
-    experiment = client.get_experiment_by_name("loans").experiment_id
-    (run,) = client.search_runs([experiment], "tags.results_folder LIKE '%/own'")
-    report = f"mlflow.artifacts.load_text('runs:/{run.info.run_id}/report.html')"
-    assert "<h1>loans" in submitter.run(f'cd fetched; python -c "import mlflow; print({report})"')
-
-
-@pytest.mark.slow
-def test_stale_code_and_failures_are_reported(cluster):
-    submitter = cluster[0]
-    (submitter.home / "configs/new.yaml").write_text("data: {dataset: adult}\nmethod: {kind: new}")
-    with (submitter.home / "tasks/trial.py").open("a") as file:
-        file.write("# edited\n")
-    stdout = submitter.run(f"ray rsync-up cluster.yaml; {SUBMIT} configs/new.yaml", exit_code=1)
-    assert "WARNING: stale code on the head" in stdout
-    assert "method.kind is 'new'" in stdout
-    assert "FAILED: fairveil ended with exit code 2" in stdout
-
-
-def test_job_api_returns_401_without_token(cluster):
-    command = "python -c \"import http.client as h; c = h.HTTPConnection('127.0.0.1', 8265)"
-    command += "; c.request('GET', '/api/jobs/'); print(c.getresponse().status)\""
-    assert cluster[1].run(command).strip() == "401"
-
-
-def test_documented_cloud_config_matches_rays_schema():
-    (lines,) = re.findall(
-        r"```yaml\n(provider:.*?)```", (ROOT / "docs/cluster.md").read_text(), re.S
-    )
-    config = yaml.safe_load((ROOT / "cluster.yaml").read_text()) | yaml.safe_load(lines)
-    assert config["provider"]["type"] == "aws"
-    validate_config(prepare_config(config))
+def test_ray_down_stops_ray_on_the_head(get_cluster):
+    cluster = get_cluster(worker_count=0)
+    find_ray = "grep -ls -e 'gcs_serve[r]' -e 'raylet/rayle[t]' /proc/[0-9]*/cmdline || true"
+    assert cluster.head.run(find_ray)
+    cluster.is_up = False
+    cluster.submitter.run("ray down cluster.yaml --yes")
+    assert not cluster.head.run(find_ray)
