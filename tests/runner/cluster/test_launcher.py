@@ -9,6 +9,7 @@ import zipfile
 from contextlib import ExitStack, chdir, contextmanager
 from functools import cached_property
 from pathlib import Path
+from types import SimpleNamespace
 
 import mlflow
 import numpy as np
@@ -82,7 +83,7 @@ class Cluster:
 
     @cached_property
     def plaintext_study(self):
-        """Run a plaintext grid as a job, once. Return its output and samples of its rows."""
+        """Run a plaintext grid as a job, once. Return its output, and where its rows went."""
         directory = self.head.home / "fairveil/inputs/plaintext"
         directory.mkdir(parents=True)
         write_loans(directory, OWN_CLUSTER_STUDY)
@@ -91,7 +92,13 @@ class Cluster:
         (directory / "models.py").write_text(PLUGIN)  # on the head alone
         grid = "method.kind=models:HostRecorder grid=null grid.method.alpha=[1,2] repeats=2"
         job = f"python -m fairveil.runner.submit inputs/plaintext/study.yaml {grid} --out spread"
-        return self.head.run(f"{SUBMIT_JOB} -- {job}"), list_plaintext_rows(directory)
+        stdout, rows = self.head.run(f"{SUBMIT_JOB} -- {job}"), list_plaintext_rows(directory)
+        sources_with_rows = {  # searched now, because a later study overwrites the object store
+            source
+            for source in hosts.SOURCES
+            if any(worker.find_needles(rows, [source]) for worker in self.workers)
+        }
+        return SimpleNamespace(stdout=stdout, rows=rows, sources_with_rows=sources_with_rows)
 
 
 @pytest.fixture(scope="module")
@@ -229,27 +236,24 @@ def test_own_cluster_keeps_the_secret_key_on_the_head(cluster):
 
 
 def test_plaintext_grid_with_a_plugin_runs_on_all_nodes(cluster):
-    stdout, _ = cluster.plaintext_study
-    assert "2 other node(s) get the rows in plaintext" in stdout
+    assert "2 other node(s) get the rows in plaintext" in cluster.plaintext_study.stdout
     paths = (cluster.head.home / "fairveil/spread").glob("models/*/estimator.skops")
     schemas = [zipfile.ZipFile(path).read("schema.json").decode() for path in paths]
     assert len(schemas) == 4
     assert any(worker.disk.name in schema for worker in cluster.workers for schema in schemas)
 
 
-@pytest.mark.parametrize("source", ["worker inputs", "object store"])
-def test_search_of_a_worker_node_finds_the_rows_of_a_plaintext_study(cluster, source):
-    _, rows = cluster.plaintext_study
-    assert any(worker.find_needles(rows, [source]) for worker in cluster.workers)
+def test_search_of_a_worker_node_finds_the_rows_of_a_plaintext_study(cluster):
+    assert cluster.plaintext_study.sources_with_rows >= {"worker inputs", "object store"}
 
 
 def test_tls_keeps_the_token_and_plaintext_rows_off_the_network(cluster):
-    _, rows = cluster.plaintext_study
+    rows = cluster.plaintext_study.rows
     token = {"token": (cluster.submitter.home / ".ray/auth_token").read_bytes().strip()}
     needles = rows | token | {"SSH banner": b"SSH-2.0-OpenSSH"}  # the banner is never encrypted
     for node in (cluster.head, *cluster.workers):
         assert node.find_needles(needles, ["traffic"]) == {"SSH banner"}
-        assert node.find_needles(token, ["memory"])
+        assert node.find_needles(token, ["memory"])  # the positive control for memory
 
 
 def test_job_with_a_working_directory_is_refused(cluster):
