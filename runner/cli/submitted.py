@@ -41,14 +41,7 @@ def _prepare_head() -> None:
     session = RaySession()  # never closed, so the command finds Ray connected
     _wait_for_nodes(session, home / "ray_bootstrap_config.yaml")
     _warn_of_stale_code(session, home / HEAD_SOURCE_DIRECTORY)
-    if session.list_other_nodes() and os.environ.get("RAY_USE_TLS", "").lower() not in (
-        "1",
-        "true",
-    ):
-        print(
-            "WARNING: RAY_USE_TLS is not set, so the traffic between nodes is not encrypted. "
-            "Start the cluster from the cluster.yaml of this version of fairveil."
-        )
+    _warn_without_tls()
     for study in (Path(name) for name in sys.argv[2:3] if name.endswith((".yaml", ".yml"))):
         sync_command = "ray rsync-up cluster.yaml"
         if study.parts[0] != "configs":
@@ -75,6 +68,15 @@ def _wait_for_nodes(session: RaySession, config: Path) -> None:
     )
     if joined < expected:
         print("WARNING: going on without the others. To see why: ray monitor cluster.yaml")
+
+
+def _warn_without_tls() -> None:
+    """Print a warning on a cluster whose cluster.yaml does not turn on TLS."""
+    if os.environ.get("RAY_USE_TLS", "").lower() not in ("1", "true"):
+        print(
+            "WARNING: RAY_USE_TLS is off, so the traffic between nodes is not encrypted. Start "
+            "the cluster from the cluster.yaml of this version of fairveil."
+        )
 
 
 def _warn_of_stale_code(session: RaySession, source: Path) -> None:

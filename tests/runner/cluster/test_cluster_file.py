@@ -12,6 +12,7 @@ import yaml
 from ray._common.tls_utils import add_port_to_grpc_server
 from ray.autoscaler._private.util import prepare_config, validate_config
 
+from fairveil.runner.cli.submitted import _warn_without_tls
 from fairveil.runner.cluster.tls import write_credentials
 from tests.support.commands import ROOT
 
@@ -79,3 +80,10 @@ def test_node_without_a_token_gets_no_credentials(tmp_path):
     )
     assert (result.returncode, "auth_token holds no token" in result.stderr) == (2, True)
     assert not (tmp_path / ".fairveil-tls").exists()
+
+
+@pytest.mark.parametrize(("value", "has_warning"), [("", True), ("0", True), ("1", False)])
+def test_submit_warns_without_tls(monkeypatch, capsys, value, has_warning):
+    monkeypatch.setenv("RAY_USE_TLS", value)
+    _warn_without_tls()
+    assert ("not encrypted" in capsys.readouterr().out) == has_warning

@@ -222,6 +222,7 @@ def test_own_cluster_keeps_the_secret_key_on_the_head(cluster):
     own = submitter.home / "owners"
     own.mkdir()
     write_party_files(own)
+    (head.home / "fairveil/inputs").mkdir(exist_ok=True)
     submitter.run("ray rsync-up cluster.yaml owners/ fairveil/inputs/owners/")
     head.run(
         ". .fairveil-env; cd fairveil; RAY_ADDRESS=auto fairveil run inputs/owners/study.yaml "
