@@ -127,6 +127,8 @@ class RaySession(ExitStack):
     def _restore_process_on_exit(self) -> None:
         """`ray.init` replaces these, and `ray.shutdown` does not restore them."""
         self.callback(setattr, sys, "excepthook", sys.excepthook)
+        breakpoint_hook = os.environ.get("PYTHONBREAKPOINT", "")  # empty means the default
+        self.enter_context(override_environment({"PYTHONBREAKPOINT": breakpoint_hook}))
         self.callback(logging.getLogger("ray").setLevel, logging.getLogger("ray").level)
         handler = signal.getsignal(signal.SIGTERM)
         if handler is not None and threading.current_thread() is threading.main_thread():
