@@ -35,8 +35,13 @@ class BackboneRunner:
 
     def extract_features(self, caches: list[CachedFeatures]) -> None:
         """Fill `caches`. The progress is logged in tenths, which do not show a count of images."""
-        from fairveil.models.vision.feature_cache import fill_chunk, list_missing_chunks
+        from fairveil.models.vision.feature_cache import (
+            fill_chunk,
+            list_missing_chunks,
+            reserve_features,
+        )
 
+        self.session.enter_context(reserve_features(caches, self.log))  # until the study ends
         if not (chunks := [chunk for cache in caches for chunk in list_missing_chunks(cache)]):
             return
         self.session.start()

@@ -15,7 +15,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fairveil.models.errors import UserError
-from fairveil.models.system.atomic import write_atomic
+from fairveil.models.system.atomic import remove_abandoned_files, write_atomic
 from fairveil.runner.storage.directory import MANIFEST_FILE, STUDY_FILE
 from fairveil.runner.storage.records import FORMAT_VERSION, StudyManifest, TrialRecord
 
@@ -30,6 +30,7 @@ class RecordStore:
 
     @contextmanager
     def lock(self) -> Iterator[None]:
+        """Lock the directory, and remove the temporary files that killed commands left in it."""
         try:
             held = FileLock(self.directory / ".lock").acquire(blocking=False)
         except Timeout:
@@ -37,6 +38,9 @@ class RecordStore:
                 f"another study is running in {self.directory}. Wait, or choose another --out."
             ) from None
         with held:
+            for pattern in ("records/", "figures/", "models/trial-*/"):
+                for subdirectory in self.directory.glob(pattern):
+                    remove_abandoned_files(subdirectory)
             yield
 
     def read_manifest(self) -> StudyManifest:
