@@ -1,70 +1,120 @@
-"""Convert a file's bytes to UTF-8. chardet names the encoding, unless a setting does."""
+"""Convert a file's bytes to UTF-8. chardet ranks the encodings, unless a setting names one."""
 
 import codecs
 import re
+from itertools import filterfalse, islice
 
-from fairveil.models.errors import UserError, format_key
+import pyarrow as pa
+
+from fairveil.models.errors import UserError, format_key, format_names
 from fairveil.models.parser_options import ParserOptions
 
-_UNICODE_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")
-_ACCEPTED_ENCODINGS = (*_UNICODE_ENCODINGS, "cp1252")  # what Western spreadsheets save
-# A table has too few words to tell these apart, so they are candidates only to be refused.
-# cp1250, cp1257, cp874, cp932 and Big5 are absent, as chardet gives them to many Western tables.
-_REJECTED_ENCODINGS = (
-    *("cp1251", "cp1253", "cp1254", "cp1255", "cp1256"),
-    *("cp949", "gb18030", "mac-roman"),
-)
-_REMEDY = f"Set {format_key('encoding')} to its encoding, such as cp1252, cp1251 or gbk"
+_WESTERN_ENCODING = "cp1252"
+_SAMPLE_LINE_COUNT, _SAMPLE_BYTE_COUNT = 2000, 2**16
+# A unit such as m², or a symbol that stands alone such as £, is no evidence of a language.
+_SYMBOLS = "€£¥¢§©®™°ºª²³±×÷¼½¾‰•·…–—‘’“”«»\u00a0".encode(_WESTERN_ENCODING)
+_WORD = re.compile(rb"(?![ck]?m[\xb2\xb3]\B)[A-Za-z\x80-\xff]{2,}|[^\0-\x7f%s]" % _SYMBOLS)
+_WESTERN_WORD = re.compile(r"[àé]|(?=.*[A-Za-z])[“«¿¡°µ]?[A-ZÀ-ÏÑ-ÖØ-Ü’]*[a-zß-ïñ-öø-ü’]*[”»º]?")
+# chardet prefers Windows-1250 for many Spanish and Portuguese names, and for single words such as
+# Età. So words with Western spelling stay Western down to this fraction of its best confidence.
+_MIN_CONFIDENCE_RATIOS = (0.03, 0.17, 0.3)  # for one word, for two, and for more
+_HINT = f"Set {format_key('encoding')} to its encoding"
 
 
 def convert_to_utf_8(
     content: bytes, options: ParserOptions, defaults: ParserOptions, source: str
 ) -> tuple[bytes, str]:
-    """The text as UTF-8, and the encoding that it had.
+    """Return `content` as UTF-8 without a byte order mark, and the encoding that it had.
 
-    Raises `UserError` if the encoding needs a setting, or if `content` is not valid in it.
+    Raises:
+        UserError: The encoding needs a setting, or `content` is not valid in it.
     """
-    encoding = codecs.lookup(options.encoding or _select_encoding(content, defaults, source)).name
-    is_utf_8 = encoding in ("ascii", "utf-8", "utf-8-sig")
-    if is_utf_8 and content.isascii():
-        return content, "utf-8"
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = content[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise UserError(
-            f"{source}: line {line} is not valid {encoding}, at byte {error.start:,}. {_REMEDY}, "
-            "or correct that line."
-        ) from None
-    if is_utf_8:
+    encoding = options.encoding or detect_encoding(content, defaults.encoding, source)
+    encoding = codecs.lookup(encoding).name
+    is_utf_8 = encoding in ("utf-8", "utf-8-sig") or (encoding == "ascii" and content.isascii())
+    if is_utf_8 and _is_utf_8(content):
         return content.removeprefix(codecs.BOM_UTF8), "utf-8"
-    return text.removeprefix("\ufeff").encode(), encoding
+    try:
+        return content.decode(encoding).removeprefix("\ufeff").encode(), encoding
+    except UnicodeDecodeError as error:
+        line_number = content[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise UserError(
+            f"{source}: line {line_number} is not valid {encoding}, at byte {error.start:,}. "
+            f"{_HINT}, such as cp1252, cp1251 or gbk, or correct that line."
+        ) from None
 
 
-def _select_encoding(content: bytes, defaults: ParserOptions, source: str) -> str:
-    """The code page in `defaults`, which are another file's, applies if this one is not Unicode."""
+def detect_encoding(content: bytes, default: str | None, source: str) -> str:
+    """Return a Unicode encoding, or else the code page `default`, or else Windows-1252.
+
+    Raises:
+        UserError: chardet takes `content` for binary data or for another code page. A table has
+            too few words to tell which one, so its guess is only suggested.
+    """
+    head = content[:_SAMPLE_BYTE_COUNT]
+    has_null_bytes = b"\0" in head  # UTF-16 and UTF-32 have one in each separator
+    detected = next(iter(_rank_encodings(head)), "") if has_null_bytes else ""
+    if detected.startswith(("utf-16", "utf-32")):
+        return detected
+    if content.startswith(codecs.BOM_UTF8) or _is_utf_8(content):
+        return "utf-8"
+    if has_null_bytes and not detected:
+        raise UserError(
+            f"{source} cannot be read as text. {_HINT}, or give it the suffix of its format."
+        )
+    code_page = codecs.lookup(default or "utf-8").name
+    has_code_page = not code_page.startswith(("ascii", "utf"))
+    if has_code_page and code_page != _WESTERN_ENCODING:
+        return code_page
+    lines = islice(filterfalse(bytes.isascii, content.splitlines()), _SAMPLE_LINE_COUNT)
+    words = list(filterfalse(bytes.isascii, dict.fromkeys(_WORD.findall(b"\n".join(lines)))))
+    if any(map(_is_utf_8, words)):  # decoding then reports the invalid byte, and garbles nothing
+        return "utf-8"
+    if words and not has_code_page:
+        _validate_western(words, source)
+    return _WESTERN_ENCODING
+
+
+def _validate_western(words: list[bytes], source: str) -> None:
+    sample = b",".join(words) + b","
+    text, confidences = sample.decode(_WESTERN_ENCODING, "replace"), _rank_encodings(sample)
+    western = [name for name in confidences if sample.decode(name, "replace") == text]
+    best = next(iter(confidences), None)
+    if best in western:
+        return
+    if best and western and all(map(_WESTERN_WORD.fullmatch, text.split(",")[:-1])):
+        min_ratio = _MIN_CONFIDENCE_RATIOS[: len(words)][-1]
+        if confidences[western[0]] >= min_ratio * confidences[best]:
+            return
+    readings = [
+        f"in {name} it has {format_names(sample.decode(name, 'replace').split(',')[:-1], 3)}"
+        for name in filter(None, [best, _WESTERN_ENCODING])
+    ]
+    raise UserError(
+        f"{source} is not UTF-8, and may not be Windows-1252: {'; '.join(readings)}. {_HINT}."
+    )
+
+
+def _rank_encodings(sample: bytes) -> dict[str, float]:
+    """Return chardet's confidence in each encoding that can decode `sample`, the best first."""
     import chardet  # slow to import
 
-    # The evidence begins at the first byte that is not ASCII.
-    first_match = None if content.isascii() else re.search(rb"[\x80-\xff]", content)
-    detected = chardet.detect(
-        content,
-        max_bytes=(first_match.start() if first_match else 0) + chardet.DEFAULT_MAX_BYTES,
-        include_encodings=_ACCEPTED_ENCODINGS + _REJECTED_ENCODINGS,
+    era = chardet.EncodingEra
+    results = chardet.detect_all(
+        sample,
+        ignore_threshold=True,
+        encoding_era=era.MODERN_WEB | era.LEGACY_MAC | era.DOS,
         compat_names=False,
         no_match_encoding=None,
-    )["encoding"]
-    inherited = codecs.lookup(defaults.encoding or "utf-8").name
-    if detected not in _UNICODE_ENCODINGS and inherited not in _UNICODE_ENCODINGS:
-        return inherited
-    if detected is None:
-        raise UserError(
-            f"{source} cannot be read as text. {_REMEDY}, or give it the suffix of its format."
-        )
-    if detected not in _ACCEPTED_ENCODINGS:
-        raise UserError(
-            f"{source} is not UTF-8 or UTF-16, and does not look like Windows-1252. {_REMEDY}."
-        )
-    # One invalid byte must be refused by position, and not garble every other row's UTF-8.
-    is_damaged_utf_8 = detected == "cp1252" and not content.decode(errors="ignore").isascii()
-    return "utf-8" if is_damaged_utf_8 else detected
+    )
+    return {result["encoding"]: result["confidence"] for result in results if result["encoding"]}
+
+
+def _is_utf_8(content: bytes) -> bool:
+    """Validate `content` with Arrow, which needs no copy of it."""
+    offsets = pa.array([0, len(content)], pa.int64()).buffers()[1]
+    try:
+        pa.LargeStringArray.from_buffers(1, offsets, pa.py_buffer(content)).validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True

@@ -58,12 +58,39 @@ def assert_same_records(actual, expected=RECORDS):
 
 @pytest.mark.parametrize(
     "towns",
-    [("Köln", "Größe"), ("São João", "Conceição"), ("«Été»", "à"), ("O’Neil", "25 °C"), ("Å", "€")],
+    [
+        ("Köln", "Größe"),
+        ("São João", "Conceição"),
+        ("«Été»", "à"),
+        ("O’Neil", "25 °C"),
+        ("Åse", "€"),
+        ("Gómez Luján", "Bertrán Piñol", "Amorós Peña"),
+        ("Lívia Maitê", "Cecília", "Júlia Cauã"),
+    ],
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_western_encodings_need_no_key(read, towns, encoding):
     records = make_records(towns)
     assert_same_records(read(records.to_csv(index=False).encode(encoding)), records)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("âge", "año", "m²", "m³", "€", "£", "£100", "25°", "µg/l", "Nº", "Größe", "Straße"),
+        *("Età", "Città", "Coût", "Mês", "Genève", "naïve", "Køn", "Þór", "1\u00a0200 kg"),
+    ],
+)
+def test_single_western_word_or_symbol_needs_no_key(read, text):
+    records = make_records((f"{text} a", "Graz"))
+    assert_same_records(read(records.to_csv(index=False).encode("cp1252")), records)
+    renamed = RECORDS.rename(columns={"years": text.replace("\u00a0", "")})
+    assert_same_records(read(renamed.to_csv(index=False).encode("cp1252")), renamed)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32"])
+def test_wide_encodings_need_no_key(read, encoding):
+    assert_same_records(read(CSV.encode(encoding)))
 
 
 @pytest.mark.parametrize(
@@ -74,6 +101,17 @@ def test_western_encodings_need_no_key(read, towns, encoding):
         ("cp1251", ("Уфа", "Омск")),
         ("cp1253", ("Αθήνα", "Βόλος")),
         ("cp1254", ("Muğla", "Şanlıurfa")),
+        ("cp1250", ("Łódź", "Poznań")),
+        ("cp1250", ("Plzeň", "Třebíč")),
+        ("cp1257", ("Šiauliai", "Plungė")),
+        ("cp1251", ("М", "Ж")),
+        ("cp866", ("М", "Ж")),
+        ("big5", ("男", "女")),
+        ("gbk", ("男", "女")),
+        ("cp932", ("男", "女")),
+        ("cp874", ("ชาย", "หญิง")),
+        ("mac-roman", ("Köln", "Zürich")),
+        ("cp850", ("Köln", "Zürich")),
     ],
 )
 def test_other_encodings_need_the_key(read, encoding, towns):
@@ -89,7 +127,7 @@ def test_other_encodings_need_the_key(read, encoding, towns):
 def test_invalid_byte_is_located_and_garbles_no_other_row(read):
     lines = make_records(("Köln", "Graz")).to_csv(index=False).encode().splitlines(keepends=True)
     lines[30] = b"1,2,Gen\xe8ve,F,no\n"
-    for options in ({}, {"encoding": "utf-8"}):
+    for options in ({}, {"encoding": "utf-8"}, {"defaults": {"encoding": "cp1252"}}):
         with pytest.raises(UserError, match=f"line 31 .* byte {len(b''.join(lines[:30])) + 7}"):
             read(b"".join(lines), **options)
 
