@@ -17,6 +17,7 @@ from fairveil.models.parser_options import ParserOptions
 from fairveil.tasks.io.limits import (
     MAX_BYTES,
     MAX_EXPANSION_RATIO,
+    MAX_HEADER_ROW,
     count_line_breaks,
     validate_expansion,
     validate_size,
@@ -34,7 +35,11 @@ _DOCUMENTATION = re.compile(
     r"read.?me|(licen[cs]e|code.?book|dictionary)(\.\w+)?$|\.names$", re.IGNORECASE
 )
 _CHUNK_SIZE, _MAX_UNSCANNED_BYTES = 2**20, 2**26
-_MAX_TITLE_ROW_COUNT = 200
+_WEB_PAGE = re.compile(
+    rb"(?is)[\s\xef\xbb\xbf\xfe\xff]*+(<\?xml[^>]*>\s*|<!--.*?-->\s*)*+"
+    rb"<(!doctype\s+html|html|head|body|meta|script|table)(>\s*(<|$)|[\s/][^<>]*>)"
+)
+_SIGNATURE_BYTE_COUNT = 4096
 
 
 class Payload(NamedTuple):
@@ -59,20 +64,34 @@ def read_payload(
 
     file_size = path.stat().st_size
     validate_size(str(path), byte_count=file_size)
+    with path.open("rb") as file:  # a decompressor would fail on a web page with another cause
+        _reject_web_page(file.read(_SIGNATURE_BYTE_COUNT), path)
     with _open_stream(path, select_member) as (stream, name, member):
         suffix = PurePosixPath(name).suffix.lower()
         chunk, byte_count, line_count = stream.read(_MAX_UNSCANNED_BYTES), 0, 0
+        _reject_web_page(chunk[:_SIGNATURE_BYTE_COUNT], path)
         if len(chunk) < _MAX_UNSCANNED_BYTES:
             return Payload(chunk, suffix, member)
+        # A quoted cell may span lines, and a character in UTF-16 may hold the byte of a line break.
+        has_row_per_line = suffix not in (*binary_suffixes, ".arff")
         while chunk:
             byte_count += len(chunk)
             validate_expansion(str(path), file_size, byte_count)
-            if suffix not in binary_suffixes:
+            has_row_per_line = has_row_per_line and b'"' not in chunk and b"\0" not in chunk
+            if has_row_per_line:
                 line_count += count_line_breaks(chunk)
-                validate_size(str(path), row_count=line_count - _MAX_TITLE_ROW_COUNT)
+                validate_size(str(path), row_count=line_count - MAX_HEADER_ROW)
             chunk = stream.read(_CHUNK_SIZE)
         stream.seek(0)
         return Payload(stream.read(byte_count), suffix, member)
+
+
+def _reject_web_page(head: bytes, path: Path) -> None:
+    if _WEB_PAGE.match(head.replace(b"\0", b"")):
+        raise UserError(
+            f"{path}: this is a web page, and not a table. If it was a download, fetch the file "
+            "that the page links to. If it shows the table, save that as CSV."
+        )
 
 
 @contextmanager

@@ -104,6 +104,8 @@ def detect_kind(path: Path) -> str | None:
 
 def read_container(path: Path, kind: Kind, *, verify: bool = True) -> Container:
     """Without `verify`, a part is checked only when it is read."""
+    if path.is_dir():
+        raise UserError(f"{path} is a directory. Expected {KIND_DESCRIPTIONS[kind]}.")
     if not path.is_file():
         raise UserError(
             f"{path}: no such file. {KIND_DESCRIPTIONS[kind].capitalize()} belongs here."

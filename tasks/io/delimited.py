@@ -19,7 +19,7 @@ import pyarrow.csv
 from fairveil.models.parser_options import ParserOptions
 from fairveil.models.preprocessing.values import normalize_label
 from fairveil.tasks.io.headers import Header, find_header
-from fairveil.tasks.io.limits import MAX_ROW_BYTES, count_line_breaks, validate_size
+from fairveil.tasks.io.limits import MAX_HEADER_ROW, MAX_ROW_BYTES, count_line_breaks, validate_size
 from fairveil.tasks.io.row_parser import (
     RowParser,
     create_row_size_error,
@@ -28,7 +28,6 @@ from fairveil.tasks.io.row_parser import (
     split_rows,
 )
 
-SAMPLE_LINE_COUNT = 200
 _SEPARATORS = ",\t;|"
 
 
@@ -55,26 +54,29 @@ def parse_delimited(
     source: str,
 ) -> DelimitedTable:
     """`content` is UTF-8. `expected` and `defaults` are those of `find_header`."""
-    if b"\r" in content:
-        content = content.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    content = _convert_line_breaks(content)
+    if line_number := _find_long_line(content):
+        raise create_row_size_error(source, line_number)
     quoted = defaults.quoted if options.quoted is None else options.quoted
     has_quotes = quoted is not False and b'"' in content
     layout = _detect_layout(content, options, defaults, expected, has_quotes, source)
     separator, line_count = layout.separator, _count_lines(content)
     validate_size(source, column_count=layout.width)
-    validate_size(source, row_count=line_count - SAMPLE_LINE_COUNT, column_count=layout.width)
     header = find_header(layout.rows, layout.width, options, defaults, expected, source)
     width = max(layout.width, len(header.names))
-    validate_size(source, row_count=line_count - SAMPLE_LINE_COUNT, column_count=width)
+    if not has_quotes:
+        validate_size(source, row_count=line_count - header.row_count, column_count=width)
     if separator == " ":
         content = _collapse_spaces(content)
     elif has_quotes and b' "' in content:  # Arrow sees a quote only at the very start of a cell
         pattern = rb'(?m)(^|%s) *("[^"]*(?:""[^"]*)*")' % re.escape(separator.encode())
         content = re.sub(pattern, rb"\1\2", content)
     parser = RowParser(separator, width, header, has_quotes, bool(quoted), source)
-    cells = parser.parse(content)
-    if has_quotes and not quoted and header.row_count + len(cells) < line_count:
-        parser.validate_quotes(cells)
+    cells = parser.parse(content, line_count)
+    if header.row_count + len(cells) < line_count:
+        parser.validate_row_sizes(cells)
+        if not quoted:
+            parser.validate_quotes(cells)
     for column in cells.columns[len(header.names) :]:
         if (is_filled := find_filled(column)).any():
             raise parser.create_length_error(header.row_count + 1 + int(is_filled.argmax()))
@@ -92,12 +94,29 @@ def parse_delimited(
     )
 
 
+def _convert_line_breaks(content: bytes) -> bytes:
+    """Make every row end in a line feed. Arrow accepts CRLF, which a quoted cell then keeps."""
+    if b"\r" in content and content.count(b"\r") != content.count(b"\r\n"):
+        return content.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    return content
+
+
+def _find_long_line(content: bytes) -> int | None:
+    """Return the number of the first line with more than `MAX_ROW_BYTES`, without its break."""
+    for offset in range(0, len(content), MAX_ROW_BYTES):  # such a line covers one of these offsets
+        start, end = content.rfind(b"\n", 0, offset) + 1, content.find(b"\n", offset)
+        end = len(content) if end < 0 else end
+        if end - start - content.endswith(b"\r", start, end) > MAX_ROW_BYTES:
+            return content.count(b"\n", 0, start) + 1
+    return None
+
+
 def _count_lines(content: bytes) -> int:
     return count_line_breaks(memoryview(content)[: find_end(content)]) + 1
 
 
 def _collapse_spaces(content: bytes) -> bytes:
-    content = content.replace(b"\t", b" ")
+    content = content.replace(b"\t", b" ").replace(b"\r\n", b"\n")
     while b"  " in content:
         content = content.replace(b"  ", b" ")
     return content.replace(b" \n", b"\n").replace(b"\n ", b"\n").strip(b" ")
@@ -112,15 +131,13 @@ def _detect_layout(
     source: str,
 ) -> _Layout:
     """The separator is the one that gives the most leading rows the same number of cells."""
-    lines = list(islice(io.BytesIO(content[:MAX_ROW_BYTES]), SAMPLE_LINE_COUNT))
-    if len(content) > MAX_ROW_BYTES and not lines[-1].endswith(b"\n"):
-        lines.pop()
-    if content and not lines:
-        raise create_row_size_error(source, 1)
-    sample = b"".join(lines)
+    sample = bytearray()
+    for line in islice(io.BytesIO(content), MAX_HEADER_ROW):
+        if len(sample) <= MAX_ROW_BYTES:
+            sample += line.replace(b"\r\n", b"\n")
 
     def split(separator: str) -> _Layout:
-        text = (_collapse_spaces(sample) if separator == " " else sample).decode()
+        text = (_collapse_spaces(bytes(sample)) if separator == " " else sample).decode()
         try:
             rows = split_rows(text, separator, has_quotes)
         except csv.Error:  # a cell is past `csv.field_size_limit`, which Arrow does not have

@@ -57,10 +57,9 @@ def find_header(
             index = matched
     is_named = bool(forms & set(map(normalize_label, rows[index])))
     if not is_named or _has_recurring_name(rows, index, forms):
-        value_count, name_count = _count_values_and_names(rows, index)
-        if value_count > name_count:
+        if _may_be_record(rows, index):
             raise UserError(
-                f"{source}: row {index + 1} looks like a record, and no row above it names every "
+                f"{source}: row {index + 1} may be a record, and no row above it names every "
                 f"column. List the names of its {width} columns in {format_key('columns')}. If it "
                 f"is the header, set {format_key('header_row')} to {index + 1}."
             )
@@ -177,6 +176,26 @@ def _is_header(rows: Sequence[Row], index: int) -> bool:
     return name_count > value_count
 
 
+def _may_be_record(rows: Sequence[Row], index: int) -> bool:
+    """Return whether row `index` lacks the evidence to be a header.
+
+    Without a column of numbers, a record's rare value stands out as a name does. So a header then
+    needs over twice as many cells that stand out as cells that recur.
+    """
+    value_count, name_count = _count_values_and_names(rows, index)
+    below = [cell.strip() for row in rows[index + 1 :] for cell in row]
+    if not any(below) or any(_is_numeric(counts) for _, counts in _list_columns(rows, index)):
+        return value_count > name_count
+    return 2 * value_count >= name_count
+
+
+def _is_numeric(counts: Counter[str]) -> bool:
+    present = {value: n for value, n in counts.items() if value.lower() not in MISSING_VALUES}
+    return 2 * sum(n for value, n in present.items() if _NUMERIC.fullmatch(value)) > sum(
+        present.values()
+    )
+
+
 def _count_values_and_names(rows: Sequence[Row], index: int) -> tuple[int, int]:
     """How many cells of row `index` resemble those below them, and how many stand out."""
     if index >= len(rows):
@@ -189,7 +208,7 @@ def _count_values_and_names(rows: Sequence[Row], index: int) -> tuple[int, int]:
         counts = Counter({k: n for k, n in counts.items() if k.lower() not in MISSING_VALUES})
         if cell.lower() in MISSING_VALUES or not counts or (is_sequence and cell.isdecimal()):
             continue
-        is_numeric = 2 * sum(n for k, n in counts.items() if _NUMERIC.fullmatch(k)) > counts.total()
+        is_numeric = _is_numeric(counts)
         if cell in counts or (is_numeric and _NUMERIC.fullmatch(cell)):
             value_count += 1
         elif is_numeric or counts.total() >= max(_MIN_EVIDENCE_COUNT, 5 * len(counts)):

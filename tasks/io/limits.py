@@ -9,6 +9,7 @@ MAX_ROWS = 5_000_000
 MAX_COLUMNS = 2_000
 MAX_CELLS = 200_000_000
 MAX_ROW_BYTES = 2**20
+MAX_HEADER_ROW = 200  # the number of leading lines in which the header is searched for
 # A compressed file may expand to the larger of these.
 MAX_EXPANSION_RATIO, MIN_EXPANSION_LIMIT = 100, 512 * 2**20
 

@@ -83,6 +83,8 @@ def read_table_file(
     Raises:
         UserError: The file is past a limit, or cannot be read in exactly one way.
     """
+    if path.is_dir():
+        raise UserError(f"{path} is a directory. Name the file in it that holds the table.")
     if not path.is_file():
         raise UserError(f"{path}: no such file. Paths in a study file are relative to it.")
     try:

@@ -123,7 +123,7 @@ def read_arff(text: str, source: str) -> pd.DataFrame:
     import arff
 
     column_count = len(re.findall(r"(?im)^\s*@attribute\s", text))
-    row_count = text.count("\n") - column_count
+    row_count = sum(1 for _ in re.finditer(r"(?m)^[ \t]*[^%@\s]", text))
     validate_size(source, row_count=row_count, column_count=column_count)
     validate_expansion(source, len(text), row_count * column_count * _CELL_BYTES)  # sparse rows
     # The library has no dates, and truncates an `integer`, which Weka reads as any other number.

@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from fairveil.models.errors import UserError
+from fairveil.tasks.io.tables import read_table
 from tests.support.commands import run_python
 from tests.support.oversized import write_oversized_inputs
 
@@ -56,3 +58,32 @@ def test_each_limit_is_checked_before_the_memory_is_spent(tmp_path):
         n: messages.get(n) for n, cause in CAUSES.items() if cause not in messages.get(n, "")
     } == {}
     assert peak_bytes < 2**29
+
+
+@pytest.mark.parametrize("line_break", ["\n", "\r\n"])
+@pytest.mark.parametrize("row_number", [2, 300])
+@pytest.mark.parametrize("spans_lines", [False, True])
+def test_limit_on_the_bytes_of_a_row_is_exact(tmp_path, line_break, row_number, spans_lines):
+    def read_with_row(byte_count):
+        text = "x" * (byte_count - len("1,\n"))
+        lines = ["a,b", *["1,2"] * 400, ""]
+        lines[row_number - 1] = f'1,"{text[:999]}\n{text[999:]}"' if spans_lines else f"1,{text}x"
+        (tmp_path / "t.csv").write_bytes(line_break.join(lines).encode())
+        return read_table(tmp_path / "t.csv", is_used=lambda name: name == "a", expected=["a"])
+
+    assert len(read_with_row(2**20)) == 400
+    with pytest.raises(UserError, match=f"row {row_number} has more than 1,048,576 bytes"):
+        read_with_row(2**20 + 1)
+
+
+@pytest.mark.parametrize("last_row", ["1,2", '1,"x\ny"', '"1"'])
+def test_limit_on_rows_is_exact(tmp_path, last_row):
+    def read_rows(row_count):
+        (tmp_path / "t.csv").write_text(
+            "Title\na,b\n" + "1,2\n" * (row_count - 1) + f"{last_row}\n"
+        )
+        return read_table(tmp_path / "t.csv")
+
+    assert len(read_rows(5_000_000)) == 5_000_000
+    with pytest.raises(UserError, match="more than 5,000,000 rows"):
+        read_rows(5_000_001)

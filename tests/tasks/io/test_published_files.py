@@ -1,5 +1,6 @@
 """Encodings, headers, quotes, archives and typed formats: each is read right, or refused."""
 
+import gzip
 import io
 import tarfile
 import zipfile
@@ -352,3 +353,37 @@ def test_table_named_like_documentation_is_not_skipped(read):
             archive.writestr(name, CSV)
     with pytest.raises(UserError, match="member"):
         read(buffer.getvalue(), "t.zip")
+
+
+@pytest.mark.parametrize("expected", [(), ("name", "sex")])
+@pytest.mark.parametrize(
+    "others", [["Bo Chen,clerk,M"], ["Bo Chen,clerk,M", "Cy Dunn,cook,F"] * 20]
+)
+def test_text_without_a_header_names_the_columns_key(read, others, expected):
+    content, names = "\n".join(["Ann Lee,nurse,F", *others]), ["name", "job", "sex"]
+    with pytest.raises(UserError, match=r"data\.columns"):
+        read(content, expected=expected)
+    assert read(content, columns=names, header_row=0)["job"].iloc[0] == "nurse"
+    assert list(read("name,job,sex\n" + content, expected=["sex"])) == names
+
+
+@pytest.mark.parametrize("suffix", ["csv", "xpt", "xls", "parquet", "arff", "zip", "csv.gz", "tar"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        b"\n<!DOCTYPE html>\n<html><body>Moved, sorry</body></html>",
+        b'\xef\xbb\xbf<?xml version="1.0"?><!-- login --><HTML lang="en"><body></body></HTML>',
+        "<html><head></head></html>".encode("utf-16"),
+    ],
+)
+def test_web_page_is_named_under_any_suffix(read, page, suffix):
+    with pytest.raises(UserError, match="this is a web page"):
+        read(page, f"t.{suffix}")
+
+
+def test_compressed_web_page_and_directory_are_named(read, tmp_path):
+    with pytest.raises(UserError, match="this is a web page"):
+        read(gzip.compress(b"<html><body></body></html>"), "t.csv.gz")
+    with pytest.raises(UserError, match="is a directory"):
+        read_table(tmp_path)
+    assert list(read("<table>,<body>\n1,2\n")) == ["<table>", "<body>"]
