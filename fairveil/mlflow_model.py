@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from fairveil.tasks.artifacts.saved_model import SavedModel, load_model
-from fairveil.tasks.inference import predict_table
+from fairveil.tasks.inference import predict_frame
 
 
 @dataclass(frozen=True)
@@ -16,8 +16,7 @@ class _PyfuncModel:
     model: SavedModel
 
     def predict(self, rows: pd.DataFrame, params: Any = None) -> pd.DataFrame:
-        table = self.model.normalize_frame(rows, "the input")
-        return predict_table(self.model, table, "the input").set_axis(rows.index)
+        return predict_frame(self.model, rows, "the input")
 
 
 def _load_pyfunc(path: str) -> _PyfuncModel:

@@ -93,17 +93,14 @@ def predict(
         StudyError: If the model cannot be loaded, or a column is missing or invalid.
     """
     from fairveil.tasks.artifacts.saved_model import load_model
-    from fairveil.tasks.inference import predict_table
+    from fairveil.tasks.inference import predict_frame
 
     if not isinstance(model, str | PathLike):
         raise StudyError(
             f"model is {model!r:.60}, and must be a path. A failed trial has no model."
         )
     saved = load_model(Path(model), [trust] if isinstance(trust, str) else trust)
-    normalized = saved.normalize_frame(table, "the table")
-    return predict_table(saved, normalized, "the table", typed=True, reason_count=reasons).set_axis(
-        table.index
-    )
+    return predict_frame(saved, table, "the table", typed=True, reason_count=reasons)
 
 
 def _load_study(

@@ -9,6 +9,12 @@ import numpy as np
 import pandas as pd
 
 from fairveil.models.errors import UserError
+from fairveil.models.preprocessing.non_records import (
+    drop_rows,
+    find_non_records,
+    format_non_record_notice,
+)
+from fairveil.models.preprocessing.normalization import find_empty_rows
 from fairveil.models.preprocessing.shift import detect_distribution_shift
 from fairveil.tasks.artifacts.saved_model import SavedModel
 
@@ -61,6 +67,36 @@ def predict_table(
     return result.join(
         pd.DataFrame(model.network.compute_representation(features)).add_prefix("latent_")
     )
+
+
+def predict_frame(
+    model: SavedModel,
+    frame: pd.DataFrame,
+    source: str,
+    *,
+    typed: bool = False,
+    reason_count: int = 0,
+) -> pd.DataFrame:
+    """Return the result of `predict_table` for a user's `frame`, under its index.
+
+    A row that is empty or is no record gives an empty row. A warning names each of the latter.
+    """
+    table = model.normalize_frame(frame, source).reset_index(drop=True)
+    literal_values = model.metadata.parser_options.literal_values
+    table = drop_rows(table, find_empty_rows(frame, table, literal_values))
+    causes = find_non_records(table)
+    for index, cause in causes.items():
+        row_name = frame.index[table.index[index]]
+        warnings.warn(format_non_record_notice(source, row_name, cause), stacklevel=3)
+    table = drop_rows(table, list(causes))
+    result = predict_table(
+        model,
+        table.set_axis(frame.index[table.index]),
+        source,
+        typed=typed,
+        reason_count=reason_count,
+    )
+    return result.set_axis(table.index).reindex(range(len(frame))).set_axis(frame.index)
 
 
 def predict_encrypted_rows(model: SavedModel, path: Path, key_path: Path | None) -> pd.DataFrame:

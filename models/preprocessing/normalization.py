@@ -14,7 +14,9 @@ from fairveil.models.config import Label
 from fairveil.models.errors import UserError, format_key
 from fairveil.models.parser_options import DEFAULT_OPTIONS, ParserOptions
 from fairveil.models.preprocessing.columns import validate_column_names
+from fairveil.models.preprocessing.non_records import create_non_record_error, find_non_records
 from fairveil.models.preprocessing.values import (
+    MISSING_VALUES,
     NUMBER_PATTERN,
     TIME_PATTERN,
     WHITESPACE,
@@ -26,10 +28,6 @@ from fairveil.models.preprocessing.values import (
 )
 from fairveil.models.system.threads import map_in_threads
 
-MISSING_VALUES = [
-    *("", "?", "-", "--", "–", "—", ".", "na", "n/a", "n.a.", "nan", "nat", "null", "<na>", r"\n"),
-    *("#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#null!"),
-]
 _COMMON_MISSING_VALUES = ["", "?", ".", "NA", "N/A", "NULL", "null"]
 _MAX_DICTIONARY_SIZE = 1000  # of a column that gets the dtype `category`
 _MAX_LABEL_COUNT = 32  # a column with so few values may hold labels, which keep their spelling
@@ -58,7 +56,31 @@ def normalize_frame(
         raise UserError(f"{source} must be a DataFrame, and is a {type(frame).__name__}.")
     frame = frame.set_axis(list(map(str, frame.columns)), axis=1)
     validate_column_names(frame.columns, source)
-    return normalize_table(frame, source, options, is_used, prefers_point=True)[0]
+    table = normalize_table(frame, source, options, is_used, prefers_point=True)[0]
+    if options.check_rows is not False:
+        for index, cause in find_non_records(table).items():
+            raise create_non_record_error(source, table.index[index], cause)
+    return table
+
+
+def find_empty_rows(
+    stored: pd.DataFrame, normalized: pd.DataFrame, literal_values: Sequence[str]
+) -> np.ndarray:
+    """Return the indices of the rows of `stored` that have a missing marker in every column.
+
+    A table of one column has none, as its markers are missing values. `normalized` has the same
+    rows, and spares reading the text of most.
+    """
+    indices = np.arange(len(stored) if stored.shape[1] > 1 else 0)
+    markers = set(MISSING_VALUES) - set(map(str.lower, literal_values))
+    for _, values in normalized.items():
+        if len(indices) and (values.dtype.kind == "f" or values.dtype == "category"):
+            indices = indices[values.isna().to_numpy()[indices]]
+    for _, values in stored.items():
+        if len(indices):
+            texts = convert_to_text(values.iloc[indices]).fillna("").str.strip(WHITESPACE)
+            indices = indices[((texts == "") | texts.str.lower().isin(markers)).to_numpy()]
+    return indices
 
 
 def list_categorical_columns(frame: pd.DataFrame) -> list[str]:

@@ -13,6 +13,10 @@ NUMBER_PATTERN = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?"
 TIME_PATTERN = r"([T ,]+\d{1,2}:\d\d.*)?"
 YEAR_FIRST_PATTERN = r"\d{4}[-/.]\d\d?[-/.]\d\d?" + TIME_PATTERN
 WHITESPACE = " \t\r\n\u00a0\u200b\ufeff\x1a"
+MISSING_VALUES = [
+    *("", "?", "-", "--", "–", "—", ".", "na", "n/a", "n.a.", "nan", "nat", "null", "<na>", r"\n"),
+    *("#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#null!"),
+]
 # Pairs of normalized labels in which the positive one sorts last.
 CONVENTIONAL_LABELS = [{"0", "1"}, {"-1", "1"}, {"no", "yes"}, {"n", "y"}]
 _SYNONYMS = {"true": "yes", "false": "no"}

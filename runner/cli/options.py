@@ -33,6 +33,9 @@ READER_OPTIONS = {
     "ignore_labels": _declare_option(str, "Columns whose value labels are not applied: a,b."),
     "decimal": _declare_option(Literal["point", "comma"], "The decimal mark."),
     "day_first": _declare_option(bool, "The order in 01/02/2024.", "--day-first/--month-first"),
+    "check_rows": _declare_option(
+        bool, "Whether to detect units, totals and a truncated row.", "--check-rows/--no-check-rows"
+    ),
     "sheet": _declare_option(str, "The sheet of a workbook."),
     "member": _declare_option(str, "The file within an archive."),
 }

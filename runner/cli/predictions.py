@@ -66,7 +66,7 @@ def predict(
             )
         predictions = predict_encrypted_rows(saved, table, key)
     else:
-        rows, row_numbers = saved.read_table(table, parser_options)
+        rows, row_numbers = saved.read_table(table, parser_options, console.print)
         predictions = predict_table(
             saved,
             rows,

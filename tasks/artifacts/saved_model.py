@@ -1,8 +1,9 @@
 """A saved model: a directory of JSON and tensors, which holds no code."""
 
 import json
+import warnings
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
@@ -165,11 +166,15 @@ class SavedModel:
         return predictor if isinstance(predictor, Network) else None
 
     def read_table(
-        self, path: Path, options: ParserOptions = DEFAULT_OPTIONS
+        self,
+        path: Path,
+        options: ParserOptions = DEFAULT_OPTIONS,
+        warn: Callable[[str], None] = warnings.warn,
     ) -> tuple[pd.DataFrame, pd.Index]:
         """The table, and all the file's row numbers. `options` override those of the study.
 
-        Columns that the model does not use are left as they are.
+        Columns that the model does not use are left as they are. A row that is no record is left
+        out, and named to `warn`.
         """
         file = read_table_file(
             path,
@@ -177,11 +182,14 @@ class SavedModel:
             self._is_required,
             expected=self.metadata.required_columns,
             defaults=self.metadata.parser_options,
+            on_non_record=warn,
         )
         return file.table, file.row_numbers
 
     def normalize_frame(self, frame: pd.DataFrame, source: str) -> pd.DataFrame:
-        return normalize_frame(frame, source, self.metadata.parser_options, self._is_required)
+        """Normalize the model's columns of `frame`, and keep every row."""
+        options = self.metadata.parser_options.model_copy(update={"check_rows": False})
+        return normalize_frame(frame, source, options, self._is_required)
 
     def encode(self, table: pd.DataFrame, source: str) -> np.ndarray:
         if self.image_encoder:

@@ -31,12 +31,14 @@ def explain_file(
         return explain_images(
             model, files, model.image_encoder.run_frozen_layers(files), [path.name]
         )[0]
-    table, row_numbers = model.read_table(path, options)
+    table, row_numbers = model.read_table(path, options, warn=lambda _: None)
     if row_number > len(row_numbers):
         raise UserError(f"--row is {row_number}, but {path} has {len(row_numbers)} rows.")
     row, source = table[table.index == row_numbers[row_number - 1]], str(path)
     if row.empty:
-        raise UserError(f"--row is {row_number}, but that row of {path} is empty.")
+        raise UserError(
+            f"--row is {row_number}, but that row of {path} is empty or holds no record."
+        )
     return explain_rows(
         model, model.encode(row, source), model.read_groups(row, source), [f"row {row_number}"]
     )[0]

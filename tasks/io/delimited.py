@@ -8,7 +8,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
-from itertools import islice
+from itertools import compress, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +29,7 @@ from fairveil.tasks.io.row_parser import (
 )
 
 _SEPARATORS = ",\t;|"
+_MIN_CATEGORY_COUNT = 5
 
 
 class DelimitedTable(NamedTuple):
@@ -37,6 +38,7 @@ class DelimitedTable(NamedTuple):
     separator: str
     row_numbers: np.ndarray  # of `cells`
     all_row_numbers: range  # also of the rows that hold no record
+    is_truncated: bool  # whether the last row of `cells` was cut short
 
 
 class _Layout(NamedTuple):
@@ -85,12 +87,36 @@ def parse_delimited(
         cells = pa.table([pc.ascii_ltrim(c, " ") for c in cells.columns], cells.column_names)
     all_row_numbers = range(header.row_count + 1, header.row_count + 1 + len(cells))
     is_record = _find_records(cells, header.cells)
-    return DelimitedTable(
-        cells if is_record.all() else cells.filter(is_record),
-        header,
-        separator,
-        all_row_numbers.start + np.flatnonzero(is_record),
-        all_row_numbers,
+    row_numbers = all_row_numbers.start + np.flatnonzero(is_record)
+    cells = cells if is_record.all() else cells.filter(is_record)
+    is_truncated = bool(is_record[-1:].any()) and _is_truncated(content, cells, row_numbers, parser)
+    return DelimitedTable(cells, header, separator, row_numbers, all_row_numbers, is_truncated)
+
+
+def _is_truncated(
+    content: bytes, records: pa.Table, row_numbers: np.ndarray, parser: RowParser
+) -> bool:
+    """Return whether the last row of `content`, which is the last of `records`, was cut short."""
+    has_final_break, column_count = content.endswith(b"\n"), records.num_columns
+    cell_counts = parser.count_cells_of_short_rows(column_count)
+    # Some programs omit the empty cells at the end of every row.
+    if cell_count := cell_counts.pop(row_numbers[-1], 0):
+        is_record = np.isin(list(cell_counts), row_numbers)
+        if cell_count < min(compress(cell_counts.values(), is_record), default=column_count):
+            return not has_final_break or (cell_count == 1 and column_count > 2)
+    if has_final_break:
+        return False
+    last_line = content[content.rfind(b"\n") + 1 :].decode()
+    if parser.has_quotes and last_line.count('"') % 2 and not last_line.endswith('"'):
+        return last_line.startswith('"') or f'{parser.separator}"' in last_line
+    # A part of a category is the only value that occurs once in its column.
+    last_value = records.columns[-1][-1].as_py()
+    if not any(map(str.isalpha, last_value)):
+        return False
+    values, counts = pc.value_counts(records.columns[-1]).flatten()
+    return values.filter(pc.equal(counts, 1)).to_pylist() == [last_value] and any(
+        value.startswith(last_value)
+        for value in values.filter(pc.greater_equal(counts, _MIN_CATEGORY_COUNT)).to_pylist()
     )
 
 

@@ -8,8 +8,8 @@ from itertools import pairwise, zip_longest
 
 from fairveil.models.errors import UserError, format_key
 from fairveil.models.parser_options import ParserOptions
-from fairveil.models.preprocessing.normalization import MISSING_VALUES
-from fairveil.models.preprocessing.values import normalize_label
+from fairveil.models.preprocessing.non_records import is_unit
+from fairveil.models.preprocessing.values import MISSING_VALUES, normalize_label
 
 Row = Sequence[str]
 _NUMERIC = re.compile(r"[\W\d]*\d[\W\d]*([eE][+-]?\d+)?")  # also amounts and dates
@@ -68,6 +68,7 @@ def find_header(
             not value_count
             and name_count > 1
             and len(set(rows[index + 1]) - {""}) == len(rows[index + 1]) == width
+            and not _has_units(rows, index + 1)
         )
     header = _read_header(rows, index + is_second, width, source)
     return Header(header.names, header.row_count, header.cells, is_second)
@@ -169,6 +170,12 @@ def _has_recurring_name(rows: Sequence[Row], index: int, forms: Collection[str])
         for cell, counts in _list_columns(rows, index)
         if normalize_label(cell) in forms
     )
+
+
+def _has_units(rows: Sequence[Row], index: int) -> bool:
+    """Return whether most cells of row `index` that are above numbers name a unit."""
+    texts = [text for text, counts in _list_columns(rows, index) if _is_numeric(counts)]
+    return 2 * sum(map(is_unit, texts)) > len(texts)
 
 
 def _is_header(rows: Sequence[Row], index: int) -> bool:

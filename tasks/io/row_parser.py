@@ -58,6 +58,7 @@ class RowParser:
         self.separator, self.width, self.header, self.source = separator, width, header, source
         self.has_quotes, self.trusts_quotes = has_quotes, trusts_quotes
         self._ragged_rows: dict[int, str] = {}  # by row number
+        self._cell_counts: dict[int, int] = {}  # of the same rows
         self._max_row_number = header.row_count + min(MAX_ROWS, MAX_CELLS // width)
 
     def parse(self, content: bytes, line_count: int) -> pa.Table:
@@ -80,6 +81,10 @@ class RowParser:
         for index in np.flatnonzero(sizes + self.width - 1 > MAX_ROW_BYTES):
             if (row_number := self.header.row_count + 1 + int(index)) not in self._ragged_rows:
                 raise create_row_size_error(self.source, row_number)
+
+    def count_cells_of_short_rows(self, cell_count: int) -> dict[int, int]:
+        """Return the number of cells in each row that has fewer than `cell_count`, by row number."""
+        return {n: count for n, count in self._cell_counts.items() if count < cell_count}
 
     def validate_quotes(self, cells: pa.Table) -> None:
         """Refuse a cell whose first two lines would each complete a row, or that holds rows."""
@@ -139,6 +144,7 @@ class RowParser:
 
     def _handle_ragged_row(self, row: pyarrow.csv.InvalidRow) -> str:
         self._ragged_rows[row.number] = row.text
+        self._cell_counts[row.number] = row.actual_columns
         return "skip" if row.number <= self._max_row_number else "error"
 
     def _pad_row(self, number: int, text: str) -> Row:

@@ -15,8 +15,16 @@ import pyarrow as pa
 
 from fairveil.models.errors import UserError, format_key
 from fairveil.models.parser_options import DEFAULT_OPTIONS, ParserOptions
+from fairveil.models.preprocessing.non_records import (
+    UNITS,
+    create_non_record_error,
+    drop_rows,
+    find_non_records,
+    format_non_record_notice,
+)
 from fairveil.models.preprocessing.normalization import (
     convert_to_text,
+    find_empty_rows,
     list_categorical_columns,
     normalize_table,
 )
@@ -35,6 +43,7 @@ from fairveil.tasks.io.typed_tables import (
 from fairveil.tasks.io.workbooks import WORKBOOK_SUFFIXES, read_sheet
 
 _BINARY_SUFFIXES = {*PARQUET_SUFFIXES, *STATISTICAL_READERS, *WORKBOOK_SUFFIXES}
+_TRUNCATED = "is truncated"
 _PARSER_ERRORS = (
     *(ValueError, OSError, EOFError, csv.Error, pa.ArrowException),
     *(zipfile.BadZipFile, tarfile.TarError, lzma.LZMAError, zlib.error),
@@ -48,6 +57,7 @@ class TableFile:
     row_numbers: pd.Index  # of all rows below the header: also the empty ones, which `table` omits
     inferred: dict[str, Any]  # the `ParserOptions` that the file's content settled
     nominal: tuple[str, ...] = ()  # the columns that the file declares as categories
+    truncated_row: int | None = None  # the number of a last row that was cut short
 
 
 def read_table(
@@ -69,6 +79,7 @@ def read_table_file(
     *,
     expected: Collection[str] = (),
     defaults: ParserOptions = DEFAULT_OPTIONS,
+    on_non_record: Callable[[str], None] | None = None,
 ) -> TableFile:
     """Read a table. Each column holds numbers or normalized text, and NaN for a missing cell.
 
@@ -79,6 +90,9 @@ def read_table_file(
         expected: Names that the header is known to have, by which it is found.
         defaults: The options of another file, such as a model's training table. Each applies
             where `options` has none and this file leaves it open.
+        on_non_record: Receives a message for each row that holds totals, describes the columns
+            or is truncated, which is then left out. Without it, such a row is refused, so that no
+            row's values decide how many rows are trained on.
 
     Raises:
         UserError: The file is past a limit, or cannot be read in exactly one way.
@@ -96,16 +110,38 @@ def read_table_file(
             f"{path} cannot be read as a table ({str(error).strip():.200}). Export it again, as "
             "CSV, Excel or Parquet, under a name that ends accordingly."
         ) from None
-    if file.table.empty:
+
+    def leave_out(row_number: int, cause: str) -> None:
+        if not on_non_record:
+            raise create_non_record_error(str(path), row_number, cause)
+        on_non_record(format_non_record_notice(str(path), row_number, cause))
+
+    stored, checks_rows = (
+        _select_named_columns(file.table, is_used, path),
+        options.check_rows is not False,
+    )
+    if checks_rows and file.truncated_row:
+        leave_out(file.truncated_row, _TRUNCATED)
+        stored = stored.iloc[:-1]
+    if stored.empty:
         raise UserError(f"{path} has a header but no rows.")
     table, inferred = normalize_table(
-        _select_named_columns(file.table, is_used, path),
+        stored,
         str(path),
         options,
         is_used,
         defaults=defaults,
         prefers_point=file.inferred.get("separator", ",") == ",",
     )
+    literal_values = options.literal_values or defaults.literal_values
+    table = drop_rows(table, find_empty_rows(stored, table, literal_values))
+    causes = find_non_records(table) if checks_rows else {}
+    for index, cause in causes.items():
+        if cause != UNITS:  # they belong to the header
+            leave_out(table.index[index], cause)
+    table = drop_rows(table, list(causes))
+    if table.empty:
+        raise UserError(f"{path} has a header but no rows.")
     return replace(file, table=table, inferred=file.inferred | inferred)
 
 
@@ -139,7 +175,12 @@ def _parse_file(
     if parsed.header.is_second:
         inferred["header_row"] = parsed.header.row_count
     table = parsed.cells.to_pandas().set_axis(list(parsed.header.names), axis=1)
-    return TableFile(table.set_axis(parsed.row_numbers), pd.Index(parsed.all_row_numbers), inferred)
+    return TableFile(
+        table.set_axis(parsed.row_numbers),
+        pd.Index(parsed.all_row_numbers),
+        inferred,
+        truncated_row=int(parsed.row_numbers[-1]) if parsed.is_truncated else None,
+    )
 
 
 def _convert_typed_table(
