@@ -41,6 +41,7 @@ class ParserOptions(ConfigSection):
     missing_values: Labels | dict[str, Labels] = create_optional_field(())  # or those of a column
     literal_values: tuple[str, ...] = create_optional_field(())  # never missing, as NA otherwise is
     ignore_labels: tuple[str, ...] = create_optional_field(())  # columns that keep their codes
+    duration: Literal["days", "text"] | None = create_optional_field(None)  # by default, days
     check_rows: bool | None = create_optional_field(None)  # for units, totals and truncation
 
     def get_parser_options(self) -> "ParserOptions":

@@ -10,6 +10,7 @@ import pandas as pd
 
 from fairveil.models.ckks.errors import MalformedDataError
 from fairveil.models.errors import UserError
+from fairveil.models.preprocessing.normalization import convert_to_pandas
 from fairveil.runner.config.study import Study, create_study, read_study_file
 from fairveil.runner.config.yaml_files import convert_to_plain
 from fairveil.runner.environment import disable_telemetry
@@ -112,10 +113,12 @@ def _load_study(
         raw, directory = read_study_file(Path(study)), Path(study).parent
     data = dict(raw["data"]) if isinstance(raw.get("data"), Mapping) else {}
     frames = {
-        key: data[key] for key in ("path", "test_path") if isinstance(data.get(key), pd.DataFrame)
+        key: frame
+        for key in ("path", "test_path")
+        if isinstance(frame := convert_to_pandas(data.get(key)), pd.DataFrame)
     }
     frames |= {
-        key: frame
+        key: convert_to_pandas(frame)
         for key, frame in [("path", table), ("test_path", test_table)]
         if frame is not None
     }

@@ -14,7 +14,7 @@ from fairveil.models.preprocessing.non_records import (
     find_non_records,
     format_non_record_notice,
 )
-from fairveil.models.preprocessing.normalization import find_empty_rows
+from fairveil.models.preprocessing.normalization import convert_to_pandas, find_empty_rows
 from fairveil.models.preprocessing.shift import detect_distribution_shift
 from fairveil.tasks.artifacts.saved_model import SavedModel
 
@@ -81,6 +81,7 @@ def predict_frame(
 
     A row that is empty or is no record gives an empty row. A warning names each of the latter.
     """
+    frame = convert_to_pandas(frame)
     table = model.normalize_frame(frame, source).reset_index(drop=True)
     literal_values = model.metadata.parser_options.literal_values
     table = drop_rows(table, find_empty_rows(frame, table, literal_values))

@@ -45,14 +45,42 @@ _NAMED_MONTH = rf"(\d\d?[- ]{_MONTH}|{_MONTH} \d\d?),?[- ](\d\d|\d{{4}})" + TIME
 _DATE = f"(?:{YEAR_FIRST_PATTERN}|{_YEAR_LAST}|{_NAMED_MONTH})"
 
 
+def convert_to_pandas(frame: Any) -> Any:
+    """Return a frame with the Arrow C stream interface, such as polars', as a pandas DataFrame.
+
+    Any other object, such as an array, a Series or a pandas DataFrame, is returned unchanged.
+    """
+    if isinstance(frame, pd.DataFrame | pd.Series) or not hasattr(frame, "__arrow_c_stream__"):
+        return frame
+    stream = pa.chunked_array(frame)
+    if not pa.types.is_struct(stream.type):  # it is one column
+        return frame
+    table = pa.Table.from_struct_array(stream)
+    # Integers beside a missing value would otherwise become floats, and lose digits.
+    has_gaps = any(pa.types.is_integer(c.type) and c.null_count for c in table.columns)
+    nullable_dtypes = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}
+    return table.to_pandas(types_mapper=nullable_dtypes.get if has_gaps else None)
+
+
+def convert_durations(values: pd.Series, duration: str | None) -> pd.Series:
+    """Return a column of durations as days, unless `duration` is "text", and any other as it is."""
+    is_duration = values.dtype.kind == "m" or (
+        values.dtype == object and pd.api.types.infer_dtype(values) == "timedelta"
+    )
+    if not is_duration or duration == "text":
+        return values
+    durations = pd.to_timedelta(values) if values.dtype == object else values
+    return (durations / pd.Timedelta(days=1)).astype(float)
+
+
 def normalize_frame(
-    frame: pd.DataFrame,
+    frame: Any,
     source: str,
     options: ParserOptions = DEFAULT_OPTIONS,
     is_used: Callable[[str], bool] = lambda _: True,
 ) -> pd.DataFrame:
     """Keep the numeric and the unused columns, and normalize the others as the text of a file."""
-    if not isinstance(frame, pd.DataFrame):
+    if not isinstance(frame := convert_to_pandas(frame), pd.DataFrame):
         raise UserError(f"{source} must be a DataFrame, and is a {type(frame).__name__}.")
     frame = frame.set_axis(list(map(str, frame.columns)), axis=1)
     validate_column_names(frame.columns, source)
@@ -115,6 +143,8 @@ def normalize_table(
     """
     columns, texts, has_point = dict(table.items()), {}, False
     used = list(filter(is_used, columns))
+    duration = options.duration or defaults.duration
+    columns |= {name: convert_durations(columns[name], duration) for name in used}
     expects_point = (options.decimal or defaults.decimal or prefers_point) in ("point", True)
     textual = {n: convert_to_text(columns[n]) for n in used if columns[n].dtype.kind not in "iuf"}
     parsed = map_in_threads(
@@ -191,10 +221,12 @@ def _parse_plain_decimals(cells: pd.Series, expects_point: bool) -> np.ndarray |
     """
     leading = set(get_leading_cells(cells))
     if len(leading) <= _MAX_LABEL_COUNT or not any(
-        "." in cell and re.fullmatch(_NORMALIZED, cell) for cell in leading
+        "." in cell and re.fullmatch(f" *{_NORMALIZED}", cell) for cell in leading
     ):
         return None
     texts = pa.array(cells)
+    if any(cell.startswith(" ") for cell in leading):
+        texts = pc.ascii_ltrim(texts, " ")
     try:
         values = texts.cast(pa.float64())
     except pa.ArrowInvalid:

@@ -1,6 +1,6 @@
 """The commands that apply a saved model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,7 +10,11 @@ from fairveil.models.errors import UserError
 from fairveil.runner.cli.options import Overwrite, add_reader_options, console, validate_output_path
 
 if TYPE_CHECKING:
+    import pandas as pd
+    import pyarrow as pa
+
     from fairveil.models.parser_options import ParserOptions
+    from fairveil.tasks.io.tables import TableFile
 
 SEPARATORS = {".csv": ",", ".tsv": "\t", ".txt": ","}
 PARQUET_SUFFIXES = [".parquet", ".pq"]
@@ -48,14 +52,9 @@ def predict(
     validate_output_path(out, overwrite, table)
     _validate_suffix(out, [*SEPARATORS, *PARQUET_SUFFIXES])
 
-    from fairveil.models.preprocessing.columns import select_columns
-    from fairveil.models.preprocessing.normalization import convert_to_text
-    from fairveil.models.system.atomic import open_atomic
-    from fairveil.runner.storage.directory import escape_formulas
     from fairveil.tasks.artifacts.saved_model import load_model
     from fairveil.tasks.inference import predict_encrypted_rows, predict_table
     from fairveil.tasks.io.container import detect_kind
-    from fairveil.tasks.io.writing import write_delimited
 
     saved = load_model(model, trust or ())
     if key or detect_kind(table):
@@ -64,36 +63,22 @@ def predict(
                 f"--keep, --latent and --reasons need a plain table, and {table} is encrypted. "
                 "Remove them."
             )
-        predictions = predict_encrypted_rows(saved, table, key)
+        predictions, kept = predict_encrypted_rows(saved, table, key), {}
     else:
-        rows, row_numbers = saved.read_table(table, parser_options, console.print)
+        file = saved.read_table(table, parser_options, console.print, keep or ())
+        if out.suffix.lower() not in PARQUET_SUFFIXES:
+            _reject_formulas(file, table)
         predictions = predict_table(
             saved,
-            rows,
+            file.table,
             str(table),
             encrypted=encrypted,
             latent=latent,
             reason_count=reasons,
             warn=console.print,
-        ).set_axis(rows.index)
-        kept = {cells.name: cells for cells in select_columns(rows, keep or [], str(table))}
-        for index, (name, cells) in enumerate(kept.items()):
-            output_name = str(name)
-            while output_name in predictions or (output_name != name and output_name in kept):
-                output_name = f"input_{output_name}"
-            if output_name != name:
-                console.print(f"The kept column {name!r} is written as {output_name!r}.")
-            predictions.insert(
-                index, output_name, convert_to_text(cells) if cells.dtype == "category" else cells
-            )
-        predictions = predictions.reindex(row_numbers)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with open_atomic(out) as file:
-        if out.suffix.lower() in PARQUET_SUFFIXES:
-            predictions.to_parquet(file, index=False)
-        else:
-            separator = SEPARATORS.get(out.suffix.lower(), ",")
-            write_delimited(escape_formulas(predictions), file, separator)
+        ).set_axis(file.table.index)
+        predictions, kept = predictions.reindex(file.row_numbers), file.kept
+    _write_predictions(predictions, kept, out)
     console.print(f"Wrote {predictions['prediction'].count():,} predictions to {out}.")
 
 
@@ -125,6 +110,53 @@ def explain(
         for contribution, column in sorted(zip(example.values, columns, strict=True), reverse=True):
             console.print(f"{contribution:+.3f}  {column}")
     console.print(f"Wrote {out}.")
+
+
+def _reject_formulas(file: TableFile, path: Path) -> None:
+    """Refuse a kept cell that would run from a CSV file, as escaping it would change it."""
+    from fairveil.runner.storage.directory import find_formulas
+    from fairveil.tasks.io.writing import format_values
+
+    for name, values in file.kept.items():
+        texts = format_values(values).set_axis(file.row_numbers)
+        if len(formulas := texts[find_formulas(texts)]):
+            raise UserError(
+                f"{path}: row {formulas.index[0]} has {formulas.iloc[0]!r:.100} in the kept column "
+                f"{name!r}, which a spreadsheet would run as a formula. To keep it unchanged, give "
+                "--out a name that ends in .parquet."
+            )
+
+
+def _write_predictions(predictions: pd.DataFrame, kept: Mapping[str, pa.Array], out: Path) -> None:
+    """Write the `kept` columns, each under a name that no other column has, and `predictions`."""
+    import pyarrow as pa
+
+    from fairveil.models.system.atomic import open_atomic
+    from fairveil.runner.storage.directory import escape_formula, escape_formulas
+    from fairveil.tasks.io.writing import format_values, write_delimited
+
+    renamed = {}
+    for name, values in kept.items():
+        output_name = name
+        while output_name in {*predictions, *renamed} or (
+            output_name != name and output_name in kept
+        ):
+            output_name = f"input_{output_name}"
+        if output_name != name:
+            console.print(f"The kept column {name!r} is written as {output_name!r}.")
+        renamed[output_name] = values
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with open_atomic(out) as file:
+        if out.suffix.lower() in PARQUET_SUFFIXES:
+            import pyarrow.parquet as pq
+
+            outputs = {name: pa.array(values) for name, values in predictions.items()}
+            pq.write_table(pa.table(renamed | outputs), file)
+            return
+        table = escape_formulas(predictions)
+        for index, (name, values) in enumerate(renamed.items()):
+            table.insert(index, escape_formula(name), format_values(values).array)
+        write_delimited(table, file, SEPARATORS.get(out.suffix.lower(), ","))
 
 
 def _validate_suffix(out: Path, suffixes: list[str]) -> None:

@@ -35,6 +35,14 @@ _MODEL_PATTERN = (
 )
 # `NOISE_LOG_FILE` is never deleted, since the key holder has seen the replies that it lists.
 _RECORD_PATTERN = r"records/(study\.json|trial-\d+\.(json|attempts)|schema-\w+\.json)"
+# Text that starts with a sign and has only numbers, as +49 30 1234 has, can call and read nothing.
+_FORMULA = re.compile(
+    r"""(?sx) \s* (?:
+        [=＝]+ \s* [^=\s]
+        | (?=[-+@＋－＠]) .*? (?: [^\W\d] [\d.]*+ \( | \|.*! | ![\w$] )  # a call, a command or a sheet
+        | (?=[-+＋－]) .*? [-+*/^&(=<>,;:＋－] \s* (?: \$? [^\W\d] | ["'\[{] )  # a name or a reference
+    )"""
+)
 
 
 def slugify(text: str) -> str:
@@ -110,18 +118,27 @@ def write_long_csv(table: pd.DataFrame, path: Path) -> None:
 
 
 def escape_formulas(table: pd.DataFrame) -> pd.DataFrame:
-    """Text that a spreadsheet would run gets a leading quote."""
+    """Return `table` with `escape_formula` applied to its values and its column names."""
     escaped = table.copy()
-    for name, cells in table.select_dtypes(exclude=["number", "bool"]).items():
-        formulas = {cell: f"'{cell}" for cell in cells.dropna().unique() if _is_formula(cell)}
-        escaped[name] = cells.replace(formulas) if formulas else cells
-    return escaped.rename(columns=lambda name: f"'{name}" if _is_formula(name) else name)
+    for name, values in table.select_dtypes(exclude=["number", "bool"]).items():
+        formulas = {text: f"'{text}" for text in values.dropna().unique() if _is_formula(text)}
+        escaped[name] = values.replace(formulas) if formulas else values
+    return escaped.rename(columns=escape_formula)
 
 
-def _is_formula(cell: object) -> bool:
-    if not isinstance(cell, str) or len(cell) < 2 or cell[0] not in "=+-@\t\r":
-        return False
-    return not (cell[0] in "+-" and cell[1:].replace(".", "", 1).isdigit())
+def escape_formula(text: str) -> str:
+    """Put a quote before `text` if a spreadsheet would run it."""
+    return f"'{text}" if _is_formula(text) else text
+
+
+def find_formulas(texts: pd.Series) -> pd.Series:
+    """Return whether a spreadsheet would run each of `texts`."""
+    candidates = texts[texts.str.lstrip().str.startswith(tuple("=+-@＝＋－＠"))].unique()
+    return texts.isin(list(filter(_is_formula, candidates)))
+
+
+def _is_formula(value: object) -> bool:
+    return isinstance(value, str) and bool(_FORMULA.match(value))
 
 
 def _list_trial_files(directory: Path) -> list[Path]:

@@ -32,7 +32,7 @@ from fairveil.tasks.artifacts.predictor_tensors import (
     select_prefix,
     split_predictor,
 )
-from fairveil.tasks.io.tables import read_table_file, resolve_image_paths
+from fairveil.tasks.io.tables import TableFile, read_table_file, resolve_image_paths
 from fairveil.tasks.splits.encoded import DatasetSplits
 from fairveil.tasks.splits.roles import encode_known_classes, read_role
 
@@ -170,21 +170,22 @@ class SavedModel:
         path: Path,
         options: ParserOptions = DEFAULT_OPTIONS,
         warn: Callable[[str], None] = warnings.warn,
-    ) -> tuple[pd.DataFrame, pd.Index]:
-        """The table, and all the file's row numbers. `options` override those of the study.
+        kept_names: Sequence[str] = (),
+    ) -> TableFile:
+        """Read the file at `path`. `options` override those of the study.
 
         Columns that the model does not use are left as they are. A row that is no record is left
         out, and named to `warn`.
         """
-        file = read_table_file(
+        return read_table_file(
             path,
             options,
             self._is_required,
             expected=self.metadata.required_columns,
             defaults=self.metadata.parser_options,
+            kept_names=kept_names,
             on_non_record=warn,
         )
-        return file.table, file.row_numbers
 
     def normalize_frame(self, frame: pd.DataFrame, source: str) -> pd.DataFrame:
         """Normalize the model's columns of `frame`, and keep every row."""

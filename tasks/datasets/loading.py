@@ -9,7 +9,7 @@ import pandas as pd
 
 from fairveil.models.errors import UserError, suggest_name
 from fairveil.models.preprocessing.columns import find_column, find_columns
-from fairveil.models.preprocessing.normalization import normalize_frame
+from fairveil.models.preprocessing.normalization import convert_to_pandas, normalize_frame
 from fairveil.models.preprocessing.values import normalize_label
 from fairveil.tasks.config import IN_MEMORY_PATH, DataConfig
 from fairveil.tasks.datasets.adult import load_adult
@@ -105,7 +105,7 @@ def _load_table(data: DataConfig, key: str, frames: Mapping[str, pd.DataFrame]) 
 def _load_plugin(path: str, data: DataConfig, plugins: PluginLoader) -> DatasetSource:
     load = plugins.load(path, "data.dataset")
     try:
-        source = load()
+        source = convert_to_pandas(load())
     except Exception as error:
         raise UserError(f"data.dataset: {path} raised {error!r}.") from error
     if isinstance(source, pd.DataFrame):

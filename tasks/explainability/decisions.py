@@ -31,7 +31,8 @@ def explain_file(
         return explain_images(
             model, files, model.image_encoder.run_frozen_layers(files), [path.name]
         )[0]
-    table, row_numbers = model.read_table(path, options, warn=lambda _: None)
+    file = model.read_table(path, options, warn=lambda _: None)
+    table, row_numbers = file.table, file.row_numbers
     if row_number > len(row_numbers):
         raise UserError(f"--row is {row_number}, but {path} has {len(row_numbers)} rows.")
     row, source = table[table.index == row_numbers[row_number - 1]], str(path)

@@ -83,8 +83,6 @@ def parse_delimited(
         if (is_filled := find_filled(column)).any():
             raise parser.create_length_error(header.row_count + 1 + int(is_filled.argmax()))
     cells = cells.select(range(len(header.names)))
-    if f"{separator} ".encode() in content[: 2**16]:
-        cells = pa.table([pc.ascii_ltrim(c, " ") for c in cells.columns], cells.column_names)
     all_row_numbers = range(header.row_count + 1, header.row_count + 1 + len(cells))
     is_record = _find_records(cells, header.cells)
     row_numbers = all_row_numbers.start + np.flatnonzero(is_record)
@@ -203,9 +201,14 @@ def _find_records(cells: pa.Table, header: Sequence[str]) -> np.ndarray:
     indices = np.arange(len(cells) if header else 0)
     for name, column in zip(header, cells.columns, strict=False):
         if len(indices):
-            indices = indices[pc.equal(_take_cells(column, indices), name).to_numpy()]
+            indices = indices[_find_equal(_take_cells(column, indices), name)]
     is_record[indices] = False
     return is_record
+
+
+def _find_equal(cells: pa.ChunkedArray, name: str) -> np.ndarray:
+    """Compare with a cell of the header, whose leading spaces were skipped."""
+    return pc.equal(pc.ascii_ltrim(cells, " "), name).to_numpy()
 
 
 def _take_cells(cells: pa.ChunkedArray, indices: np.ndarray) -> pa.ChunkedArray:

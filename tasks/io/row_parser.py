@@ -29,10 +29,14 @@ def find_end(content: bytes) -> int:
     return end and max(0, end - 4096) + len(tail)
 
 
-def split_rows(text: str, separator: str, has_quotes: bool) -> list[list[str]]:
+def split_rows(
+    text: str, separator: str, has_quotes: bool, *, skips_spaces: bool = True
+) -> list[list[str]]:
     quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE
     return list(
-        csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, quoting=quoting)
+        csv.reader(
+            io.StringIO(text), delimiter=separator, skipinitialspace=skips_spaces, quoting=quoting
+        )
     )
 
 
@@ -155,7 +159,11 @@ class RowParser:
             first, *others = text.split("\n")
             if first.count(self.separator) == self.width - 1 or self._holds_rows(others):
                 raise self._create_quote_error(number)
-        row = split_rows(text, self.separator, True)[0] if has_quote else text.split(self.separator)
+        row = (
+            split_rows(text, self.separator, True, skips_spaces=False)[0]
+            if has_quote
+            else text.split(self.separator)
+        )
         if count_filled(row[self.width :]):
             raise self.create_length_error(number)
         # Spaces cannot mark an empty cell, so the later ones would shift.

@@ -6,7 +6,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from fairveil.models.errors import UserError, format_key
 from fairveil.models.parser_options import DEFAULT_OPTIONS, ParserOptions
+from fairveil.models.preprocessing.columns import find_columns
 from fairveil.models.preprocessing.non_records import (
     UNITS,
     create_non_record_error,
@@ -25,6 +26,7 @@ from fairveil.models.preprocessing.non_records import (
 from fairveil.models.preprocessing.normalization import (
     convert_to_text,
     find_empty_rows,
+    convert_durations,
     list_categorical_columns,
     normalize_table,
 )
@@ -38,6 +40,7 @@ from fairveil.tasks.io.typed_tables import (
     apply_value_labels,
     read_arff,
     read_parquet,
+    read_parquet_column,
     read_statistical,
 )
 from fairveil.tasks.io.workbooks import WORKBOOK_SUFFIXES, read_sheet
@@ -58,6 +61,8 @@ class TableFile:
     inferred: dict[str, Any]  # the `ParserOptions` that the file's content settled
     nominal: tuple[str, ...] = ()  # the columns that the file declares as categories
     truncated_row: int | None = None  # the number of a last row that was cut short
+    # The requested columns as the file stores them, with a value for each of `row_numbers`.
+    kept: dict[str, pa.Array | pa.ChunkedArray] = field(default_factory=dict)
 
 
 def read_table(
@@ -79,6 +84,7 @@ def read_table_file(
     *,
     expected: Collection[str] = (),
     defaults: ParserOptions = DEFAULT_OPTIONS,
+    kept_names: Sequence[str] = (),
     on_non_record: Callable[[str], None] | None = None,
 ) -> TableFile:
     """Read a table. Each column holds numbers or normalized text, and NaN for a missing cell.
@@ -90,6 +96,7 @@ def read_table_file(
         expected: Names that the header is known to have, by which it is found.
         defaults: The options of another file, such as a model's training table. Each applies
             where `options` has none and this file leaves it open.
+        kept_names: The columns to return in `TableFile.kept`.
         on_non_record: Receives a message for each row that holds totals, describes the columns
             or is truncated, which is then left out. Without it, such a row is refused, so that no
             row's values decide how many rows are trained on.
@@ -102,7 +109,7 @@ def read_table_file(
     if not path.is_file():
         raise UserError(f"{path}: no such file. Paths in a study file are relative to it.")
     try:
-        file = _parse_file(path, options, defaults, expected, is_used)
+        file = _parse_file(path, options, defaults, expected, is_used, kept_names)
     except UserError:
         raise
     except _PARSER_ERRORS as error:
@@ -151,40 +158,67 @@ def _parse_file(
     defaults: ParserOptions,
     expected: Collection[str],
     is_used: Callable[[str], bool],
+    kept_names: Sequence[str],
 ) -> TableFile:
     """The cells as they are stored, under names that may be empty or repeated."""
     content, suffix, member = read_payload(path, options, defaults, _BINARY_SUFFIXES)
     source, inferred = str(path), dict[str, Any](member=member)
+    duration = options.duration or defaults.duration
+
+    def keep(file: TableFile, get_values: Callable[[int], pa.Array]) -> TableFile:
+        names, kept = list(file.table.columns), {}
+        for name in find_columns(reversed(names), kept_names, f"{source}, --keep"):
+            forms = normalize_label(name)
+            _select_named_columns(file.table, lambda n, f=forms: normalize_label(n) == f, path)
+            indices = file.table.index.get_indexer(file.row_numbers)
+            kept[name] = get_values(names.index(name)).take(pa.array(indices, mask=indices < 0))
+        return replace(file, kept=kept)
+
+    def convert(frame: pd.DataFrame) -> TableFile:
+        return _convert_typed_table(frame, options, duration, inferred, source)
+
     if suffix in PARQUET_SUFFIXES:
-        return _convert_typed_table(read_parquet(content, source), options, inferred, source)
+        frame = read_parquet(content, source)
+        return keep(convert(frame), lambda i: read_parquet_column(content, frame.iloc[:, i]))
     if suffix in STATISTICAL_READERS:
         frame, labels = read_statistical(content, suffix, options.encoding, source)
         labels = {name: each for name, each in labels.items() if is_used(name)}
-        frame = apply_value_labels(frame, labels, options, defaults, source)
-        return _convert_typed_table(frame, options, inferred, source)
+        labeled = apply_value_labels(frame.copy(deep=False), labels, options, defaults, source)
+        return keep(convert(labeled), lambda i: pa.array(frame.iloc[:, i]))
     if suffix in WORKBOOK_SUFFIXES:
-        content, inferred["sheet"] = read_sheet(content, options, defaults, source)
+        sheet, inferred["sheet"] = read_sheet(
+            content, options, defaults, source, has_values=bool(kept_names)
+        )
+        content = sheet.text.encode()
         options = options.model_copy(update={"separator": ",", "quoted": True})
     else:
         content, inferred["encoding"] = convert_to_utf_8(content, options, defaults, source)
     if suffix == ".arff":
-        return _convert_typed_table(read_arff(content.decode(), source), options, inferred, source)
+        frame = read_arff(content.decode(), source)
+        return keep(convert(frame), lambda i: pa.array(frame.iloc[:, i]))
     parsed = parse_delimited(content, options, defaults, expected, source)
     if suffix not in WORKBOOK_SUFFIXES:
         inferred["separator"] = parsed.separator
     if parsed.header.is_second:
         inferred["header_row"] = parsed.header.row_count
     table = parsed.cells.to_pandas().set_axis(list(parsed.header.names), axis=1)
-    return TableFile(
+    file = TableFile(
         table.set_axis(parsed.row_numbers),
         pd.Index(parsed.all_row_numbers),
         inferred,
         truncated_row=int(parsed.row_numbers[-1]) if parsed.is_truncated else None,
     )
+    if suffix in WORKBOOK_SUFFIXES:
+        return keep(file, lambda index: sheet.get_values(index, parsed.row_numbers.tolist()))
+    return keep(file, parsed.cells.column)
 
 
 def _convert_typed_table(
-    frame: pd.DataFrame, options: ParserOptions, inferred: dict[str, Any], source: str
+    frame: pd.DataFrame,
+    options: ParserOptions,
+    duration: str | None,
+    inferred: dict[str, Any],
+    source: str,
 ) -> TableFile:
     if options.columns and len(options.columns) != frame.shape[1]:
         raise UserError(
@@ -193,7 +227,9 @@ def _convert_typed_table(
         )
     names = [" ".join(str(name).split()) for name in options.columns or frame.columns]
     frame = frame.set_axis(names, axis=1).set_axis(pd.RangeIndex(1, len(frame) + 1))
-    columns = [_convert_typed_column(cells) for _, cells in frame.items()]
+    columns = [
+        _convert_typed_column(convert_durations(cells, duration)) for _, cells in frame.items()
+    ]
     table = pd.concat(columns, axis=1) if columns else frame
     return TableFile(table, frame.index, inferred, tuple(list_categorical_columns(frame)))
 

@@ -53,6 +53,14 @@ def read_parquet(content: bytes, source: str) -> pd.DataFrame:
     return frame.reset_index(drop=not any(frame.index.names))
 
 
+def read_parquet_column(content: bytes, values: pd.Series) -> pa.ChunkedArray:
+    """Return a column of the result of `read_parquet` again, in the type that the file stores."""
+    import pyarrow.parquet as pq
+
+    table = pq.ParquetFile(pa.BufferReader(content)).read([str(values.name)])
+    return table.column(0) if table.num_columns else pa.chunked_array([pa.array(values)])
+
+
 def _measure_text(cells: pa.Array) -> Iterator[int]:
     if pa.types.is_dictionary(cells.type):
         if cells.type.value_type in (pa.string(), pa.binary(), pa.large_string()):

@@ -6,7 +6,13 @@ import re
 import subprocess
 import sys
 import zipfile
+from collections.abc import Sequence
+from datetime import date, datetime, time
 from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+import pyarrow as pa
 
 from fairveil.models.errors import UserError, format_key, format_names, suggest_name
 from fairveil.models.parser_options import ParserOptions
@@ -14,23 +20,66 @@ from fairveil.tasks.io.limits import compute_expansion_limit, validate_expansion
 
 WORKBOOK_SUFFIXES = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}
 MAIN_SHEET_RATIO = 10
+_VALUE_PARSERS: dict[str, Any] = {
+    "date": date.fromisoformat,
+    "datetime": datetime.fromisoformat,
+    "time": time.fromisoformat,
+    "timedelta": pd.Timedelta,
+}
+
+
+class Sheet(NamedTuple):
+    text: str  # as CSV, whose rows have the sheet's numbers
+    cell_count: int  # of those that are filled
+    rows: list[list[Any]]  # the values as `sheet_export` writes them, if they were requested
+
+    def get_values(self, column_index: int, row_numbers: Sequence[int]) -> pa.Array:
+        """Return those cells of a column in their own type, or as text if they have several."""
+        values = [_parse_value(self.rows[number - 1][column_index]) for number in row_numbers]
+        types = set(map(type, values)) - {type(None)}
+        if types == {date, datetime}:  # calamine gives a date for midnight
+            return pa.array(pd.to_datetime(values))
+        if len(types) > 1 and types != {int, float}:
+            values = [None if value is None else str(value) for value in values]
+        return pa.array(values)
+
+
+def _parse_value(value: Any) -> Any:
+    if isinstance(value, dict):
+        ((type_name, text),) = value.items()
+        return _VALUE_PARSERS[type_name](text)
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return int(value)
+    return None if value == "" else value
 
 
 def read_sheet(
-    content: bytes, options: ParserOptions, defaults: ParserOptions, source: str
-) -> tuple[bytes, str | None]:
-    """The sheet as UTF-8 CSV, and its name if the workbook has several.
+    content: bytes,
+    options: ParserOptions,
+    defaults: ParserOptions,
+    source: str,
+    *,
+    has_values: bool,
+) -> tuple[Sheet, str | None]:
+    """The sheet, and its name if the workbook has several.
 
     Unless a setting names one, it is the one with over ten times the cells of any other.
     """
     if zipfile.is_zipfile(io.BytesIO(content)) and content.startswith(b"PK"):
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             validate_expansion(source, len(content), sum(e.file_size for e in archive.infolist()))
-    sheets = _export_sheets(content, options.sheet, source)
+    flags = {
+        f"--sheet={options.sheet}": options.sheet,
+        "--values": has_values,
+        "--duration-text": (options.duration or defaults.duration) == "text",
+    }
+    sheets = _export_sheets(content, [flag for flag, is_set in flags.items() if is_set], source)
     name = options.sheet or (defaults.sheet if defaults.sheet in sheets else None)
     if name is None:
-        most = max(count for _, count in sheets.values())
-        name, *others = (n for n, (_, count) in sheets.items() if MAIN_SHEET_RATIO * count >= most)
+        most = max(sheet.cell_count for sheet in sheets.values())
+        name, *others = (
+            n for n, sheet in sheets.items() if MAIN_SHEET_RATIO * sheet.cell_count >= most
+        )
         if others:
             raise UserError(
                 f"{source} has tables in the sheets {format_names([name, *others])}. Name one in "
@@ -40,20 +89,18 @@ def read_sheet(
         raise UserError(
             f"{source}, {format_key('sheet')}: no sheet {name!r}. {suggest_name(name, sheets)}"
         )
-    return sheets[name][0].encode(), name if len(sheets) > 1 else None
+    return sheets[name], name if len(sheets) > 1 else None
 
 
-def _export_sheets(content: bytes, name: str | None, source: str) -> dict[str, tuple[str, int]]:
+def _export_sheets(content: bytes, flags: Sequence[str], source: str) -> dict[str, Sheet]:
     from fairveil.tasks.io import sheet_export
 
     limit = compute_expansion_limit(len(content))
     command = [sys.executable, "-P", str(Path(sheet_export.__file__)), str(limit)]
-    result = subprocess.run(
-        [*command, name] if name else command, input=content, capture_output=True
-    )
+    result = subprocess.run([*command, *flags], input=content, capture_output=True)
     message = result.stderr.decode(errors="replace").strip()
     lines = result.stdout.split(b"\n")[:-1]
-    sheets = {sheet: (text, count) for sheet, text, count in map(json.loads, lines)}
+    sheets = {name: Sheet(*fields) for name, *fields in map(json.loads, lines)}
     if result.returncode and re.search("(?i)memory|cell limit", message):
         location = f"sheet {list(sheets)[-1]!r} of {source}" if sheets else source
         raise UserError(

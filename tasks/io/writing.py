@@ -7,6 +7,15 @@ import pyarrow as pa
 import pyarrow.csv
 
 
+def format_values(values: pa.Array | pa.ChunkedArray) -> pd.Series:
+    """Return each value as text with all its digits, or NaN if it is missing."""
+    if pa.types.is_dictionary(values.type):
+        values = values.cast(values.type.value_type)
+    if pa.types.is_integer(values.type) or pa.types.is_floating(values.type):
+        values = values.cast(pa.string())
+    return values.to_pandas(integer_object_nulls=True).astype("str")
+
+
 def write_delimited(table: pd.DataFrame, file: IO[bytes], separator: str) -> None:
     """Text is quoted only if some cell or name needs it, as Arrow quotes all of it or none."""
     cells = pa.Table.from_pandas(table, preserve_index=False, nthreads=1)

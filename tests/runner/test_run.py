@@ -136,8 +136,14 @@ def test_changed_study_does_not_overwrite_an_earlier_run(directory):
 
 def test_formulas_are_escaped_in_csv(directory):
     assert f"'{HOSTILE}" in set(pd.read_csv(directory / "out" / "groups.csv")["group"])
-    write_csv(pd.DataFrame({"label": ["-1", "+", "-1+cmd", "@x"]}), directory / "labels.csv")
-    assert (directory / "labels.csv").read_text().split() == ["label", "-1", "+", "'-1+cmd", "'@x"]
+    write_csv(pd.DataFrame({"label": ["-1", "+", "-1+cmd", "@x(1)"]}), directory / "labels.csv")
+    assert (directory / "labels.csv").read_text().split() == [
+        "label",
+        "-1",
+        "+",
+        "'-1+cmd",
+        "'@x(1)",
+    ]
 
 
 @pytest.mark.browser

@@ -36,7 +36,7 @@ def test_decimal_mark_of_the_study_applies_to_new_files(path):
     table[["income", "sector", "group", "approved"]].to_csv(path, index=False)
     splits = load_loans(path, decimal="comma")
     model = train_and_load(splits, path.parent)
-    actual = model.encode(model.read_table(path)[0], "new")
+    actual = model.encode(model.read_table(path).table, "new")
     np.testing.assert_array_equal(
         actual[np.random.default_rng(0).permutation(600)[:180]], splits.test.features
     )
@@ -44,11 +44,11 @@ def test_decimal_mark_of_the_study_applies_to_new_files(path):
 
 def test_distribution_shift_is_reported(path):
     model, messages = train_and_load(load_loans(path), path.parent), []
-    predict_table(model, model.read_table(path)[0], "new", warn=messages.append)
+    predict_table(model, model.read_table(path).table, "new", warn=messages.append)
     assert not messages
     table = generate_applicants(600).replace({"yes": "Y", "no": "N"})
     table.assign(income=table["income"] * 100).to_csv(path, index=False)
-    predict_table(model, model.read_table(path)[0], "new", warn=messages.append)
+    predict_table(model, model.read_table(path).table, "new", warn=messages.append)
     assert [line.split("'")[1] for line in messages] == ["income", "owns_home"]
 
 

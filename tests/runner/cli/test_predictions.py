@@ -1,11 +1,19 @@
 """`predict` and `explain` lose and corrupt nothing."""
 
+import csv
 import shutil
+from datetime import date, datetime, timedelta
+from decimal import Decimal
 
 import numpy as np
+import openpyxl
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
+import fairveil
+from fairveil.mlflow_model import _load_pyfunc
 from fairveil.models.errors import UserError
 from fairveil.runner.storage.model_flavor import save_model
 from fairveil.tasks.datasets.synthetic import generate_applicants
@@ -102,3 +110,116 @@ def test_other_units_and_an_empty_column_are_named(predict, name, factor):
 @pytest.mark.parametrize("row_count", [1, 2, 5, 30, 200])
 def test_rows_like_the_training_rows_raise_no_warning(predict, row_count):
     assert predict(add_skewed_column(NEW_ROWS)[:row_count]).startswith("Wrote")
+
+
+def read_csv_column(path, name):
+    with path.open(newline="", encoding="utf-8") as file:
+        return [row[name] for row in csv.DictReader(file)]
+
+
+@pytest.mark.parametrize("line_break", ["\n", "\r\n"])
+def test_kept_text_is_never_changed(model, tmp_path, line_break):
+    identifiers = ["007", "12345678901234567890", "12e45678", "NA", " a ", "", 'b, "c"\r\nd', "-"]
+    identifiers += ["+49 30 1234", "+1 (555) 010-0100", "-1e5", "@handle", "-$5", "-5 kg", "==="]
+    incomes = ["1.50", " 0012.5", "NA", "$1,200.50 ", "(300)", "1e3", "1 200", "?"]
+    table = add_skewed_column(NEW_ROWS).assign(
+        id=np.resize(identifiers, 200),
+        income=np.resize(incomes, 200),
+        debt_ratio=[f"{number / 200:.4f}" for number in range(200)],
+        age=np.resize(["30", "31.01.1970"], 200),
+        years_employed="12%",
+    )
+    table.to_csv(path := tmp_path / "new.csv", index=False, lineterminator=line_break)
+    names = ["id", "income", "debt_ratio", "age", "years_employed"]
+    options = [f"--keep={name}" for name in names] + ["--percent=number"]
+    for out in ("out.csv", "out.parquet"):
+        invoke_fairveil("predict", model, path, *options, "--out", tmp_path / out)
+    for name in names:
+        assert read_csv_column(tmp_path / "out.csv", name) == list(table[name])
+        assert pq.read_table(tmp_path / "out.parquet")[name].to_pylist() == list(table[name])
+
+
+def test_kept_parquet_columns_keep_their_types(model, tmp_path):
+    columns = {
+        "id": pa.array([2**63 - 1, None]),
+        "debt_ratio": pa.array([0.1, 1.0], pa.float32()),
+        "age": pa.array([30.0, None]),
+        "fee": pa.array([Decimal("1.50"), None]),
+        "day": pa.array([date(2024, 1, 31), None]),
+        "wait": pa.array([timedelta(hours=36), None]),
+        "is_new": pa.array([True, None]),
+        "ward": pa.array(["NA", " 07"]).dictionary_encode(),
+        "tags": pa.array([["a"], []]),
+    }
+    inputs = pa.table(add_skewed_column(NEW_ROWS[:2])).to_pydict()
+    pq.write_table(pa.table(inputs | columns), path := tmp_path / "new.parquet")
+    options = [f"--keep={name}" for name in columns]
+    for out in ("out.csv", "out.parquet"):
+        invoke_fairveil("predict", model, path, *options, "--out", tmp_path / out)
+    actual = pq.read_table(tmp_path / "out.parquet", columns=list(columns))
+    assert actual.equals(pq.read_table(path, columns=list(columns)))
+    expected = ["9223372036854775807", "0.1", "30", "1.50", "2024-01-31", "1 days 12:00:00", "True"]
+    assert [read_csv_column(tmp_path / "out.csv", name)[0] for name in columns][:7] == expected
+
+
+def test_kept_workbook_columns_keep_their_types(model, tmp_path):
+    columns = {
+        "id": ["007", " NA"],
+        "debt_ratio": [1.234, 1],
+        "age": [30, None],
+        "seen": [datetime(2024, 1, 31), datetime(2024, 2, 1, 9, 30)],
+        "wait": [timedelta(hours=36), None],
+        "is_new": [True, False],
+    }
+    table = add_skewed_column(NEW_ROWS[:2]).to_dict("list") | columns | {"mixed": [1.234, "x"]}
+    sheet = (workbook := openpyxl.Workbook()).active
+    for row in [[], list(table), *zip(*table.values(), strict=True)]:
+        sheet.append([None, *row])
+    workbook.save(path := tmp_path / "new.xlsx")
+    options = [f"--keep={name}" for name in [*columns, "mixed"]]
+    invoke_fairveil("predict", model, path, *options, "--out", tmp_path / "out.parquet")
+    actual = pq.read_table(tmp_path / "out.parquet").drop_columns(["prediction", "score"])
+    assert actual.to_pydict() == columns | {"mixed": ["1.234", "x"]}
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["=1+1", " =A1", "\t=A1", "-A1", "+$B$2", "-2+3+cmd|' /C calc'!A0", "@SUM(A1)", "-1*LOG10(5)"],
+)
+def test_kept_formula_is_refused_for_csv_and_unchanged_in_parquet(predict, tmp_path, text):
+    table = add_skewed_column(NEW_ROWS[:3]).assign(note=["a", text, "b"])
+    with pytest.raises(UserError, match=r"row 3 .*'note'.*\.parquet"):
+        predict(table, "--keep", "note")
+    assert not (tmp_path / "out.csv").exists()
+    predict(table, "--keep", "note", out="out.parquet")
+    assert pd.read_parquet(tmp_path / "out.parquet")["note"][1] == text
+
+
+def test_rows_that_are_no_person_get_no_prediction(predict, model, tmp_path):
+    people = add_skewed_column(NEW_ROWS)
+    units = pd.DataFrame([{"income": "EUR", "debt_ratio": "%", "age": "years"}])
+    markers = pd.DataFrame("-", [0], people.columns)
+    totals = people.sum(numeric_only=True).to_frame().T.assign(sector="Total")
+    table = pd.concat([units, people[:9], markers, people[9:], totals])[people.columns]
+    expected = fairveil.predict(model, people)["score"].tolist()
+    expected = [np.nan, *expected[:9], np.nan, *expected[9:], np.nan]
+
+    assert "row 204 holds totals" in predict(table)
+    np.testing.assert_allclose(pd.read_csv(tmp_path / "out.csv")["score"], expected, atol=1e-6)
+    for predict_frame in (lambda rows: fairveil.predict(model, rows), _load_pyfunc(model).predict):
+        with pytest.warns(UserWarning, match="holds"):
+            actual = predict_frame(table)
+        np.testing.assert_allclose(actual["score"], expected, atol=1e-6)
+        assert actual.index.equals(table.index)
+        assert predict_frame(markers).isna().all(axis=None)
+    with pytest.raises(UserError, match="holds no record"):
+        invoke_fairveil(
+            "explain", model, tmp_path / "new.csv", "--row=203", "--out", tmp_path / "a.png"
+        )
+
+
+def test_arrow_frame_predicts_as_a_pandas_one(model):
+    table = add_skewed_column(NEW_ROWS)
+    pd.testing.assert_frame_equal(
+        fairveil.predict(model, pa.table(table)), fairveil.predict(model, table)
+    )

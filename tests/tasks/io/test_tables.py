@@ -1,11 +1,14 @@
 """Files as people save them, and how their rows are coded."""
 
 from contextlib import suppress
+from datetime import timedelta
 from functools import cache
 from itertools import combinations
 
 import numpy as np
+import openpyxl
 import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import settings as hypothesis_settings
@@ -14,7 +17,7 @@ from hypothesis import strategies as st
 from fairveil.models.errors import UserError
 from fairveil.models.parser_options import ParserOptions
 from fairveil.models.preprocessing.derivation import derive_schema
-from fairveil.models.preprocessing.normalization import normalize_frame
+from fairveil.models.preprocessing.normalization import convert_to_pandas, normalize_frame
 from fairveil.models.preprocessing.values import parse_numeric
 from fairveil.models.privacy.budget import PrivacyBudget
 from fairveil.tasks.config import DataConfig
@@ -288,3 +291,29 @@ def test_named_data_sets_have_their_published_counts(name, rows, positives, wome
         positives,
         women,
     )
+
+
+@pytest.mark.parametrize("dtype", ["timedelta64[s]", "duration[us][pyarrow]", object])
+def test_duration_is_a_number_of_days(tmp_path, dtype):
+    durations = [timedelta(hours=36), None, timedelta(days=400)]
+    frame = pd.DataFrame({"wait": pd.Series(durations, dtype=dtype), "town": list("abc")})
+    frame.to_parquet(tmp_path / "t.parquet")
+    workbook = openpyxl.Workbook()
+    for row in [("wait", "town"), *zip(durations, "abc", strict=True)]:
+        workbook.active.append(row)
+    workbook.save(tmp_path / "t.xlsx")
+    for table in [normalize_frame(frame, "t"), *map(read_table, tmp_path.iterdir())]:
+        np.testing.assert_array_equal(parse_numeric(table["wait"]), [1.5, np.nan, 400])
+
+
+def test_frame_with_the_arrow_stream_interface_is_read_as_a_pandas_one():
+    table = pa.table({"id": [2**60 + 1, None], "town": pa.array(["Graz", "?"], pa.string_view())})
+
+    class OtherFrame:
+        __arrow_c_stream__ = table.__arrow_c_stream__
+
+    actual = normalize_frame(OtherFrame(), "t")
+    assert actual.iloc[0].to_dict() == {"id": 2**60 + 1, "town": "Graz"}
+    assert actual.iloc[1].isna().all()
+    for other in (table["id"], pd.Series([1]), np.zeros((2, 2))):
+        assert convert_to_pandas(other) is other
