@@ -42,6 +42,7 @@ from fairveil.models.fairness.search import PRIVATE_CANDIDATE_COUNT, search_cand
 from fairveil.models.parser_options import ParserOptions
 from fairveil.models.preprocessing.derivation import derive_schema, is_code_name
 from fairveil.models.preprocessing.normalization import list_categorical_columns, normalize_frame
+from fairveil.models.preprocessing.percentages import list_schema_settings
 from fairveil.models.preprocessing.private_schema import estimate_schema
 from fairveil.models.preprocessing.schema import Schema, declare_columns
 from fairveil.models.preprocessing.shift import detect_distribution_shift
@@ -102,6 +103,7 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
             0/1, -1/1, no/yes or booleans.
         validation_share: The fraction of the rows that is held out, if the fit needs any.
         decimal, day_first: Settle numbers and dates in text, such as 1,234 and 01/02/2024.
+        percent: Whether the text 12% is 0.12, which is the default, or 12.
         random_state: Fixes the held-out rows and the initial weights, and never privacy noise.
 
     Attributes:
@@ -121,6 +123,7 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
     positive: Label | None = None
     validation_share: Fraction = DEFAULT_VALIDATION_SHARE
     decimal: Literal["point", "comma"] | None = None
+    percent: Literal["fraction", "number"] | None = None
     day_first: bool | None = None
     random_state: Any = None
 
@@ -307,8 +310,13 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
         validate_data(self, X, reset=reset, skip_check_array=True)
         if reset:
             self._column_names = list(map(str, table.columns))
-        options = ParserOptions(decimal=self.decimal, day_first=self.day_first)
-        return normalize_frame(table.set_axis(self._column_names, axis=1), "X", options)
+        options = ParserOptions(
+            decimal=self.decimal, day_first=self.day_first, percent=self.percent
+        )
+        settings = list_schema_settings(self.bounds or {}, self.categories or {}) if reset else []
+        return normalize_frame(
+            table.set_axis(self._column_names, axis=1), "X", options, settings=settings
+        )
 
     def _fit_schema(
         self,

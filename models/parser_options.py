@@ -41,6 +41,8 @@ class ParserOptions(ConfigSection):
     missing_values: Labels | dict[str, Labels] = create_optional_field(())  # or those of a column
     literal_values: tuple[str, ...] = create_optional_field(())  # never missing, as NA otherwise is
     ignore_labels: tuple[str, ...] = create_optional_field(())  # columns that keep their codes
+    # Whether 12% is 0.12, which is the default, or 12.
+    percent: Literal["fraction", "number"] | None = create_optional_field(None)
     duration: Literal["days", "text"] | None = create_optional_field(None)  # by default, days
     check_rows: bool | None = create_optional_field(None)  # for units, totals and truncation
 
@@ -50,3 +52,5 @@ class ParserOptions(ConfigSection):
 
 
 DEFAULT_OPTIONS = ParserOptions()
+# How the models and keys of formats 1 and 2 read values.
+FORMAT_2_OPTIONS = ParserOptions(percent="number", duration="text")

@@ -18,6 +18,7 @@ from fairveil.runner.reporting.audit_report import render_audit_report
 from fairveil.runner.storage.directory import STUDY_FILE, write_csv
 from fairveil.tasks.evaluation.scoring import Measurement, evaluate_measurement
 from fairveil.tasks.expressions import list_role_columns
+from fairveil.tasks.io.column_settings import list_group_settings, list_thresholds
 from fairveil.tasks.io.tables import read_table
 from fairveil.tasks.output import Evaluation
 from fairveil.tasks.splits.extra_columns import (
@@ -104,7 +105,15 @@ def _read_measurement(
     )
     forms = set(map(normalize_label, names))
     table = read_table(
-        request.table, request.parser_options, lambda n: normalize_label(n) in forms, expected=names
+        request.table,
+        request.parser_options,
+        lambda n: normalize_label(n) in forms,
+        expected=names,
+        settings=[
+            *list_thresholds(request.target, request.sensitive),
+            *list_group_settings(request.sensitive, request.groups),
+            *request.outputs.list_settings(),
+        ],
     )
     if request.drop_incomplete:
         table = table.dropna(subset=[name for name in table if normalize_label(name) in forms])

@@ -248,4 +248,4 @@ def _is_number(text: str) -> bool:
 
 
 def _is_majority(flags: Sequence[bool] | np.ndarray) -> bool:
-    return 2 * np.count_nonzero(flags) > len(flags)
+    return 2 * int(np.count_nonzero(flags)) > len(flags)

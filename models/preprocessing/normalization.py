@@ -15,6 +15,12 @@ from fairveil.models.errors import UserError, format_key
 from fairveil.models.parser_options import DEFAULT_OPTIONS, ParserOptions
 from fairveil.models.preprocessing.columns import validate_column_names
 from fairveil.models.preprocessing.non_records import create_non_record_error, find_non_records
+from fairveil.models.preprocessing.percentages import (
+    ColumnSetting,
+    convert_to_fractions,
+    parse_setting_values,
+    validate_percentages,
+)
 from fairveil.models.preprocessing.values import (
     MISSING_VALUES,
     NUMBER_PATTERN,
@@ -78,13 +84,16 @@ def normalize_frame(
     source: str,
     options: ParserOptions = DEFAULT_OPTIONS,
     is_used: Callable[[str], bool] = lambda _: True,
+    settings: Sequence[ColumnSetting] = (),
 ) -> pd.DataFrame:
     """Keep the numeric and the unused columns, and normalize the others as the text of a file."""
     if not isinstance(frame := convert_to_pandas(frame), pd.DataFrame):
         raise UserError(f"{source} must be a DataFrame, and is a {type(frame).__name__}.")
     frame = frame.set_axis(list(map(str, frame.columns)), axis=1)
     validate_column_names(frame.columns, source)
-    table = normalize_table(frame, source, options, is_used, prefers_point=True)[0]
+    table = normalize_table(frame, source, options, is_used, prefers_point=True, settings=settings)[
+        0
+    ]
     if options.check_rows is not False:
         for index, cause in find_non_records(table).items():
             raise create_non_record_error(source, table.index[index], cause)
@@ -130,6 +139,7 @@ def normalize_table(
     *,
     prefers_point: bool,
     defaults: ParserOptions = DEFAULT_OPTIONS,
+    settings: Sequence[ColumnSetting] = (),
 ) -> tuple[pd.DataFrame, dict[str, Any]]:
     """Strip every used cell, set missing ones to NaN, and give numbers and dates one format.
 
@@ -139,7 +149,7 @@ def normalize_table(
     never changes the value of another row.
 
     Returns:
-        The table, and the `decimal` and `day_first` that its cells settled.
+        The table, and the `decimal`, `day_first` and `percent` that its cells settled.
     """
     columns, texts, has_point = dict(table.items()), {}, False
     used = list(filter(is_used, columns))
@@ -156,14 +166,27 @@ def normalize_table(
         else:
             columns[name], has_point = pd.Series(values, table.index, copy=False), True
     inferred: dict[str, Any] = {}
+    codes, percent = (
+        options.missing_values or defaults.missing_values,
+        options.percent or defaults.percent,
+    )
+    if percent == "number":
+        _reject_percent_signs(settings, source)
     if texts:
         distinct = _DistinctCells(texts, source)
         normalized, inferred = _normalize_distinct(
             distinct, options, defaults, prefers_point=prefers_point, has_point=has_point
         )
+        is_percentage = _find_percentages(distinct.cells, normalized)
+        if is_percentage.any() and not percent:
+            _validate_percentages(distinct, normalized, is_percentage, codes, settings, source)
+            inferred["percent"] = "fraction"
+        if is_percentage.any() and percent != "number":
+            fractions = pa.array(convert_to_fractions(normalized[is_percentage]), from_pandas=True)
+            normalized[is_percentage] = pd.array(fractions.cast(pa.string()), "str")
         columns |= distinct.expand(normalized, table.index)
-    if codes := options.missing_values or defaults.missing_values:
-        columns |= {name: mask_codes(columns[name], name, codes) for name in used}
+    if codes:
+        columns |= {name: mask_codes(columns[name], name, codes, percent) for name in used}
     arrays = {name: cells.array for name, cells in columns.items()}
     return pd.DataFrame(arrays, table.index, copy=False), inferred
 
@@ -172,7 +195,7 @@ class _DistinctCells:
     """The distinct cells of all columns in one series, so that each step is one call for all."""
 
     def __init__(self, columns: Mapping[str, pd.Series], source: str) -> None:
-        self._names, self._source = list(columns), source
+        self.names, self._source = list(columns), source
         row_count = len(next(iter(columns.values())))
         encoded = map_in_threads(_encode_dictionary, columns.values(), row_count=row_count)
         self._codes, uniques = zip(*encoded, strict=True)
@@ -185,13 +208,13 @@ class _DistinctCells:
         return np.isin(self.column_ids[cells.index], self.column_ids[others.index])
 
     def describe_first(self, cells: pd.Series) -> str:
-        name = self._names[self.column_ids[cells.index[0]]]
+        name = self.names[self.column_ids[cells.index[0]]]
         return f"{self._source}: in column {name!r}, {cells.iloc[0]!r}"
 
     def expand(self, normalized: pd.Series, index: pd.Index) -> dict[str, pd.Series]:
         """The columns, with each cell replaced by its entry in `normalized`."""
         replacements, columns, start = pa.array(normalized), {}, 0
-        for name, codes, size in zip(self._names, self._codes, self._sizes, strict=True):
+        for name, codes, size in zip(self.names, self._codes, self._sizes, strict=True):
             values, start = replacements[start : start + size], start + size
             if size > _MAX_DICTIONARY_SIZE:
                 cells = pd.array(values.take(codes), "str")
@@ -203,6 +226,40 @@ class _DistinctCells:
                 )
             columns[name] = pd.Series(cells, index, copy=False)
         return columns
+
+
+def _find_percentages(cells: pd.Series, normalized: pd.Series) -> np.ndarray:
+    """Return which of `cells` have a percent sign, and are numbers once they are `normalized`."""
+    is_percentage = cells.str.contains("%", regex=False).to_numpy(copy=True)
+    is_percentage[is_percentage] = normalized[is_percentage].str.fullmatch(NUMBER_PATTERN)
+    return is_percentage
+
+
+def _validate_percentages(
+    distinct: _DistinctCells,
+    normalized: pd.Series,
+    is_percentage: np.ndarray,
+    codes: Sequence[Label] | Mapping[str, Sequence[Label]],
+    settings: Sequence[ColumnSetting],
+    source: str,
+) -> None:
+    for column_id in np.unique(distinct.column_ids[is_percentage]):
+        name, is_in_column = distinct.names[column_id], distinct.column_ids == column_id
+        percentages = parse_numeric(normalized[is_in_column & is_percentage])
+        others = normalized[is_in_column & ~is_percentage]
+        bare_numbers = parse_numeric(others[others.str.fullmatch(NUMBER_PATTERN)])
+        validate_percentages(
+            name, percentages, bare_numbers, _select_codes(codes, name), settings, source
+        )
+
+
+def _reject_percent_signs(settings: Sequence[ColumnSetting], source: str) -> None:
+    for setting in settings:
+        if setting.is_threshold and str(setting.values[0]).endswith("%"):
+            raise UserError(
+                f"{source}: {setting.key} compares {setting.column!r} with {setting.values[0]}, "
+                f"and {format_key('percent')} is number. Remove the percent sign, or that key."
+            )
 
 
 def _encode_dictionary(cells: pd.Series) -> tuple[np.ndarray, pa.Array]:
@@ -306,18 +363,28 @@ def _select_decimal_mark(
     )
 
 
+def _select_codes(
+    codes: Sequence[Label] | Mapping[str, Sequence[Label]], name: str
+) -> Sequence[Label]:
+    """Return the `missing_values` that apply to the column `name`."""
+    if not isinstance(codes, Mapping):
+        return codes
+    by_column = {normalize_label(column): values for column, values in codes.items()}
+    return by_column.get(normalize_label(name), ())
+
+
 def mask_codes(
-    cells: pd.Series, name: str, codes: Sequence[Label] | Mapping[str, Sequence[Label]]
+    cells: pd.Series,
+    name: str,
+    codes: Sequence[Label] | Mapping[str, Sequence[Label]],
+    percent: str | None = None,
 ) -> pd.Series:
     """Codes, or those of column `name`, are compared as numbers or dates, and else as labels."""
-    if isinstance(codes, Mapping):
-        codes = {normalize_label(k): each for k, each in codes.items()}.get(
-            normalize_label(name), ()
-        )
-    if not codes:
+    if not (codes := _select_codes(codes, name)):
         return cells
     values, forms = parse_numeric(cells), list(map(normalize_label, codes))
-    is_code = np.isin(values, parse_numeric(pd.Series(list(map(str, codes)), dtype="str")))
+    comparable = [code for code in codes if percent != "number" or "%" not in str(code)]
+    is_code = np.isin(values, parse_setting_values(comparable))
     is_text = np.isnan(values)
     is_code[is_text] = normalize_labels(cells[is_text]).isin(forms).to_numpy()
     return cells.mask(is_code)

@@ -33,6 +33,7 @@ READER_OPTIONS = {
     "ignore_labels": _declare_option(str, "Columns whose value labels are not applied: a,b."),
     "decimal": _declare_option(Literal["point", "comma"], "The decimal mark."),
     "day_first": _declare_option(bool, "The order in 01/02/2024.", "--day-first/--month-first"),
+    "percent": _declare_option(Literal["fraction", "number"], "Whether 12% is 0.12 or 12."),
     "duration": _declare_option(Literal["days", "text"], "How a typed duration is read."),
     "check_rows": _declare_option(
         bool, "Whether to detect units, totals and a truncated row.", "--check-rows/--no-check-rows"

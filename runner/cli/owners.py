@@ -1,6 +1,6 @@
 """The commands of a data owner, who needs the public key and nothing else."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,6 +17,7 @@ from fairveil.runner.cli.options import (
 
 if TYPE_CHECKING:
     from fairveil.models.parser_options import ParserOptions
+    from fairveil.models.preprocessing.percentages import ColumnSetting
     from fairveil.tasks.multiparty.owner_table import OwnerTable
 
 TablePath = Annotated[Path, typer.Argument(help="Rows, or labels that name image files.")]
@@ -76,7 +77,15 @@ def encrypt(
 
     outputs = OutputColumns(prediction, score, threshold) if is_audit else None
     is_rows = not (index or is_audit)
-    owner = _read_table(public_key, table, parser_options, id_column, subject_id, is_rows)
+    owner = _read_table(
+        public_key,
+        table,
+        parser_options,
+        id_column,
+        subject_id,
+        is_rows,
+        outputs.list_settings() if outputs else (),
+    )
     if groups:
         owner = owner.select_groups(parse_collection(groups, "--groups"))
     new_index = None
@@ -133,6 +142,7 @@ def _read_table(
     id_column: str | None,
     subject_id: str | None,
     has_inputs: bool,
+    settings: Sequence[ColumnSetting] = (),
 ) -> OwnerTable:
     """Identifiers stay as they are written."""
     from fairveil.models.preprocessing.values import normalize_label
@@ -150,7 +160,12 @@ def _read_table(
         raise UserError(f"--id {id_column} is one of the schema's inputs. Name another column.")
     expected = [*inputs * has_inputs, *filter(None, [id_column])]
     cells = read_table(
-        table, options, lambda name: normalize_label(name) != id_form, expected=expected
+        table,
+        options,
+        lambda name: normalize_label(name) != id_form,
+        expected=expected,
+        defaults=bundle.schema.parser_options,
+        settings=[*bundle.schema.list_settings(), *settings],
     )
     if subject_id:
         cells = keep_one_row_per_subject(cells, subject_id, f"{table}, --subject-id")

@@ -135,7 +135,7 @@ def _write_predictions(predictions: pd.DataFrame, kept: Mapping[str, pa.Array], 
     from fairveil.runner.storage.directory import escape_formula, escape_formulas
     from fairveil.tasks.io.writing import format_values, write_delimited
 
-    renamed = {}
+    renamed: dict[str, pa.Array] = {}
     for name, values in kept.items():
         output_name = name
         while output_name in {*predictions, *renamed} or (

@@ -39,8 +39,10 @@ _RECORD_PATTERN = r"records/(study\.json|trial-\d+\.(json|attempts)|schema-\w+\.
 _FORMULA = re.compile(
     r"""(?sx) \s* (?:
         [=＝]+ \s* [^=\s]
-        | (?=[-+@＋－＠]) .*? (?: [^\W\d] [\d.]*+ \( | \|.*! | ![\w$] )  # a call, a command or a sheet
-        | (?=[-+＋－]) .*? [-+*/^&(=<>,;:＋－] \s* (?: \$? [^\W\d] | ["'\[{] )  # a name or a reference
+        # a call, a command or another sheet
+        | (?=[-+@＋－＠]) .*? (?: [^\W\d] [\d.]*+ \( | \|.*! | ![\w$] )
+        # a name or a reference, as an operand
+        | (?=[-+＋－]) .*? [-+*/^&(=<>,;:＋－] \s* (?: \$? [^\W\d] | ["'\[{] )
     )"""
 )
 

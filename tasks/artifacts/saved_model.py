@@ -21,9 +21,10 @@ from fairveil.models.data import Predictions, Predictor
 from fairveil.models.errors import UserError
 from fairveil.models.fairness.decision_rule import DecisionRule, ThresholdedPredictor
 from fairveil.models.nn.array_network import ArrayNetwork, LayerName
-from fairveil.models.parser_options import DEFAULT_OPTIONS, ParserOptions
+from fairveil.models.parser_options import DEFAULT_OPTIONS, FORMAT_2_OPTIONS, ParserOptions
 from fairveil.models.preprocessing.columns import select_columns
 from fairveil.models.preprocessing.normalization import normalize_frame
+from fairveil.models.preprocessing.percentages import ColumnSetting
 from fairveil.models.preprocessing.schema import Schema
 from fairveil.models.preprocessing.values import normalize_label
 from fairveil.tasks.artifacts.predictor_tensors import (
@@ -32,6 +33,7 @@ from fairveil.tasks.artifacts.predictor_tensors import (
     select_prefix,
     split_predictor,
 )
+from fairveil.tasks.io.column_settings import list_input_settings
 from fairveil.tasks.io.tables import TableFile, read_table_file, resolve_image_paths
 from fairveil.tasks.splits.encoded import DatasetSplits
 from fairveil.tasks.splits.roles import encode_known_classes, read_role
@@ -44,7 +46,7 @@ if TYPE_CHECKING:  # PyTorch and scikit-learn are slow to import
     from fairveil.models.vision.images import ImageFile
     from fairveil.models.vision.network import ImageNetwork, ImageNetworkState
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 METADATA_FILE, WEIGHTS_FILE, ESTIMATOR_FILE = "model.json", "weights.safetensors", "estimator.skops"
 VISION_PREFIX = "vision."
 IMAGE_BATCH_SIZE = 256
@@ -183,6 +185,7 @@ class SavedModel:
             self._is_required,
             expected=self.metadata.required_columns,
             defaults=self.metadata.parser_options,
+            settings=self._list_settings(),
             kept_names=kept_names,
             on_non_record=warn,
         )
@@ -190,7 +193,7 @@ class SavedModel:
     def normalize_frame(self, frame: pd.DataFrame, source: str) -> pd.DataFrame:
         """Normalize the model's columns of `frame`, and keep every row."""
         options = self.metadata.parser_options.model_copy(update={"check_rows": False})
-        return normalize_frame(frame, source, options, self._is_required)
+        return normalize_frame(frame, source, options, self._is_required, self._list_settings())
 
     def encode(self, table: pd.DataFrame, source: str) -> np.ndarray:
         if self.image_encoder:
@@ -242,6 +245,10 @@ class SavedModel:
     def _required_names(self) -> set[str]:
         return set(map(normalize_label, self.metadata.required_columns))
 
+    def _list_settings(self) -> list[ColumnSetting]:
+        """Return the bounds that suggest that the training rows had 12 where new ones have 12%."""
+        return list_input_settings(self.metadata.inputs, "the model's range", min_bound=1)
+
     def _is_required(self, column: str) -> bool:
         return normalize_label(column) in self._required_names
 
@@ -285,7 +292,7 @@ def create_saved_model(
 
 
 def load_model(directory: Path, trusted: Sequence[str] = ()) -> SavedModel:
-    """Load format 1 or 2. `trusted` names the modules that a plug-in's model may import."""
+    """Load format 1, 2 or 3. `trusted` names the modules that a plug-in's model may import."""
     try:
         stored = json.loads((directory / METADATA_FILE).read_bytes())
         if stored["format"] > FORMAT_VERSION:
@@ -299,6 +306,7 @@ def load_model(directory: Path, trusted: Sequence[str] = ()) -> SavedModel:
             raise ValueError(
                 "its files do not match their checksum, so one is damaged or was edited"
             )
+        metadata = _migrate_metadata(metadata)
         tensors = safetensors.numpy.load(files[WEIGHTS_FILE])
         if not all(np.isfinite(tensor).all() for tensor in tensors.values()):
             raise ValueError("its weights are not finite, so they are damaged")
@@ -321,6 +329,16 @@ def load_model(directory: Path, trusted: Sequence[str] = ()) -> SavedModel:
             f"{directory} is not a complete fairveil model ({error}). Give an intact copy of a "
             "directory that the `model` column of results.csv names, and see its model-card.txt."
         ) from None
+
+
+def _migrate_metadata(metadata: ModelMetadata) -> ModelMetadata:
+    """Return `metadata` in the current format, with the reader keys that its own one implied."""
+    if metadata.format > 2:
+        return metadata
+    options = metadata.parser_options.model_copy(
+        update=FORMAT_2_OPTIONS.model_dump(exclude_none=True)
+    )
+    return metadata.model_copy(update={"format": FORMAT_VERSION, "parser_options": options})
 
 
 def _compute_checksum(stored: dict[str, Any], files: dict[str, bytes]) -> str:

@@ -18,6 +18,7 @@ from fairveil.tasks.datasets.german import load_german
 from fairveil.tasks.datasets.source import DatasetSource
 from fairveil.tasks.datasets.synthetic import load_synthetic
 from fairveil.tasks.expressions import list_role_columns
+from fairveil.tasks.io.column_settings import list_study_settings
 from fairveil.tasks.io.tables import TableFile, read_table_file, resolve_image_paths
 from fairveil.tasks.plugins import PluginLoader, is_import_path
 
@@ -87,9 +88,21 @@ def _load_table(data: DataConfig, key: str, frames: Mapping[str, pd.DataFrame]) 
     path = getattr(data, key)
     if path != IN_MEMORY_PATH:
         expected = list_role_columns(data.target, data.sensitive, data.images)
-        file = read_table_file(path, data, _create_column_filter(data), expected=expected)
+        file = read_table_file(
+            path,
+            data,
+            _create_column_filter(data),
+            expected=expected,
+            settings=list_study_settings(data),
+        )
     elif key in frames:
-        table = normalize_frame(frames[key], _FRAME_NAMES[key], data, _create_column_filter(data))
+        table = normalize_frame(
+            frames[key],
+            _FRAME_NAMES[key],
+            data,
+            _create_column_filter(data),
+            list_study_settings(data),
+        )
         file = TableFile(table, table.index, {})
     else:
         raise UserError(
@@ -115,7 +128,9 @@ def _load_plugin(path: str, data: DataConfig, plugins: PluginLoader) -> DatasetS
             f"data.dataset: {path} returned a {type(source).__name__}. It must return a DataFrame "
             "or a fairveil.DatasetSource."
         )
-    table = normalize_frame(source.table, source.name, data, _create_column_filter(data))
+    table = normalize_frame(
+        source.table, source.name, data, _create_column_filter(data), list_study_settings(data)
+    )
     return replace(source, table=table, original=source.table)
 
 

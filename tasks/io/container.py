@@ -21,9 +21,10 @@ from fairveil.models.system.atomic import PRIVATE_MODE, open_atomic
 from fairveil.models.system.scratch import open_scratch_path
 
 # Format 2 of keys adds knots to a schema, and that of rows adds indices and files to count.
+# Format 3 of keys adds the reader keys `percent` and `duration` to a schema.
 FORMAT_VERSIONS = {
-    "secret-key": 2,
-    "public-key": 2,
+    "secret-key": 3,
+    "public-key": 3,
     "encrypted-rows": 2,
     "index": 1,
     "scoring-request": 1,

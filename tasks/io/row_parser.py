@@ -87,7 +87,7 @@ class RowParser:
                 raise create_row_size_error(self.source, row_number)
 
     def count_cells_of_short_rows(self, cell_count: int) -> dict[int, int]:
-        """Return the number of cells in each row that has fewer than `cell_count`, by row number."""
+        """Return the length of each row with fewer cells than `cell_count`, by row number."""
         return {n: count for n, count in self._cell_counts.items() if count < cell_count}
 
     def validate_quotes(self, cells: pa.Table) -> None:

@@ -58,7 +58,7 @@ def export_sheets(
         resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
     workbook = CalamineWorkbook.from_filelike(content)
     for name in workbook.sheet_names:
-        text, cell_count, rows = "", 0, []
+        text, cell_count, rows = "", 0, list[object]()
         if selected in (name, None):
             print(json.dumps([name, text, cell_count, rows]), flush=True)  # in case that it aborts
             sheet = workbook.get_sheet_by_name(name, load_merged_cells=False)

@@ -24,12 +24,13 @@ from fairveil.models.preprocessing.non_records import (
     format_non_record_notice,
 )
 from fairveil.models.preprocessing.normalization import (
+    convert_durations,
     convert_to_text,
     find_empty_rows,
-    convert_durations,
     list_categorical_columns,
     normalize_table,
 )
+from fairveil.models.preprocessing.percentages import ColumnSetting
 from fairveil.models.preprocessing.values import normalize_label
 from fairveil.tasks.io.archives import read_payload
 from fairveil.tasks.io.delimited import parse_delimited
@@ -71,9 +72,13 @@ def read_table(
     is_used: Callable[[str], bool] = lambda _: True,
     *,
     expected: Collection[str] = (),
+    defaults: ParserOptions = DEFAULT_OPTIONS,
+    settings: Sequence[ColumnSetting] = (),
 ) -> pd.DataFrame:
     """The `table` of `read_table_file`, with no column of the dtype `category`."""
-    table = read_table_file(path, options, is_used, expected=expected).table
+    table = read_table_file(
+        path, options, is_used, expected=expected, defaults=defaults, settings=settings
+    ).table
     return table.astype(dict.fromkeys(list_categorical_columns(table), "str"))
 
 
@@ -84,6 +89,7 @@ def read_table_file(
     *,
     expected: Collection[str] = (),
     defaults: ParserOptions = DEFAULT_OPTIONS,
+    settings: Sequence[ColumnSetting] = (),
     kept_names: Sequence[str] = (),
     on_non_record: Callable[[str], None] | None = None,
 ) -> TableFile:
@@ -96,6 +102,8 @@ def read_table_file(
         expected: Names that the header is known to have, by which it is found.
         defaults: The options of another file, such as a model's training table. Each applies
             where `options` has none and this file leaves it open.
+        settings: The bounds, thresholds and groups that columns will be compared with. One
+            that may mean `12%` as 12 is refused until `percent` is set.
         kept_names: The columns to return in `TableFile.kept`.
         on_non_record: Receives a message for each row that holds totals, describes the columns
             or is truncated, which is then left out. Without it, such a row is refused, so that no
@@ -138,6 +146,7 @@ def read_table_file(
         options,
         is_used,
         defaults=defaults,
+        settings=settings,
         prefers_point=file.inferred.get("separator", ",") == ",",
     )
     literal_values = options.literal_values or defaults.literal_values
@@ -167,9 +176,10 @@ def _parse_file(
 
     def keep(file: TableFile, get_values: Callable[[int], pa.Array]) -> TableFile:
         names, kept = list(file.table.columns), {}
+        forms = set(map(normalize_label, kept_names))
+        if forms:
+            _select_named_columns(file.table, lambda name: normalize_label(name) in forms, path)
         for name in find_columns(reversed(names), kept_names, f"{source}, --keep"):
-            forms = normalize_label(name)
-            _select_named_columns(file.table, lambda n, f=forms: normalize_label(n) == f, path)
             indices = file.table.index.get_indexer(file.row_numbers)
             kept[name] = get_values(names.index(name)).take(pa.array(indices, mask=indices < 0))
         return replace(file, kept=kept)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
+from fairveil.models.parser_options import ParserOptions
 from fairveil.models.preprocessing.columns import select_columns
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.io.tables import read_table, resolve_image_paths
@@ -24,7 +25,13 @@ def load_holdout(schema: PublicSchema, data: DataConfig) -> LabeledTable:
     columns, path, source = schema.input_columns, data.holdout, str(data.holdout)
     required = list(dict.fromkeys([schema.target, schema.sensitive, *columns]))
     table = (
-        read_table(path, data, expected=required)
+        read_table(
+            path,
+            data,
+            expected=required,
+            defaults=schema.parser_options,
+            settings=schema.list_settings(),
+        )
         if path
         else pd.DataFrame(columns=required, dtype=str)
     )
@@ -34,6 +41,10 @@ def load_holdout(schema: PublicSchema, data: DataConfig) -> LabeledTable:
         schema.labels,
         schema.groups,
         schema.sensitive,
+        parser_options=ParserOptions(
+            percent=data.percent or schema.parser_options.percent,
+            duration=data.duration or schema.parser_options.duration,
+        ),
         target=schema.target,
         has_public_holdout=bool(data.public_holdout),
     )

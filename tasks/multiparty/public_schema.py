@@ -11,13 +11,19 @@ from fairveil.models.config import Label, Labels, SegmentCount, create_optional_
 from fairveil.models.data import MAX_GROUP_COUNT
 from fairveil.models.encrypted.config import MAX_FEATURE_COUNT
 from fairveil.models.errors import UserError
-from fairveil.models.parser_options import ParserOptions
+from fairveil.models.parser_options import FORMAT_2_OPTIONS, ParserOptions
 from fairveil.models.preprocessing.derivation import derive_schema
 from fairveil.models.preprocessing.knots import add_even_knots
-from fairveil.models.preprocessing.schema import Schema, declare_columns
+from fairveil.models.preprocessing.percentages import ColumnSetting, list_schema_settings
+from fairveil.models.preprocessing.schema import CategoricalColumn, Schema, declare_columns
 from fairveil.models.preprocessing.values import count_labels, normalize_label
 from fairveil.tasks.config import DataConfig, Groups, format_label
 from fairveil.tasks.datasets.loading import load_source
+from fairveil.tasks.io.column_settings import (
+    list_group_settings,
+    list_input_settings,
+    list_thresholds,
+)
 from fairveil.tasks.multiparty.image_encoder import ImageEncoderSpec, export_image_encoder
 from fairveil.tasks.splits.roles import encode_known_classes, read_role
 from fairveil.tasks.splits.table import extract_labels_and_groups
@@ -37,6 +43,8 @@ class PublicSchema(BaseModel, frozen=True, extra="forbid"):
     # The values of each label and group, if any has several.
     label_members: dict[str, Labels] = create_optional_field({})
     group_members: dict[str, Labels] = create_optional_field({})
+    # `percent` and `duration`. Formats 1 and 2 lack this field, and so keep their digests.
+    parser_options: ParserOptions = create_optional_field(FORMAT_2_OPTIONS)
 
     @property
     def digest(self) -> str:
@@ -45,6 +53,18 @@ class PublicSchema(BaseModel, frozen=True, extra="forbid"):
     @property
     def input_columns(self) -> list[str]:
         return [self.encoder.column] if self.encoder else self.inputs.column_names
+
+    def list_settings(self) -> list[ColumnSetting]:
+        """Return what the reader must check against an owner's column of percentages."""
+        categories = {
+            c.name: c.categories for c in self.inputs.columns if isinstance(c, CategoricalColumn)
+        }
+        return [
+            *list_input_settings(self.inputs, "the key's `bounds`"),
+            *list_schema_settings({}, categories),
+            *list_thresholds(self.target, self.sensitive),
+            *list_group_settings(self.sensitive, self.group_members),
+        ]
 
     def encode_labels(self, table: pd.DataFrame, source: str) -> np.ndarray:
         """A table may lack a label or a group, but may not add one."""
@@ -82,7 +102,7 @@ def build_public_schema(file: SchemaFile) -> tuple[PublicSchema, bytes]:
         raise UserError(
             "`bottleneck` reads images alone. Remove `like`, `bounds` and `categories`."
         )
-    encoder, weights = None, b""
+    encoder, weights, percent = None, b"", file.percent
     negatives, groups = file.negative, tuple(file.groups)
     labels: tuple[str, ...] = " or ".join(map(format_label, negatives)), format_label(file.positive)
     if file.like:
@@ -90,6 +110,7 @@ def build_public_schema(file: SchemaFile) -> tuple[PublicSchema, bytes]:
             path=file.like, **file.model_dump(exclude={"like", "negative", "bottleneck"})
         )
         table = extract_labels_and_groups(source := load_source(data), data)
+        percent = percent or source.inferred.get("percent")
         forms = count_labels(read_role(source.table, file.target, source.name).cells)
         negatives = tuple(sorted(set(forms) - {normalize_label(file.positive)}))
         inputs = derive_schema(
@@ -127,5 +148,6 @@ def build_public_schema(file: SchemaFile) -> tuple[PublicSchema, bytes]:
         encoder=encoder,
         label_members={labels[0]: negatives, labels[1]: (labels[1],)} if len(negatives) > 1 else {},
         group_members=file.groups if is_merged else {},
+        parser_options=ParserOptions(percent=percent, duration=file.duration),
     )
     return schema, weights

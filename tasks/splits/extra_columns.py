@@ -9,12 +9,14 @@ import pandas as pd
 from fairveil.models.data import Predictions
 from fairveil.models.errors import UserError
 from fairveil.models.preprocessing.columns import find_column
+from fairveil.models.preprocessing.percentages import ColumnSetting
 from fairveil.models.preprocessing.values import (
     CONVENTIONAL_LABELS,
     normalize_label,
     normalize_labels,
     parse_numeric,
 )
+from fairveil.tasks.io.column_settings import list_thresholds
 from fairveil.tasks.splits.roles import Role, encode_known_classes, read_role
 
 
@@ -33,6 +35,12 @@ class OutputColumns:
             )
         if self.prediction and self.threshold is not None:
             raise UserError("--prediction and --threshold both give the decisions. Remove one.")
+
+    def list_settings(self) -> list[ColumnSetting]:
+        """Return the thresholds, for the reader to check against a column of percentages."""
+        if self.score and self.threshold is not None:
+            return [ColumnSetting(self.score, "--threshold", [self.threshold])]
+        return list_thresholds(self.prediction)
 
     def read(
         self,

@@ -12,13 +12,13 @@ from fairveil.models.data import MAX_GROUP_COUNT
 from fairveil.models.errors import UserError, format_key, format_names, suggest_name
 from fairveil.models.preprocessing.columns import find_column
 from fairveil.models.preprocessing.normalization import convert_to_text
+from fairveil.models.preprocessing.percentages import parse_setting_values
 from fairveil.models.preprocessing.schema import parse_numeric_strictly
 from fairveil.models.preprocessing.values import (
     CONVENTIONAL_LABELS,
     factorize_labels,
     normalize_label,
     normalize_labels,
-    parse_numeric,
 )
 from fairveil.tasks.expressions import CROSS, THRESHOLD_PATTERN
 
@@ -186,9 +186,9 @@ def _apply_threshold(
     table: pd.DataFrame, location: str, column: str, sign: str, limit: str
 ) -> Role:
     name = find_column(table.columns, column, location)
-    (bound,) = parse_numeric(pd.Series([limit]))
+    (bound,) = parse_setting_values([limit])
     if np.isnan(bound):
-        raise UserError(f"{location}: write the threshold {limit!r} as 30, 0.5 or 2024-12-31.")
+        raise UserError(f"{location}: write the threshold {limit!r} as 30, 0.5, 10% or 2024-12-31.")
     try:
         values = parse_numeric_strictly(table[name])
     except UserError as error:

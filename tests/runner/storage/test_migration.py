@@ -1,4 +1,4 @@
-"""Files that the first release really wrote."""
+"""Files that the earlier releases really wrote."""
 
 import io
 import os
@@ -14,33 +14,59 @@ import pytest
 import fairveil
 from fairveil.models.errors import UserError
 from fairveil.runner.storage.migration import migrate_directory
-from tests.support.commands import ROOT, get_mlflow_runs, invoke_fairveil, run_fairveil, write_loans
-from tests.support.parties import assert_same_weights, fit_plaintext_equivalent, write_party_files
+from fairveil.tasks.config import DataConfig
+from fairveil.tasks.datasets.synthetic import generate_applicants
+from fairveil.tasks.multiparty.holdout import load_holdout
+from fairveil.tasks.multiparty.key_files import read_public_bundle
+from fairveil.tasks.multiparty.row_files import read_row_file
+from tests.support.commands import (
+    LOANS_STUDY,
+    ROOT,
+    get_mlflow_runs,
+    invoke_fairveil,
+    run_fairveil,
+    write_loans,
+)
+from tests.support.parties import (
+    SCHEMA,
+    assert_same_weights,
+    fit_plaintext_equivalent,
+    write_party_files,
+)
 
 pytestmark = pytest.mark.ray
-FIRST_RELEASE = "389d042"
+FIRST_RELEASE, SECOND_RELEASE = "389d042", "9df04c6"
 GRID = """
 method: {kind: encrypted, encryption: none, epochs: 3}
 grid: {method.kind: [logistic, laftr, encrypted]}
 """
 
 
-@pytest.fixture(scope="module")
-def invoke_first_release(tmp_path_factory):
-    archive = subprocess.run(["git", "archive", FIRST_RELEASE], cwd=ROOT, capture_output=True)
+def check_out_release(commit, module, source):
+    """Return a function that runs a command of the release at `commit`."""
+    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True)
     if archive.returncode:
-        pytest.skip(f"needs commit {FIRST_RELEASE} in the git history")
-    source = tmp_path_factory.mktemp("release")
+        pytest.skip(f"needs commit {commit} in the git history")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(source, filter="data")
 
     def invoke(*arguments, cwd=source):
         environment = os.environ | {"PYTHONPATH": str(source)}
         subprocess.run(
-            [sys.executable, "-m", "runner", *arguments], cwd=cwd, env=environment, check=True
+            [sys.executable, "-m", module, *arguments], cwd=cwd, env=environment, check=True
         )
 
     return invoke
+
+
+@pytest.fixture(scope="module")
+def invoke_first_release(tmp_path_factory):
+    return check_out_release(FIRST_RELEASE, "runner", tmp_path_factory.mktemp("release"))
+
+
+@pytest.fixture(scope="module")
+def invoke_second_release(tmp_path_factory):
+    return check_out_release(SECOND_RELEASE, "fairveil", tmp_path_factory.mktemp("release"))
 
 
 @pytest.fixture(scope="module")
@@ -119,3 +145,43 @@ def test_format_1_keys_and_rows_still_train(invoke_first_release, tmp_path):
     result = run_fairveil(tmp_path, "run", "study.yaml", "--out", "out", "method.workers=2")
     assert result.returncode == 0, result.stdout + result.stderr
     assert_same_weights(tmp_path / "out/models/trial-0000", fit_plaintext_equivalent(tmp_path))
+
+
+def generate_percentages():
+    table = generate_applicants(600, seed=1)
+    return table.assign(debt_ratio=[f"{100 * ratio:.1f}%" for ratio in table["debt_ratio"]])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", ["first", "second"])
+def test_earlier_model_reads_percentages_and_durations_as_it_did(request, release, tmp_path):
+    invoke, table = request.getfixturevalue(f"invoke_{release}_release"), generate_percentages()
+    table["wait"] = pd.to_timedelta(table["years_employed"] // 10, "D")
+    table.to_parquet(tmp_path / "loans.parquet")
+    study = LOANS_STUDY.replace(".csv", ".parquet") + "method: {kind: logistic}"
+    (tmp_path / "study.yaml").write_text(study)
+    model = tmp_path / "out/models/trial-0000"
+    invoke("run", "study.yaml", "--out", "out", cwd=tmp_path)
+    invoke("predict", model, "loans.parquet", "--out", "old.csv", cwd=tmp_path)
+    invoke_fairveil("predict", model, tmp_path / "loans.parquet", "--out", tmp_path / "new.csv")
+    expected = pd.read_csv(tmp_path / "old.csv")
+    for actual in (pd.read_csv(tmp_path / "new.csv"), fairveil.predict(model, table)):
+        pd.testing.assert_frame_equal(actual, expected, check_dtype=False)
+
+
+@pytest.mark.parametrize("release", ["first", "second"])
+def test_earlier_key_keeps_its_digest_and_its_percentages(request, release, tmp_path):
+    invoke, table = request.getfixturevalue(f"invoke_{release}_release"), generate_percentages()
+    table.to_csv(path := tmp_path / "t.csv", index=False)
+    (tmp_path / "schema.yaml").write_text(SCHEMA.replace("[0, 1]", "[0, 100]"))
+    key = tmp_path / "keys/public.key"
+    invoke("keys", tmp_path / "schema.yaml", "--out", key.parent)
+    invoke("encrypt", key, path, "--out", tmp_path / "old.rows")
+    invoke_fairveil("encrypt", key, path, "--out", tmp_path / "new.rows")
+    old, new = (read_row_file(tmp_path / name)[0] for name in ("old.rows", "new.rows"))
+    assert new.schema_digest == old.schema_digest
+    data = DataConfig(encrypted=["old.rows"], secret_key="secret.key", holdout=path)
+    holdout = load_holdout(read_public_bundle(key).schema, data)
+    expected = table["debt_ratio"].str.removesuffix("%").astype(float)
+    np.testing.assert_array_equal(holdout.inputs["debt_ratio"].astype(float), expected)
+    assert holdout.metadata.parser_options.percent == "number"  # for the models that it trains

@@ -1,0 +1,43 @@
+"""List the settings that the reader must check against a column of percentages."""
+
+from collections.abc import Mapping, Sequence
+from itertools import chain
+
+from fairveil.models.config import Label
+from fairveil.models.preprocessing.percentages import ColumnSetting, list_schema_settings
+from fairveil.models.preprocessing.schema import NumericColumn, Schema
+from fairveil.tasks.config import DataConfig
+from fairveil.tasks.expressions import THRESHOLD_PATTERN, list_role_columns
+
+
+def list_study_settings(data: DataConfig) -> list[ColumnSetting]:
+    return [
+        *list_schema_settings(data.bounds, data.categories),
+        *list_thresholds(data.target, data.sensitive, data.baseline_prediction),
+        *list_group_settings(data.sensitive, data.groups),
+    ]
+
+
+def list_thresholds(*expressions: str | Sequence[str] | None) -> list[ColumnSetting]:
+    """Return a setting for each threshold, such as `rate > 10`, in `expressions`."""
+    return [
+        ColumnSetting(match[1], f"the threshold {match[0]!r}", [match[3]], is_threshold=True)
+        for match in map(THRESHOLD_PATTERN.fullmatch, list_role_columns(*expressions))
+        if match
+    ]
+
+
+def list_group_settings(
+    sensitive: str | Sequence[str] | None, groups: Mapping[str, Sequence[Label]]
+) -> list[ColumnSetting]:
+    values = list(chain.from_iterable(groups.values()))
+    return [ColumnSetting(name, "groups", values) for name in list_role_columns(sensitive)]
+
+
+def list_input_settings(schema: Schema, key: str, min_bound: float = 0) -> list[ColumnSetting]:
+    """Return the bounds of each numeric input that exceed `min_bound` in magnitude."""
+    return [
+        ColumnSetting(column.name, key, (column.low, column.high), is_range=True)
+        for column in schema.columns
+        if isinstance(column, NumericColumn) and max(-column.low, column.high) > min_bound
+    ]
