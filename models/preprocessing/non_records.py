@@ -20,7 +20,7 @@ from fairveil.models.preprocessing.values import (
 )
 
 UNITS, DESCRIPTIONS = "holds the columns' units", "describes the columns"
-TOTALS = "holds totals or statistics of other rows"
+TOTALS, TRUNCATED = "holds totals or statistics of other rows", "is truncated"
 _UNIT = re.compile(
     r"[%‰€$£¥#°²³]|^[-=_:+]{3,}$|\b(k?(eur|usd|gbp|chf|jpy|cny|cad|aud|inr|brl|sek|nok|dkk|pln)"
     r"|(euro|dollar|pound|year|yr|month|week|day|hour|minute|second|point|unit|lb)s?"

@@ -91,9 +91,9 @@ def normalize_frame(
         raise UserError(f"{source} must be a DataFrame, and is a {type(frame).__name__}.")
     frame = frame.set_axis(list(map(str, frame.columns)), axis=1)
     validate_column_names(frame.columns, source)
-    table = normalize_table(frame, source, options, is_used, prefers_point=True, settings=settings)[
-        0
-    ]
+    table, _ = normalize_table(
+        frame, source, options, is_used, prefers_point=True, settings=settings
+    )
     if options.check_rows is not False:
         for index, cause in find_non_records(table).items():
             raise create_non_record_error(source, table.index[index], cause)
@@ -153,8 +153,7 @@ def normalize_table(
     """
     columns, texts, has_point = dict(table.items()), {}, False
     used = list(filter(is_used, columns))
-    duration = options.duration or defaults.duration
-    columns |= {name: convert_durations(columns[name], duration) for name in used}
+    columns |= {name: convert_durations(columns[name], options.duration) for name in used}
     expects_point = (options.decimal or defaults.decimal or prefers_point) in ("point", True)
     textual = {n: convert_to_text(columns[n]) for n in used if columns[n].dtype.kind not in "iuf"}
     parsed = map_in_threads(
@@ -166,10 +165,7 @@ def normalize_table(
         else:
             columns[name], has_point = pd.Series(values, table.index, copy=False), True
     inferred: dict[str, Any] = {}
-    codes, percent = (
-        options.missing_values or defaults.missing_values,
-        options.percent or defaults.percent,
-    )
+    codes, percent = options.missing_values, options.percent
     if percent == "number":
         _reject_percent_signs(settings, source)
     if texts:
@@ -324,7 +320,7 @@ def _normalize_distinct(
     dates, day_first = _normalize_dates(
         remaining[remaining.str.fullmatch(_DATE)], distinct, options, defaults
     )
-    literals = set(map(str.lower, options.literal_values or defaults.literal_values))
+    literals = set(map(str.lower, options.literal_values))
     is_missing = remaining.str.lower().isin(set(MISSING_VALUES) - literals)
     cells = cells.mask(is_missing.reindex(cells.index, fill_value=False))
     for formatted in (_normalize_numerals(numerals, mark), dates):

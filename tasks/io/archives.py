@@ -13,7 +13,6 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
 
 from fairveil.models.errors import UserError, format_key, format_names, suggest_name
-from fairveil.models.parser_options import ParserOptions
 from fairveil.tasks.io.limits import (
     MAX_BYTES,
     MAX_EXPANSION_RATIO,
@@ -49,12 +48,15 @@ class Payload(NamedTuple):
 
 
 def read_payload(
-    path: Path, options: ParserOptions, defaults: ParserOptions, binary_suffixes: Collection[str]
+    path: Path, member: str | None, default_member: str | None, binary_suffixes: Collection[str]
 ) -> Payload:
-    """A large file is scanned in chunks first, so one that is past a limit takes little memory."""
+    """Return the decompressed file, or its `member`, or else `default_member` or its only table.
+
+    A large file is scanned in chunks first, so one that exceeds a limit takes little memory.
+    """
 
     def select_member(names: Sequence[str]) -> str:
-        if name := options.member or (defaults.member in names and defaults.member):
+        if name := member or (default_member in names and default_member):
             if name not in names:
                 raise UserError(
                     f"{path}, {format_key('member')}: no file {name!r}. {suggest_name(name, names)}"
@@ -66,12 +68,12 @@ def read_payload(
     validate_size(str(path), byte_count=file_size)
     with path.open("rb") as file:  # a decompressor would fail on a web page with another cause
         _reject_web_page(file.read(_SIGNATURE_BYTE_COUNT), path)
-    with _open_stream(path, select_member) as (stream, name, member):
+    with _open_stream(path, select_member) as (stream, name, selected_member):
         suffix = PurePosixPath(name).suffix.lower()
         chunk, byte_count, line_count = stream.read(_MAX_UNSCANNED_BYTES), 0, 0
         _reject_web_page(chunk[:_SIGNATURE_BYTE_COUNT], path)
         if len(chunk) < _MAX_UNSCANNED_BYTES:
-            return Payload(chunk, suffix, member)
+            return Payload(chunk, suffix, selected_member)
         # A quoted cell may span lines, and a character in UTF-16 may hold the byte of a line break.
         has_row_per_line = suffix not in (*binary_suffixes, ".arff")
         while chunk:
@@ -83,7 +85,7 @@ def read_payload(
                 validate_size(str(path), row_count=line_count - MAX_HEADER_ROW)
             chunk = stream.read(_CHUNK_SIZE)
         stream.seek(0)
-        return Payload(stream.read(byte_count), suffix, member)
+        return Payload(stream.read(byte_count), suffix, selected_member)
 
 
 def _reject_web_page(head: bytes, path: Path) -> None:
@@ -98,7 +100,7 @@ def _reject_web_page(head: bytes, path: Path) -> None:
 def _open_stream(
     path: Path, select_member: Callable[[Sequence[str]], str]
 ) -> Iterator[tuple[IO[bytes], str, str | None]]:
-    """The stream, its file name, and that name again if it is one of several members."""
+    """Yield the stream, its file name, and that name again if it is one of several members."""
     suffix, file_size = path.suffix.lower(), path.stat().st_size
     name = path.stem if suffix in _DECOMPRESSORS else path.name
     if suffix == ".gz" and file_size > MAX_BYTES / MAX_EXPANSION_RATIO:
@@ -116,7 +118,8 @@ def _open_stream(
                 names = []
                 for entry in tar:  # reaching the next entry decompresses this one
                     validate_expansion(str(path), file_size, entry.offset_data + entry.size)
-                    names += [entry.name] * entry.isfile()
+                    if entry.isfile():
+                        names.append(entry.name)
                 name = select_member(names)
                 extracted = tar.extractfile(name)
                 assert extracted
@@ -126,7 +129,7 @@ def _open_stream(
 
 
 def _validate_gzip_trailer(path: Path) -> None:
-    """The last four bytes give the size modulo 2³², which spares decompressing up to the limit."""
+    """Check the size modulo 2³² in the last four bytes, which spares decompressing the file."""
     with path.open("rb") as file:
         file.seek(-4, io.SEEK_END)
         validate_size(
@@ -135,7 +138,7 @@ def _validate_gzip_trailer(path: Path) -> None:
 
 
 def _find_table(names: Sequence[str], suffixes: Collection[str], path: Path) -> str:
-    """The only member that is neither a system's metadata nor documentation."""
+    """Return the only member that is neither a system's metadata nor documentation."""
     files = [name for name in names if not _METADATA.search(name)]
     data = [name for name in files if not _DOCUMENTATION.search(PurePosixPath(name).name)]
     tiers = (

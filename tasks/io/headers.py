@@ -10,8 +10,8 @@ from fairveil.models.errors import UserError, format_key
 from fairveil.models.parser_options import ParserOptions
 from fairveil.models.preprocessing.non_records import is_unit
 from fairveil.models.preprocessing.values import MISSING_VALUES, normalize_label
+from fairveil.tasks.io.lines import Row, count_filled_cells
 
-Row = Sequence[str]
 _NUMERIC = re.compile(r"[\W\d]*\d[\W\d]*([eE][+-]?\d+)?")  # also amounts and dates
 _MAX_TESTED_COLUMN_COUNT = 100
 _MIN_EVIDENCE_COUNT = 10  # of a column's cells, before a new value among them means anything
@@ -21,8 +21,7 @@ _MIN_EVIDENCE_COUNT = 10  # of a column's cells, before a new value among them m
 class Header:
     names: Row  # "" for a column that has none
     row_count: int  # of the rows above the first record
-    cells: Row = ()  # the header as the file has it, if it has one
-    is_second: bool = False  # it was chosen over another header above it
+    follows_other_header: bool = False  # it was chosen over another header above it
 
 
 def find_header(
@@ -50,7 +49,7 @@ def find_header(
         raise UserError(f"{source} has no header. Name its columns in {format_key('columns')}.")
     if options.header_row:
         return _read_header(rows, _get_header_index(rows, options, source), width, source)
-    index, is_second = _find_first_full_row(rows, width, source), False
+    index, follows_other_header = _find_first_full_row(rows, width, source), False
     if most > (match_counts[index : index + 1] or [0])[0]:
         matched = match_counts.index(most)
         if not _has_recurring_name(rows, matched, forms):
@@ -64,18 +63,14 @@ def find_header(
                 f"is the header, set {format_key('header_row')} to {index + 1}."
             )
         value_count, name_count = _count_values_and_names(rows, index + 1)
-        is_second = (
+        follows_other_header = (
             not value_count
             and name_count > 1
             and len(set(rows[index + 1]) - {""}) == len(rows[index + 1]) == width
             and not _has_units(rows, index + 1)
         )
-    header = _read_header(rows, index + is_second, width, source)
-    return Header(header.names, header.row_count, header.cells, is_second)
-
-
-def count_filled(row: Row) -> int:
-    return sum(bool(cell.strip()) for cell in row)
+    header = _read_header(rows, index + follows_other_header, width, source)
+    return Header(header.names, header.row_count, follows_other_header)
 
 
 def _get_header_index(rows: Sequence[Row], options: ParserOptions, source: str) -> int:
@@ -87,7 +82,7 @@ def _get_header_index(rows: Sequence[Row], options: ParserOptions, source: str) 
 
 def _find_first_full_row(rows: Sequence[Row], width: int, source: str) -> int:
     """A title fills few cells. A header fills all, but perhaps that of an index column."""
-    filled = list(map(count_filled, rows))
+    filled = list(map(count_filled_cells, rows))
     maximum = min(max(filled, default=0), width)
     for index, count in enumerate(filled):
         if count >= max(min(2, width), maximum - 1, 1):
@@ -110,11 +105,11 @@ def _read_header(rows: Sequence[Row], index: int, width: int, source: str) -> He
     cells, records = rows[index], [row for row in rows[index + 1 :] if len(row) == width]
     names = [" ".join(cell.split()) for cell in cells]
     is_filled = [
-        2 * count_filled(column) > len(records) for column in zip(*records, strict=True)
+        2 * count_filled_cells(column) > len(records) for column in zip(*records, strict=True)
     ] or [False] * width
     # R's `write.table` gives the row names no cell in the header.
     if len(cells) == width - 1 and is_filled[-1] and len({r[0] for r in records}) == len(records):
-        return Header(["", *names], index + 1, cells)
+        return Header(["", *names], index + 1)
     first = next((i for i, name in enumerate(names) if name), 0)
     unnamed = [i + 1 for i, name in enumerate(names[:width]) if is_filled[i] and not name]
     if len(unnamed := [number for number in unnamed if number > first]) > 1:
@@ -122,7 +117,7 @@ def _read_header(rows: Sequence[Row], index: int, width: int, source: str) -> He
             f"{source}: the header in row {index + 1} has no name for columns {unnamed[0]} and "
             f"{unnamed[1]}. List the names of all {len(names)} in {format_key('columns')}."
         )
-    return Header(names, index + 1, cells)
+    return Header(names, index + 1)
 
 
 def _apply_columns(rows: Sequence[Row], width: int, options: ParserOptions, source: str) -> Header:
@@ -136,12 +131,12 @@ def _apply_columns(rows: Sequence[Row], width: int, options: ParserOptions, sour
     if options.header_row == 0:
         return Header(names, 0)
     if options.header_row:
-        return Header(names, options.header_row, rows[_get_header_index(rows, options, source)])
-    index = next((i for i, row in enumerate(rows) if count_filled(row) >= min(2, width)), 0)
+        return Header(names, _get_header_index(rows, options, source) + 1)
+    index = next((i for i, row in enumerate(rows) if count_filled_cells(row) >= min(2, width)), 0)
     cells = rows[index][: _count_used_cells(rows[index])]
     forms, given = list(map(normalize_label, cells)), list(map(normalize_label, names))
     if forms == given[1:] or all(a in ("", b) for a, b in zip(forms, given, strict=False)):
-        return Header(names, index + 1, rows[index])
+        return Header(names, index + 1)
     if _is_header(rows, index) or set(forms) == set(given):
         raise UserError(
             f"{source}: row {index + 1} looks like a header, and differs from "

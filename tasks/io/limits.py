@@ -17,7 +17,7 @@ MAX_EXPANSION_RATIO, MIN_EXPANSION_LIMIT = 100, 512 * 2**20
 def validate_size(
     source: str, *, byte_count: int = 0, row_count: int = 0, column_count: int = 0
 ) -> None:
-    """Raises `UserError` if the table in `source` is past a limit."""
+    """Raise `UserError` if the table in `source` exceeds a limit."""
     for unit, actual, maximum in [
         ("bytes", byte_count, MAX_BYTES),
         ("rows", row_count, MAX_ROWS),
@@ -31,14 +31,14 @@ def validate_size(
 
 
 def count_line_breaks(content: bytes | memoryview) -> int:
-    """Several times faster than `bytes.count`."""
+    """Count the line feeds in `content`, several times faster than `bytes.count`."""
     values, step = np.frombuffer(content, np.uint8), 2**18
     chunks = (values[start : start + step] for start in range(0, len(values), step))
     return sum(int(np.count_nonzero(chunk == ord("\n"))) for chunk in chunks)
 
 
 def compute_expansion_limit(file_size: int) -> int:
-    """The bytes that a file of `file_size` bytes may take once it is decoded."""
+    """Return the bytes that a file of `file_size` bytes may take once it is decoded."""
     return max(MIN_EXPANSION_LIMIT, MAX_EXPANSION_RATIO * file_size)
 
 

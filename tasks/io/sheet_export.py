@@ -1,4 +1,4 @@
-"""A script that converts the workbook on standard input to CSV, one JSON line for each sheet.
+"""Convert the workbook on standard input to CSV, as one JSON line for each sheet.
 
     python -P sheet_export.py MEMORY_LIMIT [--sheet=NAME] [--values] [--duration-text]
 
@@ -18,12 +18,12 @@ from itertools import repeat
 
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook
 
-INVALID_WORKBOOK_EXIT_CODE = 3
+INVALID_WORKBOOK_EXIT_CODE, OVERSIZED_SHEET_EXIT_CODE = 3, 4
 _AMBIGUOUS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 
 
 def format_cell(value: object, has_duration_text: bool) -> object:
-    """A number is written so that it cannot be mistaken for one with a thousands separator."""
+    """Format `value` for CSV, so that no number looks like one with a thousands separator."""
     if isinstance(value, timedelta) and not has_duration_text:
         value = value / timedelta(days=1)
     if isinstance(value, float):
@@ -34,7 +34,7 @@ def format_cell(value: object, has_duration_text: bool) -> object:
 
 
 def format_sheet(sheet: CalamineSheet, has_duration_text: bool) -> tuple[str, int]:
-    """The CSV text, whose rows have the sheet's numbers, and the number of filled cells."""
+    """Return the CSV text, whose rows have the sheet's numbers, and the number of filled cells."""
     text, cell_count = io.StringIO(), 0
     writer = csv.writer(text, lineterminator="\n")
     for row in sheet.iter_rows() if sheet.height else ():
@@ -43,10 +43,19 @@ def format_sheet(sheet: CalamineSheet, has_duration_text: bool) -> tuple[str, in
     return text.getvalue(), cell_count
 
 
+def load_sheet(workbook: CalamineWorkbook, name: str) -> CalamineSheet:
+    try:
+        return workbook.get_sheet_by_name(name, load_merged_cells=False)
+    except CalamineError as error:
+        if type(error) is CalamineError:  # its limit on cells; invalid XML raises a subclass
+            raise MemoryError from error
+        raise
+
+
 def export_sheets(
     memory_limit: int, selected: str | None, has_values: bool, has_duration_text: bool
 ) -> None:
-    """A sheet that is not `selected` is listed without its cells. With none, all are.
+    """Print the `selected` sheet, or else all of them. Any other is printed without its cells.
 
     With `has_values`, each line also holds the rows of typed values, a date as {"date": text}.
     """
@@ -61,7 +70,7 @@ def export_sheets(
         text, cell_count, rows = "", 0, list[object]()
         if selected in (name, None):
             print(json.dumps([name, text, cell_count, rows]), flush=True)  # in case that it aborts
-            sheet = workbook.get_sheet_by_name(name, load_merged_cells=False)
+            sheet = load_sheet(workbook, name)
             text, cell_count = format_sheet(sheet, has_duration_text)
             rows = list(sheet.iter_rows()) if has_values and sheet.height else []
             del sheet
@@ -78,6 +87,8 @@ if __name__ == "__main__":
     parser.add_argument("--duration-text", dest="has_duration_text", action="store_true")
     try:
         export_sheets(**vars(parser.parse_args()))
+    except MemoryError:
+        sys.exit(OVERSIZED_SHEET_EXIT_CODE)
     except CalamineError as error:
         print(error, file=sys.stderr)
         sys.exit(INVALID_WORKBOOK_EXIT_CODE)

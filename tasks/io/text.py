@@ -1,4 +1,4 @@
-"""Convert a file's bytes to UTF-8. chardet ranks the encodings, unless a setting names one."""
+"""Detect a file's encoding with chardet, and convert its bytes to UTF-8."""
 
 import codecs
 import re
@@ -7,7 +7,6 @@ from itertools import filterfalse, islice
 import pyarrow as pa
 
 from fairveil.models.errors import UserError, format_key, format_names
-from fairveil.models.parser_options import ParserOptions
 
 _WESTERN_ENCODING = "cp1252"
 _SAMPLE_LINE_COUNT, _SAMPLE_BYTE_COUNT = 2000, 2**16
@@ -21,15 +20,12 @@ _MIN_CONFIDENCE_RATIOS = (0.03, 0.17, 0.3)  # for one word, for two, and for mor
 _HINT = f"Set {format_key('encoding')} to its encoding"
 
 
-def convert_to_utf_8(
-    content: bytes, options: ParserOptions, defaults: ParserOptions, source: str
-) -> tuple[bytes, str]:
-    """Return `content` as UTF-8 without a byte order mark, and the encoding that it had.
+def convert_to_utf_8(content: bytes, encoding: str, source: str) -> tuple[bytes, str]:
+    """Return `content` as UTF-8 without a byte order mark, and the canonical name of `encoding`.
 
     Raises:
-        UserError: The encoding needs a setting, or `content` is not valid in it.
+        UserError: `content` is not valid in `encoding`.
     """
-    encoding = options.encoding or detect_encoding(content, defaults.encoding, source)
     encoding = codecs.lookup(encoding).name
     is_utf_8 = encoding in ("utf-8", "utf-8-sig") or (encoding == "ascii" and content.isascii())
     if is_utf_8 and _is_utf_8(content):

@@ -17,6 +17,7 @@ from fairveil.models.preprocessing.normalization import mask_codes
 from fairveil.models.preprocessing.values import normalize_label
 from fairveil.tasks.io.limits import MAX_CELLS, MAX_ROWS, validate_expansion, validate_size
 
+ARFF_SUFFIX = ".arff"
 PARQUET_SUFFIXES = {".parquet", ".pq"}
 STATISTICAL_READERS = {
     ".dta": "read_dta",
@@ -44,10 +45,10 @@ def read_parquet(content: bytes, source: str) -> pd.DataFrame:
     validate_expansion(source, len(content), size)
     validate_expansion(source, len(content), sum(chunk.total_uncompressed_size for chunk in chunks))
     # A dictionary stores a long text once, so only its indices show the decoded size.
-    names = list({c.path_in_schema for c in chunks if c.physical_type == "BYTE_ARRAY"})
+    names = list({chunk.path_in_schema for chunk in chunks if chunk.physical_type == "BYTE_ARRAY"})
     encoded = pq.ParquetFile(pa.BufferReader(content), metadata=metadata, read_dictionary=names)
     for batch in encoded.iter_batches(columns=names) if names else ():
-        size += sum(length for column in batch.columns for length in _measure_text(column))
+        size += sum(length for column in batch.columns for length in _measure_text_sizes(column))
         validate_expansion(source, len(content), size)
     frame = pd.read_parquet(pa.BufferReader(content), dtype_backend="numpy_nullable")
     return frame.reset_index(drop=not any(frame.index.names))
@@ -61,20 +62,20 @@ def read_parquet_column(content: bytes, values: pd.Series) -> pa.ChunkedArray:
     return table.column(0) if table.num_columns else pa.chunked_array([pa.array(values)])
 
 
-def _measure_text(cells: pa.Array) -> Iterator[int]:
-    if pa.types.is_dictionary(cells.type):
-        if cells.type.value_type in (pa.string(), pa.binary(), pa.large_string()):
-            yield pc.sum(pc.binary_length(cells.dictionary).take(cells.indices)).as_py() or 0
-    elif pa.types.is_nested(cells.type):
-        parts = cells.values if pa.types.is_map(cells.type) else cells.flatten()
+def _measure_text_sizes(values: pa.Array) -> Iterator[int]:
+    if pa.types.is_dictionary(values.type):
+        if values.type.value_type in (pa.string(), pa.binary(), pa.large_string()):
+            yield pc.sum(pc.binary_length(values.dictionary).take(values.indices)).as_py() or 0
+    elif pa.types.is_nested(values.type):
+        parts = values.values if pa.types.is_map(values.type) else values.flatten()
         for part in parts if isinstance(parts, list) else [parts]:
-            yield from _measure_text(part)
+            yield from _measure_text_sizes(part)
 
 
 def read_statistical(
     content: bytes, suffix: str, encoding: str | None, source: str
 ) -> tuple[pd.DataFrame, ValueLabels]:
-    """The values that the file declares missing are NaN."""
+    """Return the table, with NaN for what the file declares missing, and its value labels."""
     import pyreadstat
 
     read = getattr(pyreadstat, STATISTICAL_READERS[suffix])
@@ -90,7 +91,7 @@ def read_statistical(
     except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeError) as error:
         raise UserError(
             f"{source} cannot be read as a {suffix} file ({error!s:.200}). Export it again, or set "
-            f"{format_key('encoding')} if its text is at fault."
+            f"{format_key('encoding')} if its text has another encoding."
         ) from None
     validate_size(source, row_count=len(frame), column_count=column_count)
     return frame, metadata.variable_value_labels
@@ -100,18 +101,17 @@ def apply_value_labels(
     frame: pd.DataFrame,
     value_labels: ValueLabels,
     options: ParserOptions,
-    defaults: ParserOptions,
     source: str,
 ) -> pd.DataFrame:
-    """Replace codes by labels. A column with labels for only some of its values is refused.
+    """Return `frame` with labels for its codes, and refuse a column that has only some.
 
-    It may be an amount with a top code, or categories with an unknown one. Deciding by the other
-    values would let one row change the meaning of the others.
+    Such a column may be an amount with a top code, or categories with an unknown one. Deciding by
+    the other values would let one row change the meaning of the others.
     """
-    ignored = set(map(normalize_label, options.ignore_labels or defaults.ignore_labels))
-    missing_codes, partly_labeled = options.missing_values or defaults.missing_values, []
+    ignored = set(map(normalize_label, options.ignore_labels))
+    frame, partly_labeled = frame.copy(deep=False), []
     for name, labels in value_labels.items():
-        codes, values = pd.factorize(mask_codes(frame[name], name, missing_codes))
+        codes, values = pd.factorize(mask_codes(frame[name], name, options.missing_values))
         texts = [labels.get(value) for value in values]
         if normalize_label(name) in ignored or not any(texts):
             continue

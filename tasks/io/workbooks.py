@@ -1,8 +1,8 @@
-"""Select a sheet of a workbook, and get it as CSV."""
+"""Select a sheet of a workbook, and read it as CSV."""
 
 import io
 import json
-import re
+import signal
 import subprocess
 import sys
 import zipfile
@@ -56,29 +56,33 @@ def _parse_value(value: Any) -> Any:
 def read_sheet(
     content: bytes,
     options: ParserOptions,
-    defaults: ParserOptions,
+    default_name: str | None,
     source: str,
     *,
-    has_values: bool,
+    loads_values: bool,
 ) -> tuple[Sheet, str | None]:
-    """The sheet, and its name if the workbook has several.
+    """Return the sheet, and its name if the workbook has several.
 
-    Unless a setting names one, it is the one with over ten times the cells of any other.
+    Unless `options` or `default_name` names one, it has over ten times the cells of any other.
     """
     if zipfile.is_zipfile(io.BytesIO(content)) and content.startswith(b"PK"):
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            validate_expansion(source, len(content), sum(e.file_size for e in archive.infolist()))
+            validate_expansion(
+                source, len(content), sum(entry.file_size for entry in archive.infolist())
+            )
     flags = {
         f"--sheet={options.sheet}": options.sheet,
-        "--values": has_values,
-        "--duration-text": (options.duration or defaults.duration) == "text",
+        "--values": loads_values,
+        "--duration-text": options.duration == "text",
     }
     sheets = _export_sheets(content, [flag for flag, is_set in flags.items() if is_set], source)
-    name = options.sheet or (defaults.sheet if defaults.sheet in sheets else None)
+    name = options.sheet or (default_name if default_name in sheets else None)
     if name is None:
-        most = max(sheet.cell_count for sheet in sheets.values())
+        max_count = max(sheet.cell_count for sheet in sheets.values())
         name, *others = (
-            n for n, sheet in sheets.items() if MAIN_SHEET_RATIO * sheet.cell_count >= most
+            title
+            for title, sheet in sheets.items()
+            if MAIN_SHEET_RATIO * sheet.cell_count >= max_count
         )
         if others:
             raise UserError(
@@ -101,12 +105,12 @@ def _export_sheets(content: bytes, flags: Sequence[str], source: str) -> dict[st
     message = result.stderr.decode(errors="replace").strip()
     lines = result.stdout.split(b"\n")[:-1]
     sheets = {name: Sheet(*fields) for name, *fields in map(json.loads, lines)}
-    if result.returncode and re.search("(?i)memory|cell limit", message):
+    if result.returncode in (-signal.SIGABRT, sheet_export.OVERSIZED_SHEET_EXIT_CODE):
         location = f"sheet {list(sheets)[-1]!r} of {source}" if sheets else source
         raise UserError(
             f"{location} spans more than {limit:,} bytes of cells, the limit for a file of its "
-            "size. Delete any stray cell far from the table (Ctrl+End goes to it), or name another "
-            f"sheet in {format_key('sheet')}."
+            "size, or is damaged. Delete any stray cell far from the table (Ctrl+End goes to it), "
+            f"or name another sheet in {format_key('sheet')}."
         )
     if result.returncode:
         raise ValueError(message.rpartition("\n")[2])
