@@ -1,4 +1,4 @@
-"""Normalize the text of cells: missing values, number formats and date formats."""
+"""Normalize a table's text: missing values, number formats and date formats."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -63,7 +63,9 @@ def convert_to_pandas(frame: Any) -> Any:
         return frame
     table = pa.Table.from_struct_array(stream)
     # Integers beside a missing value would otherwise become floats, and lose digits.
-    has_gaps = any(pa.types.is_integer(c.type) and c.null_count for c in table.columns)
+    has_gaps = any(
+        pa.types.is_integer(column.type) and column.null_count for column in table.columns
+    )
     nullable_dtypes = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}
     return table.to_pandas(types_mapper=nullable_dtypes.get if has_gaps else None)
 
@@ -86,7 +88,18 @@ def normalize_frame(
     is_used: Callable[[str], bool] = lambda _: True,
     settings: Sequence[ColumnSetting] = (),
 ) -> pd.DataFrame:
-    """Keep the numeric and the unused columns, and normalize the others as the text of a file."""
+    """Normalize the text in `frame` as that of a file. Numeric and unused columns stay as they are.
+
+    Args:
+        frame: A pandas DataFrame, or a frame that `convert_to_pandas` converts.
+        source: Its name in a message.
+        options: The reader keys.
+        is_used: Whether to normalize the column of that name.
+        settings: The bounds, thresholds and groups that columns will be compared with.
+
+    Raises:
+        UserError: A value is ambiguous, or a row holds units or totals.
+    """
     if not isinstance(frame := convert_to_pandas(frame), pd.DataFrame):
         raise UserError(f"{source} must be a DataFrame, and is a {type(frame).__name__}.")
     frame = frame.set_axis(list(map(str, frame.columns)), axis=1)
@@ -124,11 +137,13 @@ def list_categorical_columns(frame: pd.DataFrame) -> list[str]:
     return [str(name) for name, dtype in frame.dtypes.items() if dtype == "category"]
 
 
-def convert_to_text(cells: pd.Series) -> pd.Series:
-    if isinstance(cells.dtype, pd.CategoricalDtype):
-        texts = cells.array.categories.astype("str").array.take(cells.array.codes, allow_fill=True)
-        return pd.Series(texts, cells.index, name=cells.name)
-    return cells if cells.dtype == "str" else cells.astype("str")
+def convert_to_text(values: pd.Series) -> pd.Series:
+    if isinstance(values.dtype, pd.CategoricalDtype):
+        texts = values.array.categories.astype("str").array.take(
+            values.array.codes, allow_fill=True
+        )
+        return pd.Series(texts, values.index, name=values.name)
+    return values if values.dtype == "str" else values.astype("str")
 
 
 def normalize_table(
@@ -152,87 +167,91 @@ def normalize_table(
         The table, and the `decimal`, `day_first` and `percent` that its cells settled.
     """
     columns, texts, has_point = dict(table.items()), {}, False
-    used = list(filter(is_used, columns))
-    columns |= {name: convert_durations(columns[name], options.duration) for name in used}
+    used_names = list(filter(is_used, columns))
+    columns |= {name: convert_durations(columns[name], options.duration) for name in used_names}
     expects_point = (options.decimal or defaults.decimal or prefers_point) in ("point", True)
-    textual = {n: convert_to_text(columns[n]) for n in used if columns[n].dtype.kind not in "iuf"}
+    textual = {
+        name: convert_to_text(columns[name])
+        for name in used_names
+        if columns[name].dtype.kind not in "iuf"
+    }
     parsed = map_in_threads(
         _parse_plain_decimals, textual.values(), repeat(expects_point), row_count=len(table)
     )
-    for (name, cells), values in zip(textual.items(), parsed, strict=True):
-        if values is None:
-            texts[name] = cells
+    for (name, values), numbers in zip(textual.items(), parsed, strict=True):
+        if numbers is None:
+            texts[name] = values
         else:
-            columns[name], has_point = pd.Series(values, table.index, copy=False), True
+            columns[name], has_point = pd.Series(numbers, table.index, copy=False), True
     inferred: dict[str, Any] = {}
     codes, percent = options.missing_values, options.percent
     if percent == "number":
         _reject_percent_signs(settings, source)
     if texts:
-        distinct = _DistinctCells(texts, source)
+        distinct = _DistinctValues(texts, source)
         normalized, inferred = _normalize_distinct(
             distinct, options, defaults, prefers_point=prefers_point, has_point=has_point
         )
-        is_percentage = _find_percentages(distinct.cells, normalized)
+        is_percentage = _find_percentages(distinct.values, normalized)
         if is_percentage.any() and not percent:
             _validate_percentages(distinct, normalized, is_percentage, codes, settings, source)
             inferred["percent"] = "fraction"
         if is_percentage.any() and percent != "number":
             fractions = pa.array(convert_to_fractions(normalized[is_percentage]), from_pandas=True)
             normalized[is_percentage] = pd.array(fractions.cast(pa.string()), "str")
-        columns |= distinct.expand(normalized, table.index)
+        columns |= distinct.expand_columns(normalized, table.index)
     if codes:
-        columns |= {name: mask_codes(columns[name], name, codes, percent) for name in used}
-    arrays = {name: cells.array for name, cells in columns.items()}
+        columns |= {name: mask_codes(columns[name], name, codes, percent) for name in used_names}
+    arrays = {name: values.array for name, values in columns.items()}
     return pd.DataFrame(arrays, table.index, copy=False), inferred
 
 
-class _DistinctCells:
-    """The distinct cells of all columns in one series, so that each step is one call for all."""
+class _DistinctValues:
+    """The distinct values of all columns in one series, so that each step is one call for all."""
 
     def __init__(self, columns: Mapping[str, pd.Series], source: str) -> None:
         self.names, self._source = list(columns), source
         row_count = len(next(iter(columns.values())))
         encoded = map_in_threads(_encode_dictionary, columns.values(), row_count=row_count)
         self._codes, uniques = zip(*encoded, strict=True)
-        self.cells = pd.Series(pa.concat_arrays(uniques), dtype="str")
+        self.values = pd.Series(pa.concat_arrays(uniques), dtype="str")
         self._sizes = list(map(len, uniques))
         self.column_ids = np.repeat(np.arange(len(columns)), self._sizes)
 
-    def share_column(self, cells: pd.Series, others: pd.Series) -> np.ndarray:
-        """For each of `cells`, whether its column has one of `others`."""
-        return np.isin(self.column_ids[cells.index], self.column_ids[others.index])
+    def has_common_column(self, values: pd.Series, others: pd.Series) -> np.ndarray:
+        """Return whether each of `values` is in the same column as one of `others`."""
+        return np.isin(self.column_ids[values.index], self.column_ids[others.index])
 
-    def describe_first(self, cells: pd.Series) -> str:
-        name = self.names[self.column_ids[cells.index[0]]]
-        return f"{self._source}: in column {name!r}, {cells.iloc[0]!r}"
+    def describe_first_value(self, values: pd.Series) -> str:
+        name = self.names[self.column_ids[values.index[0]]]
+        return f"{self._source}: in column {name!r}, {values.iloc[0]!r}"
 
-    def expand(self, normalized: pd.Series, index: pd.Index) -> dict[str, pd.Series]:
-        """The columns, with each cell replaced by its entry in `normalized`."""
+    def expand_columns(self, normalized: pd.Series, index: pd.Index) -> dict[str, pd.Series]:
+        """Return the columns, with each value replaced by its entry in `normalized`."""
         replacements, columns, start = pa.array(normalized), {}, 0
         for name, codes, size in zip(self.names, self._codes, self._sizes, strict=True):
-            values, start = replacements[start : start + size], start + size
+            dictionary, start = replacements[start : start + size], start + size
             if size > _MAX_DICTIONARY_SIZE:
-                cells = pd.array(values.take(codes), "str")
+                values = pd.array(dictionary.take(codes), "str")
             else:
-                ids, categories = pd.factorize(pd.array(values, "str"))
+                ids, categories = pd.factorize(pd.array(dictionary, "str"))
                 dtype = pd.CategoricalDtype(categories)
-                cells = pd.Categorical.from_codes(
+                values = pd.Categorical.from_codes(
                     ids.astype(np.int16)[codes], dtype=dtype, validate=False
                 )
-            columns[name] = pd.Series(cells, index, copy=False)
+            columns[name] = pd.Series(values, index, copy=False)
         return columns
 
 
-def _find_percentages(cells: pd.Series, normalized: pd.Series) -> np.ndarray:
-    """Return which of `cells` have a percent sign, and are numbers once they are `normalized`."""
-    is_percentage = cells.str.contains("%", regex=False).to_numpy(copy=True)
+def _find_percentages(values: pd.Series, normalized: pd.Series) -> np.ndarray:
+    """Return which of `values` have a percent sign, and are numbers once they are `normalized`."""
+    is_percentage = values.str.contains("%", regex=False).to_numpy(copy=True)
     is_percentage[is_percentage] = normalized[is_percentage].str.fullmatch(NUMBER_PATTERN)
     return is_percentage
 
 
 def _validate_percentages(
-    distinct: _DistinctCells,
+    distinct: _DistinctValues,
     normalized: pd.Series,
     is_percentage: np.ndarray,
     codes: Sequence[Label] | Mapping[str, Sequence[Label]],
@@ -258,60 +277,63 @@ def _reject_percent_signs(settings: Sequence[ColumnSetting], source: str) -> Non
             )
 
 
-def _encode_dictionary(cells: pd.Series) -> tuple[np.ndarray, pa.Array]:
-    """Each cell's index among the distinct cells, and those. A missing cell is one of them."""
-    encoded = pc.dictionary_encode(pa.array(cells), null_encoding="encode")
+def _encode_dictionary(values: pd.Series) -> tuple[np.ndarray, pa.Array]:
+    """Return each value's index among the distinct values, and those, of which null is one."""
+    encoded = pc.dictionary_encode(pa.array(values), null_encoding="encode")
     if isinstance(encoded, pa.ChunkedArray):
         encoded = encoded.combine_chunks()
     dtype = np.min_scalar_type(len(encoded.dictionary))
     return encoded.indices.to_numpy().astype(dtype), encoded.dictionary.cast(pa.large_string())
 
 
-def _parse_plain_decimals(cells: pd.Series, expects_point: bool) -> np.ndarray | None:
-    """A column of varied numbers with a decimal point, as floats. None for any other.
+def _parse_plain_decimals(values: pd.Series, expects_point: bool) -> np.ndarray | None:
+    """Return a column of varied numbers with a decimal point as floats, and None for any other.
 
     This is only a fast path: `parse_numeric` gives the same values for the normalized text.
     """
-    leading = set(get_leading_cells(cells))
-    if len(leading) <= _MAX_LABEL_COUNT or not any(
-        "." in cell and re.fullmatch(f" *{_NORMALIZED}", cell) for cell in leading
+    leading_texts = set(get_leading_cells(values))
+    if len(leading_texts) <= _MAX_LABEL_COUNT or not any(
+        "." in text and re.fullmatch(f" *{_NORMALIZED}", text) for text in leading_texts
     ):
         return None
-    texts = pa.array(cells)
-    if any(cell.startswith(" ") for cell in leading):
+    texts = pa.array(values)
+    if any(text.startswith(" ") for text in leading_texts):
         texts = pc.ascii_ltrim(texts, " ")
     try:
-        values = texts.cast(pa.float64())
+        numbers = texts.cast(pa.float64())
     except pa.ArrowInvalid:
         is_missing = pc.is_in(texts, pa.array(_COMMON_MISSING_VALUES, texts.type))
         try:
-            values = pc.if_else(is_missing, None, texts).cast(pa.float64())
+            numbers = pc.if_else(is_missing, None, texts).cast(pa.float64())
         except pa.ArrowInvalid:
             return None
-    if not pc.all(pc.is_finite(values)).as_py() or (
+    if not pc.all(pc.is_finite(numbers)).as_py() or (
         not expects_point and pc.any(pc.match_substring_regex(texts, f"^{_AMBIGUOUS}$")).as_py()
     ):
         return None
-    return values.to_numpy(zero_copy_only=False)
+    return numbers.to_numpy(zero_copy_only=False)
 
 
 def _normalize_distinct(
-    distinct: _DistinctCells,
+    distinct: _DistinctValues,
     options: ParserOptions,
     defaults: ParserOptions,
     *,
     prefers_point: bool,
     has_point: bool,
 ) -> tuple[pd.Series, dict[str, Any]]:
-    """`has_point` says that a column outside `distinct` has a decimal point."""
-    cells = distinct.cells.str.strip(WHITESPACE)
-    is_normalized = cells.str.fullmatch(_NORMALIZED)
-    remaining = cells[~is_normalized].dropna()
+    """Return the normal form of each value, and the `decimal` and `day_first` that they settled.
+
+    `has_point` says that a column outside `distinct` has a decimal point.
+    """
+    values = distinct.values.str.strip(WHITESPACE)
+    is_normalized = values.str.fullmatch(_NORMALIZED)
+    remaining = values[~is_normalized].dropna()
     numerals = _extract_numerals(remaining)
     with_comma = numerals[~numerals.str.fullmatch(f"(?:{_WITH_POINT})")]
     has_point = bool(
         has_point
-        or cells[is_normalized].str.contains(".", regex=False).any()
+        or values[is_normalized].str.contains(".", regex=False).any()
         or not numerals.str.fullmatch(f"(?:{_WITH_COMMA})").all()
     )
     mark = options.decimal or _select_decimal_mark(
@@ -322,23 +344,26 @@ def _normalize_distinct(
     )
     literals = set(map(str.lower, options.literal_values))
     is_missing = remaining.str.lower().isin(set(MISSING_VALUES) - literals)
-    cells = cells.mask(is_missing.reindex(cells.index, fill_value=False))
+    values = values.mask(is_missing.reindex(values.index, fill_value=False))
     for formatted in (_normalize_numerals(numerals, mark), dates):
         if len(formatted):
-            cells = formatted.reindex(cells.index).fillna(cells)
-    return cells, {"decimal": mark, "day_first": day_first}
+            values = formatted.reindex(values.index).fillna(values)
+    return values, {"decimal": mark, "day_first": day_first}
 
 
 def _select_decimal_mark(
     numerals: pd.Series,
     with_comma: pd.Series,
-    distinct: _DistinctCells,
+    distinct: _DistinctValues,
     defaults: ParserOptions,
     *,
     prefers_point: bool,
     has_point: bool,
 ) -> str | None:
-    """`with_comma` are the `numerals` that require a decimal comma. None if none needs a mark."""
+    """Return "point" or "comma", or None if no numeral depends on the decimal mark.
+
+    `with_comma` are the `numerals` that are valid only with a decimal comma.
+    """
     ambiguous, has_comma = numerals[numerals.str.fullmatch(_AMBIGUOUS)], bool(len(with_comma))
     unanimous = None if has_comma == has_point else "comma" if has_comma else "point"
     if ambiguous.empty:
@@ -350,12 +375,12 @@ def _select_decimal_mark(
         if unanimous:
             return unanimous
     elif unanimous != "comma":
-        ambiguous = ambiguous[distinct.share_column(ambiguous, with_comma)]
+        ambiguous = ambiguous[distinct.has_common_column(ambiguous, with_comma)]
         if ambiguous.empty:
             return "point"
     raise UserError(
-        f"{distinct.describe_first(ambiguous)} may hold a decimal mark or a thousands separator. "
-        f"Set {format_key('decimal')} to point or comma."
+        f"{distinct.describe_first_value(ambiguous)} may hold a decimal mark or a thousands "
+        f"separator. Set {format_key('decimal')} to point or comma."
     )
 
 
@@ -370,34 +395,34 @@ def _select_codes(
 
 
 def mask_codes(
-    cells: pd.Series,
+    values: pd.Series,
     name: str,
     codes: Sequence[Label] | Mapping[str, Sequence[Label]],
     percent: str | None = None,
 ) -> pd.Series:
-    """Codes, or those of column `name`, are compared as numbers or dates, and else as labels."""
+    """Set the `codes` of column `name` to NaN. They match as numbers or dates, or as labels."""
     if not (codes := _select_codes(codes, name)):
-        return cells
-    values, forms = parse_numeric(cells), list(map(normalize_label, codes))
+        return values
+    numbers, forms = parse_numeric(values), list(map(normalize_label, codes))
     comparable = [code for code in codes if percent != "number" or "%" not in str(code)]
-    is_code = np.isin(values, parse_setting_values(comparable))
-    is_text = np.isnan(values)
-    is_code[is_text] = normalize_labels(cells[is_text]).isin(forms).to_numpy()
-    return cells.mask(is_code)
+    is_code = np.isin(numbers, parse_setting_values(comparable))
+    is_text = np.isnan(numbers)
+    is_code[is_text] = normalize_labels(values[is_text]).isin(forms).to_numpy()
+    return values.mask(is_code)
 
 
-def _extract_numerals(cells: pd.Series) -> pd.Series:
-    """The cells that are numbers under one decimal mark or the other, without currency symbols."""
-    bare = cells.str.replace(_SYMBOLS, "", regex=True).str.replace("−", "-")
-    bare = bare.str.replace(r"^\((.+)\)$", r"-\1", regex=True)  # accounting notation
-    if len(non_ascii := bare[~bare.str.isascii()]):
+def _extract_numerals(values: pd.Series) -> pd.Series:
+    """Return the `values` that are numbers under either decimal mark, without their symbols."""
+    stripped = values.str.replace(_SYMBOLS, "", regex=True).str.replace("−", "-")
+    stripped = stripped.str.replace(r"^\((.+)\)$", r"-\1", regex=True)  # accounting notation
+    if len(non_ascii := stripped[~stripped.str.isascii()]):
         non_ascii = non_ascii.str.translate(_FULL_WIDTH_MARKS)
-        bare.update(non_ascii.str.replace(r"\d", lambda digit: str(int(digit[0])), regex=True))
-    return bare[bare.str.fullmatch(f"(?:{_WITH_POINT}|{_WITH_COMMA})")]
+        stripped.update(non_ascii.str.replace(r"\d", lambda digit: str(int(digit[0])), regex=True))
+    return stripped[stripped.str.fullmatch(f"(?:{_WITH_POINT}|{_WITH_COMMA})")]
 
 
 def _normalize_numerals(numerals: pd.Series, mark: str | None) -> pd.Series:
-    """Each numeral with a decimal point. An ambiguous one is taken to have `mark`."""
+    """Return each numeral with a decimal point. An ambiguous one is read with `mark`."""
     if mark == "comma":
         comma = numerals.str.fullmatch(f"(?:{_WITH_COMMA})")
     else:
@@ -409,15 +434,15 @@ def _normalize_numerals(numerals: pd.Series, mark: str | None) -> pd.Series:
 
 
 def _normalize_dates(
-    dates: pd.Series, distinct: _DistinctCells, options: ParserOptions, defaults: ParserOptions
+    dates: pd.Series, distinct: _DistinctValues, options: ParserOptions, defaults: ParserOptions
 ) -> tuple[pd.Series, bool | None]:
-    """The dates in ISO format, and whether the day is first, if all columns agree on that."""
+    """Return the dates in ISO format, and whether the day is first, if all columns agree."""
     if dates.empty:
         return dates, None
     year_last = dates[dates.str.fullmatch(_YEAR_LAST)]
     first, second = (year_last.str.extract(r"(\d+).(\d+)").astype(int)[part] for part in (0, 1))
     has_day_first, has_month_first = (
-        distinct.share_column(year_last, year_last[part > 12]) for part in (first, second)
+        distinct.has_common_column(year_last, year_last[part > 12]) for part in (first, second)
     )
     order = defaults.day_first if options.day_first is None else options.day_first
     if order is None:
@@ -428,7 +453,7 @@ def _normalize_dates(
         is_open = is_contradicted & (options.day_first is None)
     if len(ambiguous := year_last[is_open & (first != second) & (first <= 12) & (second <= 12)]):
         raise UserError(
-            f"{distinct.describe_first(ambiguous)} may have the day or the month first. Set "
+            f"{distinct.describe_first_value(ambiguous)} may have the day or the month first. Set "
             f"{format_key('day_first')} to true or false."
         )
     timestamps = pd.concat(

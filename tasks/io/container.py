@@ -1,4 +1,4 @@
-"""The one format of the files that pass between parties. It holds bytes and JSON, and no code.
+"""Read and write the files that pass between parties. They hold bytes and JSON, and no code.
 
     fairveil KIND VERSION \\n | part | part | … | index | the index's length | the index's SHA-256
 
@@ -98,19 +98,17 @@ def spool_parts(contents: Iterable[bytes]) -> Iterator[list[Part]]:
 
 
 def detect_kind(path: Path) -> str | None:
-    """The kind that a file declares, or None if it is no container."""
+    """Return the kind that a file declares, or None if it is no container."""
     actual = _read_magic_line(path) if path.is_file() else None
     return actual[1].decode() if actual else None
 
 
 def read_container(path: Path, kind: Kind, *, verify: bool = True) -> Container:
-    """Without `verify`, a part is checked only when it is read."""
+    """Read a container of `kind`. Without `verify`, a part is checked only when it is read."""
     if path.is_dir():
         raise UserError(f"{path} is a directory. Expected {KIND_DESCRIPTIONS[kind]}.")
     if not path.is_file():
-        raise UserError(
-            f"{path}: no such file. {KIND_DESCRIPTIONS[kind].capitalize()} belongs here."
-        )
+        raise UserError(f"{path}: no such file. Expected {KIND_DESCRIPTIONS[kind]}.")
     magic_line = _read_magic_line(path)
     if not magic_line:
         raise UserError(
@@ -121,8 +119,8 @@ def read_container(path: Path, kind: Kind, *, verify: bool = True) -> Container:
     if (actual := magic_line[1].decode()) != kind:
         warning = _PRIVATE_KINDS.get(actual, "")
         raise UserError(
-            f"{path} is {KIND_DESCRIPTIONS.get(actual, 'something else')}, and "
-            f"{KIND_DESCRIPTIONS[kind]} belongs here. Give that file instead.{warning}"
+            f"{path} is {KIND_DESCRIPTIONS.get(actual, 'a file of an unknown kind')}. "
+            f"Expected {KIND_DESCRIPTIONS[kind]}.{warning}"
         )
     try:
         container = _read_index(path, kind, magic_line.end())
@@ -136,7 +134,9 @@ def read_container(path: Path, kind: Kind, *, verify: bool = True) -> Container:
 
 
 def create_corruption_error(path: Path) -> UserError:
-    return UserError(f"{path} is truncated or altered. Get a fresh copy from whoever made it.")
+    return UserError(
+        f"{path} is truncated or altered. Get another copy from the party that wrote it."
+    )
 
 
 def _read_magic_line(path: Path) -> re.Match[bytes] | None:

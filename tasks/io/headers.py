@@ -14,7 +14,7 @@ from fairveil.tasks.io.lines import Row, count_filled_cells
 
 _NUMERIC = re.compile(r"[\W\d]*\d[\W\d]*([eE][+-]?\d+)?")  # also amounts and dates
 _MAX_TESTED_COLUMN_COUNT = 100
-_MIN_EVIDENCE_COUNT = 10  # of a column's cells, before a new value among them means anything
+_MIN_EVIDENCE_COUNT = 10  # of a column's values, for a new value to be evidence of a name
 
 
 @dataclass(frozen=True)
@@ -32,15 +32,15 @@ def find_header(
     expected: Collection[str],
     source: str,
 ) -> Header:
-    """`rows` are the file's first, and most of them have `width` cells.
+    """Return the header among a file's leading `rows`, most of which have `width` cells.
 
     The header is the row with the most `expected` names, or else the first full one. The `columns`
     of `defaults` name those of a file that has no header with these names.
     """
     forms = set(map(normalize_label, expected))
     match_counts = [len(forms & set(map(normalize_label, set(row)))) for row in rows[:50] if forms]
-    most = max(match_counts, default=0)
-    if defaults.columns and not options.columns and 2 * most <= len(forms):
+    max_match_count = max(match_counts, default=0)
+    if defaults.columns and not options.columns and 2 * max_match_count <= len(forms):
         header_row = defaults.header_row if options.header_row is None else options.header_row
         options = ParserOptions(columns=defaults.columns, header_row=header_row)
     if options.columns:
@@ -50,10 +50,10 @@ def find_header(
     if options.header_row:
         return _read_header(rows, _get_header_index(rows, options, source), width, source)
     index, follows_other_header = _find_first_full_row(rows, width, source), False
-    if most > (match_counts[index : index + 1] or [0])[0]:
-        matched = match_counts.index(most)
-        if not _has_recurring_name(rows, matched, forms):
-            index = matched
+    if max_match_count > (match_counts[index : index + 1] or [0])[0]:
+        matched_index = match_counts.index(max_match_count)
+        if not _has_recurring_name(rows, matched_index, forms):
+            index = matched_index
     is_named = bool(forms & set(map(normalize_label, rows[index])))
     if not is_named or _has_recurring_name(rows, index, forms):
         if _may_be_record(rows, index):
@@ -81,17 +81,21 @@ def _get_header_index(rows: Sequence[Row], options: ParserOptions, source: str) 
 
 
 def _find_first_full_row(rows: Sequence[Row], width: int, source: str) -> int:
-    """A title fills few cells. A header fills all, but perhaps that of an index column."""
-    filled = list(map(count_filled_cells, rows))
-    maximum = min(max(filled, default=0), width)
-    for index, count in enumerate(filled):
-        if count >= max(min(2, width), maximum - 1, 1):
+    """Return the index of the first row that fills all columns, except perhaps an index column."""
+    filled_counts = list(map(count_filled_cells, rows))
+    max_filled_count = min(max(filled_counts, default=0), width)
+    for index, count in enumerate(filled_counts):
+        if count >= max(min(2, width), max_filled_count - 1, 1):
             # A title of two cells over three columns is followed by their names.
             is_title = (
                 len(rows[index]) < width
-                and (below := next((i for i in range(index + 1, len(rows)) if filled[i]), 0))
-                and filled[below] >= maximum
-                and _is_header(rows, below)
+                and (
+                    next_index := next(
+                        (i for i in range(index + 1, len(rows)) if filled_counts[i]), 0
+                    )
+                )
+                and filled_counts[next_index] >= max_filled_count
+                and _is_header(rows, next_index)
             )
             if not is_title:
                 return index
@@ -102,13 +106,17 @@ def _find_first_full_row(rows: Sequence[Row], width: int, source: str) -> int:
 
 
 def _read_header(rows: Sequence[Row], index: int, width: int, source: str) -> Header:
-    cells, records = rows[index], [row for row in rows[index + 1 :] if len(row) == width]
-    names = [" ".join(cell.split()) for cell in cells]
+    header, records = rows[index], [row for row in rows[index + 1 :] if len(row) == width]
+    names = [" ".join(text.split()) for text in header]
     is_filled = [
         2 * count_filled_cells(column) > len(records) for column in zip(*records, strict=True)
     ] or [False] * width
     # R's `write.table` gives the row names no cell in the header.
-    if len(cells) == width - 1 and is_filled[-1] and len({r[0] for r in records}) == len(records):
+    if (
+        len(header) == width - 1
+        and is_filled[-1]
+        and len({row[0] for row in records}) == len(records)
+    ):
         return Header(["", *names], index + 1)
     first = next((i for i, name in enumerate(names) if name), 0)
     unnamed = [i + 1 for i, name in enumerate(names[:width]) if is_filled[i] and not name]
@@ -133,11 +141,13 @@ def _apply_columns(rows: Sequence[Row], width: int, options: ParserOptions, sour
     if options.header_row:
         return Header(names, _get_header_index(rows, options, source) + 1)
     index = next((i for i, row in enumerate(rows) if count_filled_cells(row) >= min(2, width)), 0)
-    cells = rows[index][: _count_used_cells(rows[index])]
-    forms, given = list(map(normalize_label, cells)), list(map(normalize_label, names))
-    if forms == given[1:] or all(a in ("", b) for a, b in zip(forms, given, strict=False)):
+    texts = rows[index][: _count_used_cells(rows[index])]
+    forms, given_forms = list(map(normalize_label, texts)), list(map(normalize_label, names))
+    if forms == given_forms[1:] or all(
+        form in ("", given) for form, given in zip(forms, given_forms, strict=False)
+    ):
         return Header(names, index + 1)
-    if _is_header(rows, index) or set(forms) == set(given):
+    if _is_header(rows, index) or set(forms) == set(given_forms):
         raise UserError(
             f"{source}: row {index + 1} looks like a header, and differs from "
             f"{format_key('columns')}. Set {format_key('header_row')} to {index + 1} to replace "
@@ -152,14 +162,14 @@ def _count_used_cells(row: Row) -> int:
 
 
 def _list_columns(rows: Sequence[Row], index: int) -> list[tuple[str, Counter[str]]]:
-    """Each cell of row `index`, and the cells below it. Repeats of a header are left out."""
-    below = [row for row in rows[index + 1 :] if row != rows[index]]
-    columns = zip_longest(rows[index], *below, fillvalue="")
+    """Return each value of row `index`, and the counts of those below it, except in its repeats."""
+    later_rows = [row for row in rows[index + 1 :] if row != rows[index]]
+    columns = zip_longest(rows[index], *later_rows, fillvalue="")
     return [(cell.strip(), Counter(map(str.strip, others))) for cell, *others in columns]
 
 
 def _has_recurring_name(rows: Sequence[Row], index: int, forms: Collection[str]) -> bool:
-    """Whether each expected name in the row is also a value in its column."""
+    """Return whether each expected name in the row is also a value in its column."""
     return all(
         cell in counts
         for cell, counts in _list_columns(rows, index)
@@ -181,25 +191,26 @@ def _is_header(rows: Sequence[Row], index: int) -> bool:
 def _may_be_record(rows: Sequence[Row], index: int) -> bool:
     """Return whether row `index` lacks the evidence to be a header.
 
-    Without a column of numbers, a record's rare value stands out as a name does. So a header then
-    needs over twice as many cells that stand out as cells that recur.
+    Without a column of numbers, a record's rare value differs as a name does. So a header then
+    needs over twice as many values that differ as values that recur.
     """
     value_count, name_count = _count_values_and_names(rows, index)
-    below = [cell.strip() for row in rows[index + 1 :] for cell in row]
-    if not any(below) or any(_is_numeric(counts) for _, counts in _list_columns(rows, index)):
+    later_texts = [cell.strip() for row in rows[index + 1 :] for cell in row]
+    if not any(later_texts) or any(_is_numeric(counts) for _, counts in _list_columns(rows, index)):
         return value_count > name_count
     return 2 * value_count >= name_count
 
 
 def _is_numeric(counts: Counter[str]) -> bool:
-    present = {value: n for value, n in counts.items() if value.lower() not in MISSING_VALUES}
-    return 2 * sum(n for value, n in present.items() if _NUMERIC.fullmatch(value)) > sum(
-        present.values()
+    present = Counter(
+        {value: count for value, count in counts.items() if value.lower() not in MISSING_VALUES}
     )
+    numeric_count = sum(count for value, count in present.items() if _NUMERIC.fullmatch(value))
+    return 2 * numeric_count > present.total()
 
 
 def _count_values_and_names(rows: Sequence[Row], index: int) -> tuple[int, int]:
-    """How many cells of row `index` resemble those below them, and how many stand out."""
+    """Count the values of row `index` that resemble those below them, and those that differ."""
     if index >= len(rows):
         return 0, 0
     numbers = [int(cell) for cell in rows[index] if cell.strip().isdecimal() and len(cell) < 9]
@@ -207,7 +218,9 @@ def _count_values_and_names(rows: Sequence[Row], index: int) -> tuple[int, int]:
     is_sequence = steps == [1] or (len(steps) > 1 and min(steps) == max(steps) > 0)
     value_count = name_count = 0
     for cell, counts in _list_columns(rows, index)[-_MAX_TESTED_COLUMN_COUNT:]:
-        counts = Counter({k: n for k, n in counts.items() if k.lower() not in MISSING_VALUES})
+        counts = Counter(
+            {value: count for value, count in counts.items() if value.lower() not in MISSING_VALUES}
+        )
         if cell.lower() in MISSING_VALUES or not counts or (is_sequence and cell.isdecimal()):
             continue
         is_numeric = _is_numeric(counts)

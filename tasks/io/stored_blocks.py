@@ -1,4 +1,4 @@
-"""Where a block of ciphertexts is stored. Workers import this, and no key file."""
+"""Locate a stored block of ciphertexts. Workers import this, and no key file."""
 
 from typing import NamedTuple
 

@@ -17,18 +17,18 @@ def format_values(values: pa.Array | pa.ChunkedArray) -> pd.Series:
 
 
 def write_delimited(table: pd.DataFrame, file: IO[bytes], separator: str) -> None:
-    """Text is quoted only if some cell or name needs it, as Arrow quotes all of it or none."""
-    cells = pa.Table.from_pandas(table, preserve_index=False, nthreads=1)
+    """Write `table` to `file`. Arrow quotes all text or none, so it does only if some needs it."""
+    arrow_table = pa.Table.from_pandas(table, preserve_index=False, nthreads=1)
 
-    def format_cells(quoting: str) -> pa.Buffer:
+    def format_table(quoting: str) -> pa.Buffer:
         options = pyarrow.csv.WriteOptions(
             delimiter=separator, quoting_style=quoting, quoting_header=quoting
         )
-        pyarrow.csv.write_csv(cells, buffer := pa.BufferOutputStream(), options)
+        pyarrow.csv.write_csv(arrow_table, buffer := pa.BufferOutputStream(), options)
         return buffer.getvalue()
 
     try:
-        content = format_cells("none")
+        content = format_table("none")
     except pa.ArrowInvalid:
-        content = format_cells("needed")
+        content = format_table("needed")
     file.write(content)

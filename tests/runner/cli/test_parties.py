@@ -226,7 +226,7 @@ def test_secret_key_is_private_and_never_overwritten(directory, tmp_path):
     invocations = {
         "never overwritten: rows": ["keys", directory / "schema.yaml", "--out", secret.parent],
         "is a secret key, and a public": ["encrypt", secret, table, "--out", tmp_path / "x"],
-        "public key belongs here": ["serve", secret, directory / "north.rows"],
+        "Expected a public key": ["serve", secret, directory / "north.rows"],
         "which is never": ["encrypt", "public.key", table, "--out", secret, "--overwrite"],
     }
     for expected, arguments in invocations.items():

@@ -75,22 +75,22 @@ def test_rows_are_those_that_the_csv_module_wrote(tmp_path, rows, separator):
 
 @settings(max_examples=40)
 @given(st.lists(st.text("0129.,-/:T e()$%\u0661\uff11Jan", max_size=12), min_size=1, max_size=5))
-def test_cell_has_its_own_value_in_any_column(cells):
+def test_cell_has_its_own_value_in_any_column(texts):
     def parse(column):
-        options = ParserOptions(decimal="point", day_first=True)
+        options = ParserOptions(decimal="point", day_first=True, percent="fraction")
         return parse_numeric(normalize_frame(pd.DataFrame({"v": column}), "t", options)["v"])
 
     decimals = [f"{index}.25" for index in range(100)]  # they select the fast path
-    np.testing.assert_array_equal(parse([*decimals, *cells])[100:], parse(cells))
-    np.testing.assert_array_equal(parse(cells[:1]), parse(cells)[:1])
+    np.testing.assert_array_equal(parse([*decimals, *texts])[100:], parse(texts))
+    np.testing.assert_array_equal(parse(texts[:1]), parse(texts)[:1])
 
 
 @given(st.lists(st.integers(-(10**11), 10**11), min_size=1, max_size=5), st.booleans())
 @settings(max_examples=30)
 def test_formatted_amounts_keep_their_values(cents, has_comma):
-    cells = [f"${value / 100:,.2f}" for value in cents]
-    cells = [cell.translate(str.maketrans(",.", ".,")) for cell in cells] if has_comma else cells
-    actual = parse_numeric(normalize_frame(pd.DataFrame({"v": cells}), "t")["v"])
+    texts = [f"${value / 100:,.2f}" for value in cents]
+    texts = [text.translate(str.maketrans(",.", ".,")) for text in texts] if has_comma else texts
+    actual = parse_numeric(normalize_frame(pd.DataFrame({"v": texts}), "t")["v"])
     assert list(actual) == [value / 100 for value in cents]
 
 

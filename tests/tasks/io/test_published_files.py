@@ -23,7 +23,7 @@ from tests.support.trials import load_labeled_table
 NAMES = ["amount", "years", "town", "sex", "approved"]
 
 
-def make_records(towns=("Graz", "Linz"), row_count=40):
+def generate_records(towns=("Graz", "Linz"), row_count=40):
     rng = np.random.default_rng(0)
     columns = [
         rng.integers(1000, 9999, row_count) / 100,
@@ -33,7 +33,7 @@ def make_records(towns=("Graz", "Linz"), row_count=40):
     return pd.DataFrame(dict(zip(NAMES, columns, strict=True)))
 
 
-RECORDS = make_records()
+RECORDS = generate_records()
 CSV = RECORDS.to_csv(index=False)
 BODY = RECORDS.to_csv(index=False, header=False)
 
@@ -52,9 +52,9 @@ def read(tmp_path):
 
 def assert_same_records(actual, expected=RECORDS):
     assert list(actual.columns) == list(expected.columns)
-    for name, cells in expected.items():
-        is_numeric = cells.dtype.kind in "if"
-        assert list(parse_numeric(actual[name]) if is_numeric else actual[name]) == list(cells)
+    for name, values in expected.items():
+        is_numeric = values.dtype.kind in "if"
+        assert list(parse_numeric(actual[name]) if is_numeric else actual[name]) == list(values)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def assert_same_records(actual, expected=RECORDS):
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_western_encodings_need_no_key(read, towns, encoding):
-    records = make_records(towns)
+    records = generate_records(towns)
     assert_same_records(read(records.to_csv(index=False).encode(encoding)), records)
 
 
@@ -83,7 +83,7 @@ def test_western_encodings_need_no_key(read, towns, encoding):
     ],
 )
 def test_single_western_word_or_symbol_needs_no_key(read, text):
-    records = make_records((f"{text} a", "Graz"))
+    records = generate_records((f"{text} a", "Graz"))
     assert_same_records(read(records.to_csv(index=False).encode("cp1252")), records)
     renamed = RECORDS.rename(columns={"years": text.replace("\u00a0", "")})
     assert_same_records(read(renamed.to_csv(index=False).encode("cp1252")), renamed)
@@ -116,7 +116,7 @@ def test_wide_encodings_need_no_key(read, encoding):
     ],
 )
 def test_other_encodings_need_the_key(read, encoding, towns):
-    records = make_records(towns)
+    records = generate_records(towns)
     text = records.to_csv(index=False)
     with pytest.raises(UserError, match=r"data\.encoding"):
         read(text.encode(encoding))
@@ -126,7 +126,9 @@ def test_other_encodings_need_the_key(read, encoding, towns):
 
 
 def test_invalid_byte_is_located_and_garbles_no_other_row(read):
-    lines = make_records(("Köln", "Graz")).to_csv(index=False).encode().splitlines(keepends=True)
+    lines = (
+        generate_records(("Köln", "Graz")).to_csv(index=False).encode().splitlines(keepends=True)
+    )
     lines[30] = b"1,2,Gen\xe8ve,F,no\n"
     for options in ({}, {"encoding": "utf-8"}, {"defaults": {"encoding": "cp1252"}}):
         with pytest.raises(UserError, match=f"line 31 .* byte {len(b''.join(lines[:30])) + 7}"):
@@ -135,7 +137,7 @@ def test_invalid_byte_is_located_and_garbles_no_other_row(read):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 def test_first_accent_may_be_in_the_last_row(read, encoding):
-    records = make_records(row_count=15_000)  # past the bytes that chardet reads by default
+    records = generate_records(row_count=15_000)  # past the bytes that chardet reads by default
     records.loc[len(records) - 1, "town"] = "Köln"
     assert_same_records(read(records.to_csv(index=False).encode(encoding)), records)
 
@@ -152,7 +154,7 @@ def test_stray_quote_loses_no_rows(read, closing, column):
 
 
 def test_quoted_line_breaks_are_one_cell(read):
-    records = make_records(("1 High St, Flat 2\nLeeds, UK", 'a "b"\n\nc'))
+    records = generate_records(("1 High St, Flat 2\nLeeds, UK", 'a "b"\n\nc'))
     assert_same_records(read(records.to_csv(index=False)), records)
 
 
@@ -325,24 +327,24 @@ def test_missing_values_match_numbers_words_and_dates(read, codes, expected):
 def test_models_decimal_mark_yields_to_no_contradiction(read):
     remembered = {"defaults": {"decimal": "comma", "day_first": True}}
     table = read("a,b\n1.234,01/02/1970\n", **remembered)
-    assert [parse_numeric(cells)[0] for _, cells in table.items()] == [1234, 31]
+    assert [parse_numeric(values)[0] for _, values in table.items()] == [1234, 31]
     with pytest.raises(UserError, match="--decimal"):
         read("a,b\n1.234,0.5\n", **remembered)
     with pytest.raises(UserError, match="--day-first"):
         read("a,b\n01/02/1970,x\n01/13/1970,y\n", **remembered)
 
 
-@pytest.mark.parametrize("cell", ['"moved, call back', '"a,b,c', '"'])
+@pytest.mark.parametrize("text", ['"moved, call back', '"a,b,c', '"'])
 @pytest.mark.parametrize("column", [2, 4])
-def test_open_quote_never_removes_later_rows(read, cell, column):
+def test_open_quote_never_removes_later_rows(read, text, column):
     rows = [line.split(",") for line in CSV.splitlines()]
-    rows[10][column] = cell
+    rows[10][column] = text
     with pytest.raises(UserError, match="row 11 opens a quote"):
         read("\n".join(map(",".join, rows)))
 
 
 def test_literal_value_is_not_missing(read):
-    text = make_records(("NA", "EU")).to_csv(index=False)
+    text = generate_records(("NA", "EU")).to_csv(index=False)
     assert read(text)["town"].isna().any()
     assert set(read(text, literal_values=["NA"])["town"]) == {"NA", "EU"}
 

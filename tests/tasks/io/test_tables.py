@@ -135,9 +135,9 @@ def test_invalid_rows_are_named(tmp_path, column, value, settings, cause):
 
 @hypothesis_settings(max_examples=40)
 @given(st.text("0123456789+-.eExinfa_ \u0661", max_size=6), st.sampled_from([1, 200]))
-def test_fast_path_parses_like_the_general_one(cell, plain):
-    alone = normalize_frame(pd.DataFrame({"v": ["x", cell]}), "t")["v"]
-    last = normalize_frame(pd.DataFrame({"v": ["7"] * plain + [cell]}), "t")["v"]
+def test_fast_path_parses_like_the_general_one(text, plain_count):
+    alone = normalize_frame(pd.DataFrame({"v": ["x", text]}), "t")["v"]
+    last = normalize_frame(pd.DataFrame({"v": ["7"] * plain_count + [text]}), "t")["v"]
     np.testing.assert_array_equal(parse_numeric(last)[-2:], [7, parse_numeric(alone)[-1]])
 
 
@@ -235,9 +235,9 @@ def test_workbook_of_several_tables_needs_a_sheet(tmp_path):
     assert list(read_table(path, ParserOptions(sheet=2024)).index) == list(range(5, 12))
 
 
-@pytest.mark.parametrize(("clear", "value"), [("0.125", 1.2), ("7.5", 1.2), ("7,5", 1200)])
-def test_unambiguous_number_resolves_ambiguous_ones(tmp_path, clear, value):
-    assert parse_numeric(parse_content(tmp_path, f"a;b\n1.200;{clear}\n")["a"]) == [value]
+@pytest.mark.parametrize(("unambiguous", "value"), [("0.125", 1.2), ("7.5", 1.2), ("7,5", 1200)])
+def test_unambiguous_number_resolves_ambiguous_ones(tmp_path, unambiguous, value):
+    assert parse_numeric(parse_content(tmp_path, f"a;b\n1.200;{unambiguous}\n")["a"]) == [value]
 
 
 def test_parser_options_resolve_ambiguity(tmp_path):
@@ -251,17 +251,17 @@ def test_parser_options_resolve_ambiguity(tmp_path):
 @pytest.mark.parametrize("separator", [",", ";"])
 def test_no_row_changes_the_value_of_another(tmp_path, separator):
     """Over every column of up to three of these cells, a cell has one value or is rejected."""
-    cells, compared_count = ["1.200", "1,200", "1,5", "1.5", "1/2/70", "13/2/70", "2/13/70"], 0
+    values, compared_count = ["1.200", "1,200", "1,5", "1.5", "1/2/70", "13/2/70", "2/13/70"], 0
 
     @cache
     def parse(column):
-        lines = (f'{name}{separator}"{cell}"\n' for name, cell in enumerate(["cell", "0", *column]))
+        lines = (f'{name}{separator}"{text}"\n' for name, text in enumerate(["cell", "0", *column]))
         with suppress(UserError):
             return list(parse_content(tmp_path, "".join(lines))["cell"])
         return None
 
     for size in (2, 3):
-        for column in combinations(cells, size):
+        for column in combinations(values, size):
             for index in range(size):
                 whole, fewer = parse(column), parse(column[:index] + column[index + 1 :])
                 if whole and fewer:
