@@ -71,10 +71,11 @@ def validate_percentages(
     """
 
     def create_error(conflict: str) -> UserError:
+        example = percentages.max()
         return UserError(
-            f"{source}: column {name!r} has percentages such as {percentages[0]:g}%, and "
+            f"{source}: column {name!r} has percentages such as {example:g}%, and "
             f"{conflict}. Set {format_key('percent')} to number to read that cell as "
-            f"{percentages[0]:g}, or to fraction to read it as {percentages[0] / 100:g}."
+            f"{example:g}, or to fraction to read it as {example / 100:g}."
         )
 
     bare_codes = _parse_bare_numbers(codes)

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import sys
 from collections.abc import Callable
 
@@ -32,6 +33,8 @@ def _skip_last_collection() -> None:
 
 def main(setup: Callable[[], None] = lambda: None) -> None:
     configure_process()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a table's text may be beyond the locale's
+        sys.stdout.reconfigure(errors="replace")
     atexit.register(_skip_last_collection)
     try:
         setup()

@@ -54,7 +54,9 @@ def _read_split(directory: Path, split: str) -> pd.DataFrame:
             f"in {directory}, or point FAIRVEIL_DATA at the directory that holds your fairface "
             "directory."
         )
-    table = read_table(path, is_used=lambda name: normalize_label(name) != TARGET)
+    table = read_table(
+        path, is_used=lambda name: normalize_label(name) != TARGET, expected=[TARGET]
+    )
     columns = {}
     for name in ("file", TARGET, *SENSITIVE):
         columns[name] = table[find_column(table.columns, name, str(path))]

@@ -108,7 +108,7 @@ def _load_attention_images(
     assert data.attention_path
     metadata, source = table.metadata, str(data.attention_path)
     names = str(table.inputs.columns[0]), metadata.sensitive
-    paths, groups = select_columns(read_table(data.attention_path), names, source)
+    paths, groups = select_columns(read_table(data.attention_path, expected=names), names, source)
     indices = normalize_labels(groups).map(
         {normalize_label(name): n for n, name in enumerate(metadata.group_names)}
     )

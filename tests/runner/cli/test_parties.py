@@ -225,7 +225,7 @@ def test_secret_key_is_private_and_never_overwritten(directory, tmp_path):
     )
     invocations = {
         "never overwritten: rows": ["keys", directory / "schema.yaml", "--out", secret.parent],
-        "is a secret key, and a public": ["encrypt", secret, table, "--out", tmp_path / "x"],
+        "is a secret key. Expected a public": ["encrypt", secret, table, "--out", tmp_path / "x"],
         "Expected a public key": ["serve", secret, directory / "north.rows"],
         "which is never": ["encrypt", "public.key", table, "--out", secret, "--overwrite"],
     }

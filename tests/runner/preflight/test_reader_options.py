@@ -18,7 +18,7 @@ from fairveil.runner.storage.model_flavor import save_model
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.splits.encoded import encode_splits
 from fairveil.tasks.splits.partition import partition_rows
-from tests.support.commands import invoke_fairveil
+from tests.support.commands import invoke_fairveil, run_fairveil
 from tests.support.trials import load_labeled_table, load_splits, run_method
 
 COLUMNS = "доход,город,пол,срок"
@@ -145,3 +145,11 @@ def test_init_finds_the_target_by_its_positive_label(loans, tmp_path):
     loans.assign(insured=np.resize(["yes", "no"], len(loans))).to_csv("plain.csv", index=False)
     invoke_fairveil("init", "plain.csv", "data.positive=рано", "data.sensitive=insured")
     assert load_study(tmp_path / "study.yaml").configurations[0].data.target == "срок"
+
+
+def test_check_prints_any_text_in_an_ascii_locale(loans, tmp_path, monkeypatch):
+    loans[3:].to_csv("plain.csv", index=False)
+    invoke_fairveil("init", "plain.csv", "data.positive=рано", "data.sensitive=пол")
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    result = run_fairveil(tmp_path, "check", "study.yaml")
+    assert result.returncode == 0, result.stderr
