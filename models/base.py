@@ -40,7 +40,12 @@ from fairveil.models.nn.network import Network
 from fairveil.models.parser_options import ParserOptions
 from fairveil.models.preprocessing.column_names import is_code_name
 from fairveil.models.preprocessing.fitting import fit_schema
-from fairveil.models.preprocessing.normalization import list_categorical_columns, normalize_frame
+from fairveil.models.preprocessing.normalization import (
+    convert_to_pandas,
+    list_categorical_columns,
+    normalize_frame,
+)
+from fairveil.models.preprocessing.percentages import list_schema_settings
 from fairveil.models.preprocessing.schema import (
     CategoricalColumn,
     Schema,
@@ -77,6 +82,7 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
             `fairness="opportunity"` need it, unless the labels are 0/1, -1/1, no/yes or booleans.
         validation_share: The fraction of the rows that is held out, if the fit needs any.
         decimal, day_first: Settle numbers and dates in text, such as 1,234 and 01/02/2024.
+        percent: Whether the text 12% is 0.12, which is the default, or 12.
         random_state: Fixes the held-out rows and the initial weights, and never privacy noise.
 
     Attributes:
@@ -99,6 +105,7 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
     positive: Label | None = None
     validation_share: Fraction = DEFAULT_VALIDATION_SHARE
     decimal: Literal["point", "comma"] | None = None
+    percent: Literal["fraction", "number"] | None = None
     day_first: bool | None = None
     random_state: Any = None
 
@@ -114,7 +121,8 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
         """Fit the encoding of the columns, and then the model.
 
         Args:
-            X: A DataFrame or a 2-D array of numbers, text, categories, dates and missing values.
+            X: A pandas or polars DataFrame, or a 2-D array. It may hold numbers, text, categories,
+                dates and missing values.
             y: One of two labels for each row.
             sensitive_features: Each row's group. Several columns are crossed.
             **weighting: `sample_weight`, each row's relative weight, as `data.sample_weight` is.
@@ -130,7 +138,7 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
         if weighting:
             raise TypeError(f"fit() got an unexpected keyword argument {min(weighting)!r}")
         config = self._begin_fit(has_groups=sensitive_features is not None)
-        policy = DisclosurePolicy(config.get_privacy_goal())
+        policy, X = DisclosurePolicy(config.get_privacy_goal()), convert_to_pandas(X)
         table = self._read_table(X, reset=True)
         rows, group_names = self._read_row_arguments(config, X, y, sensitive_features, weights)
         check_consistent_length(table, rows.labels, rows.sensitive_features)
@@ -281,8 +289,13 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
         validate_data(self, X, reset=reset, skip_check_array=True)
         if reset:
             self._column_names = list(map(str, table.columns))
-        options = ParserOptions(decimal=self.decimal, day_first=self.day_first)
-        return normalize_frame(table.set_axis(self._column_names, axis=1), "X", options)
+        options = ParserOptions(
+            decimal=self.decimal, day_first=self.day_first, percent=self.percent
+        )
+        settings = list_schema_settings(self.bounds or {}, self.categories or {}) if reset else []
+        return normalize_frame(
+            table.set_axis(self._column_names, axis=1), "X", options, settings=settings
+        )
 
     def _fit_schema(
         self, config: Self, X: Any, table: pd.DataFrame, labels: np.ndarray, budget: Budget
@@ -324,7 +337,7 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
     @name_estimator_arguments()
     def _compute_features(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        table = self._read_table(X, reset=False)
+        table = self._read_table(convert_to_pandas(X), reset=False)
         features = self._encode(table)
         for message in detect_distribution_shift(self.schema_, table, features, *self._means):
             warnings.warn(f"X: {message}", stacklevel=2)

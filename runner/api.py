@@ -10,6 +10,7 @@ import pandas as pd
 
 from fairveil.models.ckks.errors import MalformedDataError
 from fairveil.models.errors import UserError
+from fairveil.models.preprocessing.normalization import convert_to_pandas
 from fairveil.runner.config.study import Study, create_study, read_study_file
 from fairveil.runner.config.yaml_files import convert_to_plain
 from fairveil.runner.environment import disable_telemetry
@@ -93,17 +94,14 @@ def predict(
         StudyError: If the model cannot be loaded, or a column is missing or invalid.
     """
     from fairveil.tasks.artifacts.saved_model import load_model
-    from fairveil.tasks.inference import predict_table
+    from fairveil.tasks.inference import predict_frame
 
     if not isinstance(model, str | PathLike):
         raise StudyError(
             f"model is {model!r:.60}, and must be a path. A failed trial has no model."
         )
     saved = load_model(Path(model), [trust] if isinstance(trust, str) else trust)
-    normalized = saved.normalize_frame(table, "the table")
-    return predict_table(saved, normalized, "the table", typed=True, reason_count=reasons).set_axis(
-        table.index
-    )
+    return predict_frame(saved, table, "the table", typed=True, reason_count=reasons)
 
 
 def _load_study(
@@ -115,10 +113,12 @@ def _load_study(
         raw, directory = read_study_file(Path(study)), Path(study).parent
     data = dict(raw["data"]) if isinstance(raw.get("data"), Mapping) else {}
     frames = {
-        key: data[key] for key in ("path", "test_path") if isinstance(data.get(key), pd.DataFrame)
+        key: frame
+        for key in ("path", "test_path")
+        if isinstance(frame := convert_to_pandas(data.get(key)), pd.DataFrame)
     }
     frames |= {
-        key: frame
+        key: convert_to_pandas(frame)
         for key, frame in [("path", table), ("test_path", test_table)]
         if frame is not None
     }

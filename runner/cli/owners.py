@@ -1,6 +1,6 @@
 """The commands of a data owner, who needs the public key and nothing else."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -18,6 +18,7 @@ from fairveil.runner.cli.options import (
 
 if TYPE_CHECKING:
     from fairveil.models.parser_options import ParserOptions
+    from fairveil.models.preprocessing.percentages import ColumnSetting
     from fairveil.tasks.multiparty.index_files import PersonIndex
     from fairveil.tasks.multiparty.owner_table import OwnerTable
 
@@ -81,7 +82,15 @@ def encrypt(
 
     outputs = OutputColumns(prediction, score, threshold) if is_audit else None
     is_rows = not (index or is_audit)
-    owner = _read_table(public_key, table, parser_options, id_column, subject_id, is_rows)
+    owner = _read_table(
+        public_key,
+        table,
+        parser_options,
+        id_column,
+        subject_id,
+        is_rows,
+        outputs.list_settings() if outputs else (),
+    )
     if groups:
         owner = owner.select_groups(parse_collection(groups, "--groups"))
     people = read_index(index, owner.public_bundle) if index else None
@@ -154,6 +163,7 @@ def _read_table(
     id_column: str | None,
     subject_id: str | None,
     has_inputs: bool,
+    settings: Sequence[ColumnSetting] = (),
 ) -> OwnerTable:
     """Identifiers stay as they are written."""
     from fairveil.models.preprocessing.values import normalize_label
@@ -173,7 +183,12 @@ def _read_table(
     expected = [*inputs * has_inputs, *filter(None, [id_column])]
     verbatim = {id_form, normalize_label(subject_id or "")} - set(map(normalize_label, inputs))
     cells = read_table(
-        table, options, lambda name: normalize_label(name) not in verbatim, expected=expected
+        table,
+        options,
+        lambda name: normalize_label(name) not in verbatim,
+        expected=expected,
+        defaults=bundle.schema.parser_options,
+        settings=[*bundle.schema.list_settings(), *settings],
     )
     digest = compute_table_digest(cells, bundle, load_fingerprint_key())
     return OwnerTable(bundle, cells, str(table), print, digest)

@@ -1,8 +1,9 @@
 """A saved model: a directory of JSON and tensors, which holds no code."""
 
 import json
+import warnings
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
@@ -20,9 +21,10 @@ from fairveil.models.data import Predictions, Predictor
 from fairveil.models.errors import UserError
 from fairveil.models.fairness.decision_rule import DecisionRule, ThresholdedPredictor
 from fairveil.models.nn.array_network import ArrayNetwork, LayerName
-from fairveil.models.parser_options import DEFAULT_OPTIONS, ParserOptions
+from fairveil.models.parser_options import DEFAULT_OPTIONS, FORMAT_2_OPTIONS, ParserOptions
 from fairveil.models.preprocessing.columns import select_columns
 from fairveil.models.preprocessing.normalization import normalize_frame
+from fairveil.models.preprocessing.percentages import ColumnSetting
 from fairveil.models.preprocessing.schema import Schema
 from fairveil.models.preprocessing.values import normalize_label
 from fairveil.tasks.artifacts.predictor_tensors import (
@@ -31,7 +33,8 @@ from fairveil.tasks.artifacts.predictor_tensors import (
     select_prefix,
     split_predictor,
 )
-from fairveil.tasks.io.tables import read_table_file, resolve_image_paths
+from fairveil.tasks.io.column_settings import list_input_settings
+from fairveil.tasks.io.tables import TableFile, read_table_file, resolve_image_paths
 from fairveil.tasks.splits.encoded import DatasetSplits
 from fairveil.tasks.splits.roles import encode_known_classes, read_role
 
@@ -43,7 +46,7 @@ if TYPE_CHECKING:  # PyTorch and scikit-learn are slow to import
     from fairveil.models.vision.images import ImageFile
     from fairveil.models.vision.network import ImageNetwork, ImageNetworkState
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 METADATA_FILE, WEIGHTS_FILE, ESTIMATOR_FILE = "model.json", "weights.safetensors", "estimator.skops"
 VISION_PREFIX = "vision."
 IMAGE_BATCH_SIZE = 256
@@ -165,23 +168,32 @@ class SavedModel:
         return predictor if isinstance(predictor, Network) else None
 
     def read_table(
-        self, path: Path, options: ParserOptions = DEFAULT_OPTIONS
-    ) -> tuple[pd.DataFrame, pd.Index]:
-        """The table, and all the file's row numbers. `options` override those of the study.
+        self,
+        path: Path,
+        options: ParserOptions = DEFAULT_OPTIONS,
+        warn: Callable[[str], None] = warnings.warn,
+        kept_names: Sequence[str] = (),
+    ) -> TableFile:
+        """Read the file at `path`. `options` override those of the study.
 
-        Columns that the model does not use are left as they are.
+        Columns that the model does not use are left as they are. A row that is no record is left
+        out, and named to `warn`.
         """
-        file = read_table_file(
+        return read_table_file(
             path,
             options,
             self._is_required,
             expected=self.metadata.required_columns,
             defaults=self.metadata.parser_options,
+            settings=self._list_settings(),
+            kept_names=kept_names,
+            on_non_record=warn,
         )
-        return file.table, file.row_numbers
 
     def normalize_frame(self, frame: pd.DataFrame, source: str) -> pd.DataFrame:
-        return normalize_frame(frame, source, self.metadata.parser_options, self._is_required)
+        """Normalize the model's columns of `frame`, and keep every row."""
+        options = self.metadata.parser_options.model_copy(update={"check_rows": False})
+        return normalize_frame(frame, source, options, self._is_required, self._list_settings())
 
     def encode(self, table: pd.DataFrame, source: str) -> np.ndarray:
         if self.image_encoder:
@@ -233,6 +245,10 @@ class SavedModel:
     def _required_names(self) -> set[str]:
         return set(map(normalize_label, self.metadata.required_columns))
 
+    def _list_settings(self) -> list[ColumnSetting]:
+        """Return the bounds that suggest that the training rows had 12 where new ones have 12%."""
+        return list_input_settings(self.metadata.inputs, "the model's range", min_bound=1)
+
     def _is_required(self, column: str) -> bool:
         return normalize_label(column) in self._required_names
 
@@ -276,7 +292,7 @@ def create_saved_model(
 
 
 def load_model(directory: Path, trusted: Sequence[str] = ()) -> SavedModel:
-    """Load format 1 or 2. `trusted` names the modules that a plug-in's model may import."""
+    """Load format 1, 2 or 3. `trusted` names the modules that a plug-in's model may import."""
     try:
         stored = json.loads((directory / METADATA_FILE).read_bytes())
         if stored["format"] > FORMAT_VERSION:
@@ -290,6 +306,7 @@ def load_model(directory: Path, trusted: Sequence[str] = ()) -> SavedModel:
             raise ValueError(
                 "its files do not match their checksum, so one is damaged or was edited"
             )
+        metadata = _migrate_metadata(metadata)
         tensors = safetensors.numpy.load(files[WEIGHTS_FILE])
         if not all(np.isfinite(tensor).all() for tensor in tensors.values()):
             raise ValueError("its weights are not finite, so they are damaged")
@@ -312,6 +329,16 @@ def load_model(directory: Path, trusted: Sequence[str] = ()) -> SavedModel:
             f"{directory} is not a complete fairveil model ({error}). Give an intact copy of a "
             "directory that the `model` column of results.csv names, and see its model-card.txt."
         ) from None
+
+
+def _migrate_metadata(metadata: ModelMetadata) -> ModelMetadata:
+    """Return `metadata` in the current format, with the reader keys that its own one implied."""
+    if metadata.format > 2:
+        return metadata
+    options = metadata.parser_options.model_copy(
+        update=FORMAT_2_OPTIONS.model_dump(exclude_none=True)
+    )
+    return metadata.model_copy(update={"format": FORMAT_VERSION, "parser_options": options})
 
 
 def _compute_checksum(stored: dict[str, Any], files: dict[str, bytes]) -> str:

@@ -6,7 +6,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,26 +15,25 @@ import pyarrow as pa
 
 from fairveil.models.errors import UserError, format_key
 from fairveil.models.parser_options import DEFAULT_OPTIONS, ParserOptions
+from fairveil.models.preprocessing.columns import find_columns
+from fairveil.models.preprocessing.non_records import (
+    TRUNCATED,
+    UNITS,
+    create_non_record_error,
+    drop_rows,
+    find_non_records,
+    format_non_record_notice,
+)
 from fairveil.models.preprocessing.normalization import (
-    convert_to_text,
+    find_empty_rows,
     list_categorical_columns,
     normalize_table,
 )
+from fairveil.models.preprocessing.percentages import ColumnSetting
 from fairveil.models.preprocessing.values import normalize_label
-from fairveil.tasks.io.archives import read_payload
-from fairveil.tasks.io.delimited import parse_delimited
-from fairveil.tasks.io.text import convert_to_utf_8
-from fairveil.tasks.io.typed_tables import (
-    PARQUET_SUFFIXES,
-    STATISTICAL_READERS,
-    apply_value_labels,
-    read_arff,
-    read_parquet,
-    read_statistical,
-)
-from fairveil.tasks.io.workbooks import WORKBOOK_SUFFIXES, read_sheet
+from fairveil.tasks.io.detection import detect_options
+from fairveil.tasks.io.parsing import ParsedTable, parse_file
 
-_BINARY_SUFFIXES = {*PARQUET_SUFFIXES, *STATISTICAL_READERS, *WORKBOOK_SUFFIXES}
 _PARSER_ERRORS = (
     *(ValueError, OSError, EOFError, csv.Error, pa.ArrowException),
     *(zipfile.BadZipFile, tarfile.TarError, lzma.LZMAError, zlib.error),
@@ -48,6 +47,8 @@ class TableFile:
     row_numbers: pd.Index  # of all rows below the header: also the empty ones, which `table` omits
     inferred: dict[str, Any]  # the `ParserOptions` that the file's content settled
     nominal: tuple[str, ...] = ()  # the columns that the file declares as categories
+    # The requested columns as the file stores them, with a value for each of `row_numbers`.
+    kept: dict[str, pa.Array | pa.ChunkedArray] = field(default_factory=dict)
 
 
 def read_table(
@@ -56,9 +57,13 @@ def read_table(
     is_used: Callable[[str], bool] = lambda _: True,
     *,
     expected: Collection[str] = (),
+    defaults: ParserOptions = DEFAULT_OPTIONS,
+    settings: Sequence[ColumnSetting] = (),
 ) -> pd.DataFrame:
-    """The `table` of `read_table_file`, with no column of the dtype `category`."""
-    table = read_table_file(path, options, is_used, expected=expected).table
+    """Return the `table` of `read_table_file`, with no column of the dtype `category`."""
+    table = read_table_file(
+        path, options, is_used, expected=expected, defaults=defaults, settings=settings
+    ).table
     return table.astype(dict.fromkeys(list_categorical_columns(table), "str"))
 
 
@@ -69,24 +74,43 @@ def read_table_file(
     *,
     expected: Collection[str] = (),
     defaults: ParserOptions = DEFAULT_OPTIONS,
+    settings: Sequence[ColumnSetting] = (),
+    kept_names: Sequence[str] = (),
+    on_non_record: Callable[[str], None] | None = None,
 ) -> TableFile:
     """Read a table. Each column holds numbers or normalized text, and NaN for a missing cell.
 
     Text with few distinct values has the dtype `category`.
 
     Args:
-        is_used: Columns for which it is false are not normalized, and so raise no error.
+        path: The table's file.
+        options: The reader keys that the user set.
+        is_used: Columns for which it is false stay as they are written, and raise no error.
         expected: Names that the header is known to have, by which it is found.
         defaults: The options of another file, such as a model's training table. Each applies
             where `options` has none and this file leaves it open.
+        settings: The bounds, thresholds and groups that columns will be compared with. One
+            that may mean `12%` as 12 is refused until `percent` is set.
+        kept_names: The columns to return in `TableFile.kept`.
+        on_non_record: Receives a message for each row that holds totals, describes the columns
+            or is truncated, which is then left out. Without it, such a row is refused, so that no
+            row's values decide how many rows are trained on.
 
     Raises:
-        UserError: The file is past a limit, or cannot be read in exactly one way.
+        UserError: The file exceeds a limit, or cannot be read in exactly one way.
     """
+    if path.is_dir():
+        raise UserError(f"{path} is a directory. Name the file in it that holds the table.")
     if not path.is_file():
         raise UserError(f"{path}: no such file. Paths in a study file are relative to it.")
+    source = str(path)
     try:
-        file = _parse_file(path, options, defaults, expected, is_used)
+        detection = detect_options(
+            path, options, defaults, expected, loads_sheet_values=bool(kept_names)
+        )
+        options = detection.options
+        parsed = parse_file(detection.file, options, is_used)
+        kept = _read_kept_columns(parsed, kept_names, path)
     except UserError:
         raise
     except _PARSER_ERRORS as error:
@@ -94,79 +118,61 @@ def read_table_file(
             f"{path} cannot be read as a table ({str(error).strip():.200}). Export it again, as "
             "CSV, Excel or Parquet, under a name that ends accordingly."
         ) from None
-    if file.table.empty:
-        raise UserError(f"{path} has a header but no rows.")
-    table, inferred = normalize_table(
-        _select_named_columns(file.table, is_used, path),
-        str(path),
+    inferred = detection.inferred
+    del detection  # its content is as large as the table
+
+    def report_non_record(row_number: int, cause: str) -> None:
+        if not on_non_record:
+            raise create_non_record_error(source, row_number, cause)
+        on_non_record(format_non_record_notice(source, row_number, cause))
+
+    stored = _select_named_columns(parsed.table, is_used, path)
+    checks_rows = options.check_rows is not False
+    if checks_rows and parsed.is_truncated:
+        report_non_record(stored.index[-1], TRUNCATED)
+        stored = stored.iloc[:-1]
+    _validate_has_rows(stored, path)
+    table, number_formats = normalize_table(
+        stored,
+        source,
         options,
         is_used,
         defaults=defaults,
-        prefers_point=file.inferred.get("separator", ",") == ",",
+        settings=settings,
+        prefers_point=inferred.get("separator", ",") == ",",
     )
-    return replace(file, table=table, inferred=file.inferred | inferred)
+    table = drop_rows(table, find_empty_rows(stored, table, options.literal_values))
+    causes = find_non_records(table) if checks_rows else {}
+    for index, cause in causes.items():
+        if cause != UNITS:  # units belong to the header
+            report_non_record(table.index[index], cause)
+    table = drop_rows(table, list(causes))
+    _validate_has_rows(table, path)
+    return TableFile(table, parsed.row_numbers, inferred | number_formats, parsed.nominal, kept)
 
 
-def _parse_file(
-    path: Path,
-    options: ParserOptions,
-    defaults: ParserOptions,
-    expected: Collection[str],
-    is_used: Callable[[str], bool],
-) -> TableFile:
-    """The cells as they are stored, under names that may be empty or repeated."""
-    content, suffix, member = read_payload(path, options, defaults, _BINARY_SUFFIXES)
-    source, inferred = str(path), dict[str, Any](member=member)
-    if suffix in PARQUET_SUFFIXES:
-        return _convert_typed_table(read_parquet(content, source), options, inferred, source)
-    if suffix in STATISTICAL_READERS:
-        frame, labels = read_statistical(content, suffix, options.encoding, source)
-        labels = {name: each for name, each in labels.items() if is_used(name)}
-        frame = apply_value_labels(frame, labels, options, defaults, source)
-        return _convert_typed_table(frame, options, inferred, source)
-    if suffix in WORKBOOK_SUFFIXES:
-        content, inferred["sheet"] = read_sheet(content, options, defaults, source)
-        options = options.model_copy(update={"separator": ",", "quoted": True})
-    else:
-        content, inferred["encoding"] = convert_to_utf_8(content, options, defaults, source)
-    if suffix == ".arff":
-        return _convert_typed_table(read_arff(content.decode(), source), options, inferred, source)
-    parsed = parse_delimited(content, options, defaults, expected, source)
-    if suffix not in WORKBOOK_SUFFIXES:
-        inferred["separator"] = parsed.separator
-    if parsed.header.is_second:
-        inferred["header_row"] = parsed.header.row_count
-    table = parsed.cells.to_pandas().set_axis(list(parsed.header.names), axis=1)
-    return TableFile(table.set_axis(parsed.row_numbers), pd.Index(parsed.all_row_numbers), inferred)
+def _validate_has_rows(table: pd.DataFrame, path: Path) -> None:
+    if table.empty:
+        raise UserError(f"{path} has a header but no rows.")
 
 
-def _convert_typed_table(
-    frame: pd.DataFrame, options: ParserOptions, inferred: dict[str, Any], source: str
-) -> TableFile:
-    if options.columns and len(options.columns) != frame.shape[1]:
-        raise UserError(
-            f"{source} has {frame.shape[1]} columns, and {format_key('columns')} names "
-            f"{len(options.columns)}. Give one name for each."
+def _read_kept_columns(
+    parsed: ParsedTable, kept_names: Sequence[str], path: Path
+) -> dict[str, pa.Array | pa.ChunkedArray]:
+    """Return each of those columns by its name in the file, with null for an omitted row."""
+    if not kept_names:
+        return {}
+    kept_forms, all_names = set(map(normalize_label, kept_names)), list(parsed.table.columns)
+    named = _select_named_columns(
+        parsed.table, lambda name: normalize_label(name) in kept_forms, path
+    )
+    indices = parsed.table.index.get_indexer(parsed.row_numbers)
+    return {
+        name: parsed.read_stored_column(all_names.index(name)).take(
+            pa.array(indices, mask=indices < 0)
         )
-    names = [" ".join(str(name).split()) for name in options.columns or frame.columns]
-    frame = frame.set_axis(names, axis=1).set_axis(pd.RangeIndex(1, len(frame) + 1))
-    columns = [_convert_typed_column(cells) for _, cells in frame.items()]
-    table = pd.concat(columns, axis=1) if columns else frame
-    return TableFile(table, frame.index, inferred, tuple(list_categorical_columns(frame)))
-
-
-def _convert_typed_column(cells: pd.Series) -> pd.Series:
-    """Whole numbers become integers, and single precision is widened as its digits would be."""
-    if cells.dtype.kind != "f":
-        return cells if cells.dtype.kind in "iu" else convert_to_text(cells)
-    values = pa.array(cells, from_pandas=True)
-    if values.type == pa.float32():
-        values = values.cast(pa.string())
-    cells = pd.Series(
-        values.cast(pa.float64()).to_numpy(zero_copy_only=False), cells.index, name=cells.name
-    )
-    is_whole = ((cells == cells.round()) & (cells.abs() < 2**53)) | cells.isna()
-    return cells.astype("Int64") if is_whole.all() else cells
+        for name in find_columns(named.columns, kept_names, f"{path}, --keep")
+    }
 
 
 def _select_named_columns(
@@ -189,9 +195,11 @@ def _select_named_columns(
     return table if len(indices) == len(names) else table.iloc[:, list(indices.values())]
 
 
-def resolve_image_paths(cells: pd.Series, table: Path) -> pd.Series:
-    """Make absolute a column of file names that are relative to the file `table`."""
-    if cells.isna().any():
-        row = cells.index[cells.isna()][0]
-        raise UserError(f"{table}: row {row} names no image in {cells.name!r}. Remove that row.")
-    return cells.astype("str").map(lambda name: str(table.absolute().parent / name))
+def resolve_image_paths(names: pd.Series, table_path: Path) -> pd.Series:
+    """Return the absolute path of each of `names`, which are relative to the file `table_path`."""
+    if names.isna().any():
+        row_number = names.index[names.isna()][0]
+        raise UserError(
+            f"{table_path}: row {row_number} names no image in {names.name!r}. Remove that row."
+        )
+    return names.astype("str").map(lambda name: str(table_path.absolute().parent / name))

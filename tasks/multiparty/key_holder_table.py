@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from fairveil.models.disclosure import DisclosurePolicy, resolve_public_rows
+from fairveil.models.parser_options import ParserOptions
 from fairveil.models.preprocessing.columns import select_columns
 from fairveil.models.preprocessing.schema import SchemaHints
 from fairveil.tasks.config import DataConfig
@@ -27,7 +28,13 @@ def load_holdout(schema: PublicSchema, data: DataConfig) -> LabeledTable:
     columns, path, source = schema.input_columns, data.holdout, str(data.holdout)
     required = list(dict.fromkeys([schema.target, schema.sensitive, *columns]))
     table = (
-        read_table(path, data, expected=required)
+        read_table(
+            path,
+            data,
+            expected=required,
+            defaults=schema.parser_options,
+            settings=schema.list_settings(),
+        )
         if path
         else pd.DataFrame(columns=required, dtype=str)
     )
@@ -37,6 +44,10 @@ def load_holdout(schema: PublicSchema, data: DataConfig) -> LabeledTable:
         schema.labels,
         schema.groups,
         schema.sensitive,
+        parser_options=ParserOptions(
+            percent=data.percent or schema.parser_options.percent,
+            duration=data.duration or schema.parser_options.duration,
+        ),
         target=schema.target,
         public_rows=resolve_public_rows(data.public_holdout, is_public_dataset=False),
     )

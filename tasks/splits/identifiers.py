@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from fairveil.models.errors import UserError
-from fairveil.models.preprocessing.normalization import MISSING_VALUES
+from fairveil.models.preprocessing.values import MISSING_VALUES
 
 
 def normalize_identifiers(values: pd.Series, location: str) -> pd.Series:

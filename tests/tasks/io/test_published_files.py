@@ -1,5 +1,6 @@
 """Encodings, headers, quotes, archives and typed formats: each is read right, or refused."""
 
+import gzip
 import io
 import tarfile
 import zipfile
@@ -22,7 +23,7 @@ from tests.support.commands import ROOT
 NAMES = ["amount", "years", "town", "sex", "approved"]
 
 
-def make_records(towns=("Graz", "Linz"), row_count=40):
+def generate_records(towns=("Graz", "Linz"), row_count=40):
     rng = np.random.default_rng(0)
     columns = [
         rng.integers(1000, 9999, row_count) / 100,
@@ -32,7 +33,7 @@ def make_records(towns=("Graz", "Linz"), row_count=40):
     return pd.DataFrame(dict(zip(NAMES, columns, strict=True)))
 
 
-RECORDS = make_records()
+RECORDS = generate_records()
 CSV = RECORDS.to_csv(index=False)
 BODY = RECORDS.to_csv(index=False, header=False)
 
@@ -51,19 +52,46 @@ def read(tmp_path):
 
 def assert_same_records(actual, expected=RECORDS):
     assert list(actual.columns) == list(expected.columns)
-    for name, cells in expected.items():
-        is_numeric = cells.dtype.kind in "if"
-        assert list(parse_numeric(actual[name]) if is_numeric else actual[name]) == list(cells)
+    for name, values in expected.items():
+        is_numeric = values.dtype.kind in "if"
+        assert list(parse_numeric(actual[name]) if is_numeric else actual[name]) == list(values)
 
 
 @pytest.mark.parametrize(
     "towns",
-    [("Köln", "Größe"), ("São João", "Conceição"), ("«Été»", "à"), ("O’Neil", "25 °C"), ("Å", "€")],
+    [
+        ("Köln", "Größe"),
+        ("São João", "Conceição"),
+        ("«Été»", "à"),
+        ("O’Neil", "25 °C"),
+        ("Åse", "€"),
+        ("Gómez Luján", "Bertrán Piñol", "Amorós Peña"),
+        ("Lívia Maitê", "Cecília", "Júlia Cauã"),
+    ],
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_western_encodings_need_no_key(read, towns, encoding):
-    records = make_records(towns)
+    records = generate_records(towns)
     assert_same_records(read(records.to_csv(index=False).encode(encoding)), records)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("âge", "año", "m²", "m³", "€", "£", "£100", "25°", "µg/l", "Nº", "Größe", "Straße"),
+        *("Età", "Città", "Coût", "Mês", "Genève", "naïve", "Køn", "Þór", "1\u00a0200 kg"),
+    ],
+)
+def test_single_western_word_or_symbol_needs_no_key(read, text):
+    records = generate_records((f"{text} a", "Graz"))
+    assert_same_records(read(records.to_csv(index=False).encode("cp1252")), records)
+    renamed = RECORDS.rename(columns={"years": text.replace("\u00a0", "")})
+    assert_same_records(read(renamed.to_csv(index=False).encode("cp1252")), renamed)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32"])
+def test_wide_encodings_need_no_key(read, encoding):
+    assert_same_records(read(CSV.encode(encoding)))
 
 
 @pytest.mark.parametrize(
@@ -74,10 +102,21 @@ def test_western_encodings_need_no_key(read, towns, encoding):
         ("cp1251", ("Уфа", "Омск")),
         ("cp1253", ("Αθήνα", "Βόλος")),
         ("cp1254", ("Muğla", "Şanlıurfa")),
+        ("cp1250", ("Łódź", "Poznań")),
+        ("cp1250", ("Plzeň", "Třebíč")),
+        ("cp1257", ("Šiauliai", "Plungė")),
+        ("cp1251", ("М", "Ж")),
+        ("cp866", ("М", "Ж")),
+        ("big5", ("男", "女")),
+        ("gbk", ("男", "女")),
+        ("cp932", ("男", "女")),
+        ("cp874", ("ชาย", "หญิง")),
+        ("mac-roman", ("Köln", "Zürich")),
+        ("cp850", ("Köln", "Zürich")),
     ],
 )
 def test_other_encodings_need_the_key(read, encoding, towns):
-    records = make_records(towns)
+    records = generate_records(towns)
     text = records.to_csv(index=False)
     with pytest.raises(UserError, match=r"data\.encoding"):
         read(text.encode(encoding))
@@ -87,16 +126,18 @@ def test_other_encodings_need_the_key(read, encoding, towns):
 
 
 def test_invalid_byte_is_located_and_garbles_no_other_row(read):
-    lines = make_records(("Köln", "Graz")).to_csv(index=False).encode().splitlines(keepends=True)
+    lines = (
+        generate_records(("Köln", "Graz")).to_csv(index=False).encode().splitlines(keepends=True)
+    )
     lines[30] = b"1,2,Gen\xe8ve,F,no\n"
-    for options in ({}, {"encoding": "utf-8"}):
+    for options in ({}, {"encoding": "utf-8"}, {"defaults": {"encoding": "cp1252"}}):
         with pytest.raises(UserError, match=f"line 31 .* byte {len(b''.join(lines[:30])) + 7}"):
             read(b"".join(lines), **options)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 def test_first_accent_may_be_in_the_last_row(read, encoding):
-    records = make_records(row_count=15_000)  # past the bytes that chardet reads by default
+    records = generate_records(row_count=15_000)  # past the bytes that chardet reads by default
     records.loc[len(records) - 1, "town"] = "Köln"
     assert_same_records(read(records.to_csv(index=False).encode(encoding)), records)
 
@@ -113,7 +154,7 @@ def test_stray_quote_loses_no_rows(read, closing, column):
 
 
 def test_quoted_line_breaks_are_one_cell(read):
-    records = make_records(("1 High St, Flat 2\nLeeds, UK", 'a "b"\n\nc'))
+    records = generate_records(("1 High St, Flat 2\nLeeds, UK", 'a "b"\n\nc'))
     assert_same_records(read(records.to_csv(index=False)), records)
 
 
@@ -286,24 +327,24 @@ def test_missing_values_match_numbers_words_and_dates(read, codes, expected):
 def test_models_decimal_mark_yields_to_no_contradiction(read):
     remembered = {"defaults": {"decimal": "comma", "day_first": True}}
     table = read("a,b\n1.234,01/02/1970\n", **remembered)
-    assert [parse_numeric(cells)[0] for _, cells in table.items()] == [1234, 31]
+    assert [parse_numeric(values)[0] for _, values in table.items()] == [1234, 31]
     with pytest.raises(UserError, match="--decimal"):
         read("a,b\n1.234,0.5\n", **remembered)
     with pytest.raises(UserError, match="--day-first"):
         read("a,b\n01/02/1970,x\n01/13/1970,y\n", **remembered)
 
 
-@pytest.mark.parametrize("cell", ['"moved, call back', '"a,b,c', '"'])
+@pytest.mark.parametrize("text", ['"moved, call back', '"a,b,c', '"'])
 @pytest.mark.parametrize("column", [2, 4])
-def test_open_quote_never_removes_later_rows(read, cell, column):
+def test_open_quote_never_removes_later_rows(read, text, column):
     rows = [line.split(",") for line in CSV.splitlines()]
-    rows[10][column] = cell
+    rows[10][column] = text
     with pytest.raises(UserError, match="row 11 opens a quote"):
         read("\n".join(map(",".join, rows)))
 
 
 def test_literal_value_is_not_missing(read):
-    text = make_records(("NA", "EU")).to_csv(index=False)
+    text = generate_records(("NA", "EU")).to_csv(index=False)
     assert read(text)["town"].isna().any()
     assert set(read(text, literal_values=["NA"])["town"]) == {"NA", "EU"}
 
@@ -314,3 +355,37 @@ def test_table_named_like_documentation_is_not_skipped(read):
             archive.writestr(name, CSV)
     with pytest.raises(UserError, match="member"):
         read(buffer.getvalue(), "t.zip")
+
+
+@pytest.mark.parametrize("expected", [(), ("name", "sex")])
+@pytest.mark.parametrize(
+    "others", [["Bo Chen,clerk,M"], ["Bo Chen,clerk,M", "Cy Dunn,cook,F"] * 20]
+)
+def test_text_without_a_header_names_the_columns_key(read, others, expected):
+    content, names = "\n".join(["Ann Lee,nurse,F", *others]), ["name", "job", "sex"]
+    with pytest.raises(UserError, match=r"data\.columns"):
+        read(content, expected=expected)
+    assert read(content, columns=names, header_row=0)["job"].iloc[0] == "nurse"
+    assert list(read("name,job,sex\n" + content, expected=["sex"])) == names
+
+
+@pytest.mark.parametrize("suffix", ["csv", "xpt", "xls", "parquet", "arff", "zip", "csv.gz", "tar"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        b"\n<!DOCTYPE html>\n<html><body>Moved, sorry</body></html>",
+        b'\xef\xbb\xbf<?xml version="1.0"?><!-- login --><HTML lang="en"><body></body></HTML>',
+        "<html><head></head></html>".encode("utf-16"),
+    ],
+)
+def test_web_page_is_named_under_any_suffix(read, page, suffix):
+    with pytest.raises(UserError, match="this is a web page"):
+        read(page, f"t.{suffix}")
+
+
+def test_compressed_web_page_and_directory_are_named(read, tmp_path):
+    with pytest.raises(UserError, match="this is a web page"):
+        read(gzip.compress(b"<html><body></body></html>"), "t.csv.gz")
+    with pytest.raises(UserError, match="is a directory"):
+        read_table(tmp_path)
+    assert list(read("<table>,<body>\n1,2\n")) == ["<table>", "<body>"]

@@ -1,11 +1,14 @@
 """Files as people save them, and how their rows are coded."""
 
 from contextlib import suppress
+from datetime import timedelta
 from functools import cache
 from itertools import combinations
 
 import numpy as np
+import openpyxl
 import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import settings as hypothesis_settings
@@ -16,7 +19,7 @@ from fairveil.models.errors import UserError
 from fairveil.models.goals import PrivacyGoal
 from fairveil.models.parser_options import ParserOptions
 from fairveil.models.preprocessing.derivation import derive_schema
-from fairveil.models.preprocessing.normalization import normalize_frame
+from fairveil.models.preprocessing.normalization import convert_to_pandas, normalize_frame
 from fairveil.models.preprocessing.values import parse_numeric
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.datasets.source import fetch_file
@@ -134,9 +137,9 @@ def test_invalid_rows_are_named(tmp_path, column, value, settings, cause):
 
 @hypothesis_settings(max_examples=40)
 @given(st.text("0123456789+-.eExinfa_ \u0661", max_size=6), st.sampled_from([1, 200]))
-def test_fast_path_parses_like_the_general_one(cell, plain):
-    alone = normalize_frame(pd.DataFrame({"v": ["x", cell]}), "t")["v"]
-    last = normalize_frame(pd.DataFrame({"v": ["7"] * plain + [cell]}), "t")["v"]
+def test_fast_path_parses_like_the_general_one(text, plain_count):
+    alone = normalize_frame(pd.DataFrame({"v": ["x", text]}), "t")["v"]
+    last = normalize_frame(pd.DataFrame({"v": ["7"] * plain_count + [text]}), "t")["v"]
     np.testing.assert_array_equal(parse_numeric(last)[-2:], [7, parse_numeric(alone)[-1]])
 
 
@@ -232,9 +235,9 @@ def test_workbook_of_several_tables_needs_a_sheet(tmp_path):
     assert list(read_table(path, ParserOptions(sheet=2024)).index) == list(range(5, 12))
 
 
-@pytest.mark.parametrize(("clear", "value"), [("0.125", 1.2), ("7.5", 1.2), ("7,5", 1200)])
-def test_unambiguous_number_resolves_ambiguous_ones(tmp_path, clear, value):
-    assert parse_numeric(parse_content(tmp_path, f"a;b\n1.200;{clear}\n")["a"]) == [value]
+@pytest.mark.parametrize(("unambiguous", "value"), [("0.125", 1.2), ("7.5", 1.2), ("7,5", 1200)])
+def test_unambiguous_number_resolves_ambiguous_ones(tmp_path, unambiguous, value):
+    assert parse_numeric(parse_content(tmp_path, f"a;b\n1.200;{unambiguous}\n")["a"]) == [value]
 
 
 def test_parser_options_resolve_ambiguity(tmp_path):
@@ -248,17 +251,17 @@ def test_parser_options_resolve_ambiguity(tmp_path):
 @pytest.mark.parametrize("separator", [",", ";"])
 def test_no_row_changes_the_value_of_another(tmp_path, separator):
     """Over every column of up to three of these cells, a cell has one value or is rejected."""
-    cells, compared_count = ["1.200", "1,200", "1,5", "1.5", "1/2/70", "13/2/70", "2/13/70"], 0
+    values, compared_count = ["1.200", "1,200", "1,5", "1.5", "1/2/70", "13/2/70", "2/13/70"], 0
 
     @cache
     def parse(column):
-        lines = (f'{name}{separator}"{cell}"\n' for name, cell in enumerate(["cell", "0", *column]))
+        lines = (f'{name}{separator}"{text}"\n' for name, text in enumerate(["cell", "0", *column]))
         with suppress(UserError):
             return list(parse_content(tmp_path, "".join(lines))["cell"])
         return None
 
     for size in (2, 3):
-        for column in combinations(cells, size):
+        for column in combinations(values, size):
             for index in range(size):
                 whole, fewer = parse(column), parse(column[:index] + column[index + 1 :])
                 if whole and fewer:
@@ -288,3 +291,29 @@ def test_named_data_sets_have_their_published_counts(name, rows, positives, wome
         positives,
         women,
     )
+
+
+@pytest.mark.parametrize("dtype", ["timedelta64[s]", "duration[us][pyarrow]", object])
+def test_duration_is_a_number_of_days(tmp_path, dtype):
+    durations = [timedelta(hours=36), None, timedelta(days=400)]
+    frame = pd.DataFrame({"wait": pd.Series(durations, dtype=dtype), "town": list("abc")})
+    frame.to_parquet(tmp_path / "t.parquet")
+    workbook = openpyxl.Workbook()
+    for row in [("wait", "town"), *zip(durations, "abc", strict=True)]:
+        workbook.active.append(row)
+    workbook.save(tmp_path / "t.xlsx")
+    for table in [normalize_frame(frame, "t"), *map(read_table, tmp_path.iterdir())]:
+        np.testing.assert_array_equal(parse_numeric(table["wait"]), [1.5, np.nan, 400])
+
+
+def test_frame_with_the_arrow_stream_interface_is_read_as_a_pandas_one():
+    table = pa.table({"id": [2**60 + 1, None], "town": pa.array(["Graz", "?"], pa.string_view())})
+
+    class OtherFrame:
+        __arrow_c_stream__ = table.__arrow_c_stream__
+
+    actual = normalize_frame(OtherFrame(), "t")
+    assert actual.iloc[0].to_dict() == {"id": 2**60 + 1, "town": "Graz"}
+    assert actual.iloc[1].isna().all()
+    for other in (table["id"], pd.Series([1]), np.zeros((2, 2))):
+        assert convert_to_pandas(other) is other
