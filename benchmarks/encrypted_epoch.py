@@ -21,9 +21,9 @@ import psutil
 import tenseal_baselines as baselines
 from head_epochs import FEATURE_COUNT, EpochMeasurement, make_rows, measure_epochs
 
+from fairveil.core.system.resources import ComputeResources
 from fairveil.models.ckks.layout import Layout
 from fairveil.models.ckks.planning import plan_sharding
-from fairveil.models.system.resources import ComputeResources
 from fairveil.runner.backends.encryption import encrypt_on_actors
 from fairveil.runner.cluster.session import RaySession
 

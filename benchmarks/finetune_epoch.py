@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 from torchvision.transforms import v2
 
-from fairveil.models.system.devices import get_default_device
+from fairveil.core.system.devices import get_default_device
 from fairveil.models.vision.backbone import Backbone, BackboneSpec, load_backbone
 from fairveil.models.vision.config import DEFAULT_BACKBONE, FinetuneConfig
 from fairveil.models.vision.feature_cache import fill_chunk, open_cache

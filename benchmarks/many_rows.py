@@ -20,13 +20,13 @@ import numpy as np
 import psutil
 from encrypted_epoch import sample_memory
 
+from fairveil.core.system.resources import ComputeResources
 from fairveil.models.ckks.layout import split_into_blocks
 from fairveil.models.ckks.owner import encrypt_rows
 from fairveil.models.ckks.planning import plan_sharding
 from fairveil.models.data import EncodedDataset
 from fairveil.models.quadratic.aggregator import create_plaintext_aggregator
 from fairveil.models.quadratic.weights import HIDDEN_SIZE, QuadraticWeights
-from fairveil.models.system.resources import ComputeResources
 from fairveil.runner.backends.actors import ActorPool
 from fairveil.runner.backends.owner_rows import open_owner_rows
 from fairveil.runner.cluster.session import RaySession

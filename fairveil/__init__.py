@@ -7,13 +7,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fairveil.core.errors import UserError as StudyError  # noqa: F401
+    from fairveil.core.settings import declare_parameters as declare_parameters
     from fairveil.models.base import FairClassifier as FairClassifier
     from fairveil.models.boosting.estimator import BoostingClassifier as BoostingClassifier
     from fairveil.models.config import PrivacyConfig as PrivacyConfig
-    from fairveil.models.config import declare_parameters as declare_parameters
     from fairveil.models.data import Predictions as Predictions
     from fairveil.models.encrypted.estimator import EncryptedClassifier as EncryptedClassifier
-    from fairveil.models.errors import UserError as StudyError  # noqa: F401
     from fairveil.models.fitting import FitContext as FitContext
     from fairveil.models.fitting import FitResult as FitResult
     from fairveil.models.laftr.estimator import LAFTRClassifier as LAFTRClassifier
@@ -39,7 +39,7 @@ _MODULES = {
     "PrivacyConfig": "models.config",
     "StudyError": "runner.api",
     "check": "runner.api",
-    "declare_parameters": "models.config",
+    "declare_parameters": "core.settings",
     "predict": "runner.api",
     "report": "runner.api",
     "run": "runner.api",

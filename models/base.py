@@ -13,19 +13,25 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import Tags, check_consistent_length, check_random_state
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from fairveil.models.config import (
-    DEFAULT_VALIDATION_SHARE,
+from fairveil.core.errors import UserError, format_names, name_estimator_arguments
+from fairveil.core.parsing.column_names import is_code_name
+from fairveil.core.parsing.normalization import (
+    convert_to_pandas,
+    list_categorical_columns,
+    normalize_frame,
+)
+from fairveil.core.parsing.options import ParserOptions
+from fairveil.core.parsing.percentages import list_schema_settings
+from fairveil.core.settings import (
     Fraction,
     Label,
-    MethodConfig,
-    SegmentCount,
     declare_parameters,
     get_values,
     validate_settings,
 )
+from fairveil.models.config import DEFAULT_VALIDATION_SHARE, MethodConfig, SegmentCount
 from fairveil.models.data import EncodedDataset, Predictions, Predictor
 from fairveil.models.disclosure import DisclosurePolicy
-from fairveil.models.errors import UserError, format_names, name_estimator_arguments
 from fairveil.models.fairness.criteria import validate_strata
 from fairveil.models.fairness.postprocessor import Postprocessor
 from fairveil.models.fairness.scorer import PlaintextScorer
@@ -37,15 +43,7 @@ from fairveil.models.fit_arguments import (
 )
 from fairveil.models.fitting import FitContext, FitResult
 from fairveil.models.nn.network import Network
-from fairveil.models.parser_options import ParserOptions
-from fairveil.models.preprocessing.column_names import is_code_name
 from fairveil.models.preprocessing.fitting import fit_schema
-from fairveil.models.preprocessing.normalization import (
-    convert_to_pandas,
-    list_categorical_columns,
-    normalize_frame,
-)
-from fairveil.models.preprocessing.percentages import list_schema_settings
 from fairveil.models.preprocessing.schema import (
     CategoricalColumn,
     Schema,

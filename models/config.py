@@ -5,30 +5,25 @@ and those dataclasses import neither PyTorch nor scikit-learn, so `fairveil chec
 """
 
 import copy
-from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
-from functools import cache
-from typing import Annotated, Any, ClassVar, Literal, Self, dataclass_transform
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
-    TypeAdapter,
-    ValidationError,
 )
 
-from fairveil.models.errors import UserError, suggest_name
+from fairveil.core.errors import UserError
+from fairveil.core.settings import (
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    declare_parameters,
+)
 from fairveil.models.goals import Criterion, FairnessGoal, PrivacyGoal
 
-Label = str | bool | int | float
-Labels = Annotated[tuple[Label, ...], BeforeValidator(lambda v: [v] if isinstance(v, Label) else v)]
 InputType = Literal["tabular", "image", "ciphertext", "scores"]
-Count = Annotated[int, Field(gt=0, strict=True)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Fraction = Annotated[float, Field(gt=0, lt=1)]
 GapBound = Annotated[float, Field(gt=0, le=1)]
 MAX_DECLARED_SEGMENT_COUNT = 64
 SegmentCount = Annotated[Count, Field(le=MAX_DECLARED_SEGMENT_COUNT)]
@@ -37,25 +32,6 @@ SegmentCount = Annotated[Count, Field(le=MAX_DECLARED_SEGMENT_COUNT)]
 AUTO: Any = None
 DEFAULT_KEY_HOLDER_EPSILON = 8.0
 DEFAULT_VALIDATION_SHARE = 0.25  # under `max_gap`, which is only as good as its estimate of the gap
-_VALIDATION = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
-
-
-class ConfigSection(BaseModel):
-    """A section of a settings file."""
-
-    model_config = _VALIDATION | ConfigDict(frozen=True)
-
-
-def create_optional_field(default: Any) -> Any:
-    """It is not stored at its default, so a file that predates it keeps its JSON and its digest."""
-    return Field(default, exclude_if=lambda value: value == default)
-
-
-@dataclass_transform(kw_only_default=True, eq_default=False)
-def declare_parameters[Config](cls: type[Config]) -> type[Config]:
-    """Make the annotated attributes of `cls` its keyword-only constructor arguments."""
-    cls.__pydantic_config__ = _VALIDATION  # type: ignore[attr-defined]
-    return dataclass(kw_only=True, eq=False, repr=False)(cls)
 
 
 @dataclass(frozen=True)
@@ -245,46 +221,3 @@ class ExistingConfig(PrivacyConfig):
 
     def get_privacy_goal(self) -> PrivacyGoal:
         return replace(super().get_privacy_goal(), coverage="figures")
-
-
-def list_keys(settings_class: Any) -> list[str]:
-    if issubclass(settings_class, BaseModel):
-        return list(settings_class.model_fields)
-    return [field.name for field in fields(settings_class)]
-
-
-def get_values(config: Any) -> dict[str, Any]:
-    return {key: getattr(config, key) for key in list_keys(type(config))}
-
-
-def validate_settings[Settings](
-    settings_class: type[Settings], values: Mapping[str, Any], prefix: str = "", owner: str = ""
-) -> Settings:
-    """Build a dataclass or a `ConfigSection`. A value of None leaves its key at the default.
-
-    Raises one `UserError` that lists every problem, with `prefix` before each key. `owner`
-    describes the class in the message for an unknown key.
-    """
-    given = {key: _to_builtin(value) for key, value in values.items() if value is not None}
-    try:
-        return _get_adapter(settings_class).validate_python(given)
-    except ValidationError as error:
-        messages: dict[str, list[str]] = {}
-        for detail in error.errors():
-            key = str(detail["loc"][0]) if detail["loc"] else ""
-            text = detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
-            if detail["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
-                text = f"no such key{owner}. {suggest_name(key, list_keys(settings_class))}"
-            elif key and detail["type"] != "missing":
-                text += f" (found {detail['input']!r:.60})"
-            messages.setdefault((prefix + key).rstrip("."), []).append(text)
-        lines = (f"{key}: {', or '.join(texts)}" for key, texts in messages.items())
-        raise UserError("\n".join(lines)) from None
-
-
-def _to_builtin(value: Any) -> Any:
-    """NumPy's scalars and arrays, as parameter grids hold them."""
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-_get_adapter: Any = cache(TypeAdapter)

@@ -15,7 +15,7 @@ returns no rows, so the code that follows has nothing to publish.
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from fairveil.models.errors import UserError, format_setting
+from fairveil.core.errors import UserError, format_setting
 from fairveil.models.goals import PrivacyGoal, get_default_delta
 from fairveil.models.privacy.budget import Budget, ExactBudget, PrivacyBudget
 from fairveil.models.privacy.fit_budgets import FitBudgets

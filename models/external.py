@@ -9,10 +9,11 @@ import numpy as np
 from sklearn.base import clone
 from sklearn.utils.validation import has_fit_parameter
 
+from fairveil.core.errors import UserError
+from fairveil.core.settings import declare_parameters
 from fairveil.models.base import FairClassifier
-from fairveil.models.config import ConstraintConfig, MethodTags, declare_parameters
+from fairveil.models.config import ConstraintConfig, MethodTags
 from fairveil.models.data import EncodedDataset, Predictions
-from fairveil.models.errors import UserError
 from fairveil.models.fitting import FitContext, FitResult
 
 _GROUPS = "sensitive_features"

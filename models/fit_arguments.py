@@ -9,15 +9,15 @@ import pandas as pd
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d
 
-from fairveil.models.config import Label
-from fairveil.models.data import MAX_GROUP_COUNT
-from fairveil.models.errors import UserError, format_names
-from fairveil.models.preprocessing.labels import find_positive_labels
-from fairveil.models.preprocessing.normalization import MISSING_VALUES
-from fairveil.models.preprocessing.values import (
+from fairveil.core.errors import UserError, format_names
+from fairveil.core.parsing.labels import find_positive_labels
+from fairveil.core.parsing.normalization import MISSING_VALUES
+from fairveil.core.parsing.values import (
     factorize_labels,
     normalize_label,
 )
+from fairveil.core.settings import Label
+from fairveil.models.data import MAX_GROUP_COUNT
 
 
 def validate_indexes(arguments: Mapping[str, Any]) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from fairveil.models.errors import UserError, format_setting
+from fairveil.core.errors import UserError, format_setting
 
 Criterion = Literal["parity", "opportunity", "odds"]
 DEFAULT_DELTA = 1e-5

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from fairveil.core.errors import UserError
+from fairveil.core.parsing.normalization import convert_to_pandas
 from fairveil.models.ckks.errors import MalformedDataError
-from fairveil.models.errors import UserError
-from fairveil.models.preprocessing.normalization import convert_to_pandas
 from fairveil.runner.config.study import Study, create_study, read_study_file
 from fairveil.runner.config.yaml_files import convert_to_plain
 from fairveil.runner.environment import disable_telemetry

@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from fairveil.models.config import Label
+from fairveil.core.errors import UserError
+from fairveil.core.parsing.options import ParserOptions
+from fairveil.core.parsing.values import normalize_label
+from fairveil.core.settings import Label
+from fairveil.core.system.atomic import write_atomic
 from fairveil.models.data import EncodedDataset, Predictions, normalize_weights
-from fairveil.models.errors import UserError
 from fairveil.models.fairness.metrics import compute_confusion_matrices
-from fairveil.models.parser_options import ParserOptions
-from fairveil.models.preprocessing.values import normalize_label
-from fairveil.models.system.atomic import write_atomic
 from fairveil.runner.reporting.audit_report import render_audit_report
 from fairveil.runner.storage.directory import STUDY_FILE, write_csv
 from fairveil.tasks.evaluation.scoring import Measurement, evaluate_measurement

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.models.privacy.cluster_noise import ClusterNoise, compute_logged_epsilon
 from fairveil.runner.audit import validate_audit_directory, write_audit
 from fairveil.runner.backends.location import open_owner_location

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from rich.console import Console
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.runner.cluster.session import RaySession
 from fairveil.runner.config.study import Study
 from fairveil.runner.execution.devices import validate_devices

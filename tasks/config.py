@@ -5,16 +5,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from fairveil.models.config import (
-    DEFAULT_KEY_HOLDER_EPSILON,
-    Count,
-    Fraction,
-    Label,
-    Labels,
-    SegmentCount,
-    create_optional_field,
-)
-from fairveil.models.parser_options import ParserOptions
+from fairveil.core.parsing.options import ParserOptions
+from fairveil.core.settings import Count, Fraction, Label, Labels, create_optional_field
+from fairveil.models.config import DEFAULT_KEY_HOLDER_EPSILON, SegmentCount
 
 Names = Annotated[tuple[str, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 

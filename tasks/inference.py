@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from fairveil.models.errors import UserError
-from fairveil.models.preprocessing.non_records import (
+from fairveil.core.errors import UserError
+from fairveil.core.parsing.non_records import (
     drop_rows,
     find_non_records,
     format_non_record_notice,
 )
-from fairveil.models.preprocessing.normalization import convert_to_pandas, find_empty_rows
+from fairveil.core.parsing.normalization import convert_to_pandas, find_empty_rows
 from fairveil.models.preprocessing.shift import detect_distribution_shift
 from fairveil.tasks.artifacts.saved_model import SavedModel
 

@@ -9,16 +9,9 @@ from typing import TYPE_CHECKING, Any, cast
 
 from pydantic_core import to_jsonable_python
 
-from fairveil.models.config import (
-    FairnessConfig,
-    MethodConfig,
-    MethodTags,
-    PrivacyConfig,
-    get_values,
-    list_keys,
-    validate_settings,
-)
-from fairveil.models.errors import UserError, suggest_name
+from fairveil.core.errors import UserError, suggest_name
+from fairveil.core.settings import get_values, list_keys, validate_settings
+from fairveil.models.config import FairnessConfig, MethodConfig, MethodTags, PrivacyConfig
 from fairveil.models.goals import FairnessGoal, PrivacyGoal
 from fairveil.models.registry import METHODS
 from fairveil.models.vision.config import ImageConfig

@@ -17,7 +17,7 @@ from typing import Any
 
 import cloudpickle
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 
 
 def is_import_path(name: object) -> bool:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from pydantic_core import to_jsonable_python
 
+from fairveil.core.settings import get_values
 from fairveil.models.base import FairClassifier
-from fairveil.models.config import get_values
 from fairveil.models.disclosure import DisclosurePolicy
 from fairveil.models.fairness.decision_rule import DEFAULT_THRESHOLD
 from fairveil.models.fairness.postprocessor import PostprocessedModel

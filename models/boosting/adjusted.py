@@ -6,9 +6,9 @@ from typing import cast
 import numpy as np
 from scipy.special import expit, logit, softmax
 
+from fairveil.core.errors import UserError
 from fairveil.models.boosting.trees import TreeEnsemble
 from fairveil.models.data import MIN_THRESHOLD, Predictions, Predictor
-from fairveil.models.errors import UserError
 
 STEP_COUNT = 8  # of integrated gradients
 

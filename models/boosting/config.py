@@ -5,14 +5,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from fairveil.models.config import (
-    AUTO,
-    ConstraintConfig,
-    Count,
-    MethodTags,
-    Positive,
-    declare_parameters,
-)
+from fairveil.core.settings import Count, Positive, declare_parameters
+from fairveil.models.config import AUTO, ConstraintConfig, MethodTags
 
 
 @declare_parameters

@@ -1,5 +1,6 @@
 """Gradient-boosted trees as a scikit-learn classifier."""
 
+from fairveil.core.settings import declare_parameters
 from fairveil.models.base import FairClassifier
 from fairveil.models.boosting.config import BoostingConfig
 from fairveil.models.boosting.training import (
@@ -7,7 +8,6 @@ from fairveil.models.boosting.training import (
     fit_trees,
     get_default_leaf_count,
 )
-from fairveil.models.config import declare_parameters
 from fairveil.models.data import EncodedDataset
 from fairveil.models.fitting import FitContext, FitResult
 

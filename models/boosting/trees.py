@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import softmax
 
 from fairveil.models.data import Predictions
-from fairveil.models.system.jit import compile_cached
+from fairveil.models.kernels.jit import compile_cached
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,8 @@
 import tempfile
 from dataclasses import replace
 
+from fairveil.core.errors import UserError
+from fairveil.core.system.resources import ComputeResources
 from fairveil.models.ckks.layout import Layout
 from fairveil.models.ckks.sharding import (
     GPU_VIEW_BYTES,
@@ -10,8 +12,6 @@ from fairveil.models.ckks.sharding import (
     ShardingPlan,
     WorkerResources,
 )
-from fairveil.models.errors import UserError
-from fairveil.models.system.resources import ComputeResources
 
 # A step of one block has too few independent ciphertexts for more threads.
 MAX_THREAD_COUNT = 8

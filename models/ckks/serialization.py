@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import pyarrow
 
+from fairveil.core.system.scratch import open_scratch_path
 from fairveil.models.ckks.context import get_context, get_parameters_id
 from fairveil.models.ckks.errors import MalformedDataError
 from fairveil.models.ckks.parameters import DEGREE
 from fairveil.models.ckks.ring import MODULI, center_residues, uncenter_residues
-from fairveil.models.system.scratch import open_scratch_path
 
 _HEADER = struct.Struct("<HBBBBHQ")  # magic, header size, version (2), compression, 0, total size
 _METADATA = struct.Struct("<4Q?QQQdQ")  # id, NTT form, size, degree, level, scale, correction

@@ -10,16 +10,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from fairveil.core.errors import UserError, select_hint
+from fairveil.core.settings import Count, declare_parameters
 from fairveil.models.ckks.parameters import SLOT_COUNT
-from fairveil.models.config import (
-    AUTO,
-    Count,
-    EncryptionOptions,
-    MethodTags,
-    PrivacyConfig,
-    declare_parameters,
-)
-from fairveil.models.errors import UserError, select_hint
+from fairveil.models.config import AUTO, EncryptionOptions, MethodTags, PrivacyConfig
 from fairveil.models.quadratic.config import QuadraticConfig
 
 MAX_FEATURE_COUNT = 1024

@@ -2,14 +2,14 @@
 
 import numpy as np
 
+from fairveil.core.errors import UserError, format_setting
+from fairveil.core.settings import declare_parameters
 from fairveil.models.base import FairClassifier
 from fairveil.models.ckks.layout import get_batch_sizes
 from fairveil.models.ckks.parameters import SLOT_COUNT
-from fairveil.models.config import declare_parameters
 from fairveil.models.data import EncodedDataset
 from fairveil.models.encrypted.config import EncryptedConfig, is_wide_table
 from fairveil.models.encrypted.local import create_local_key_holder
-from fairveil.models.errors import UserError, format_setting
 from fairveil.models.fitting import FitContext, FitResult
 from fairveil.models.linear.inputs import compute_norm_bound, transform_inputs
 from fairveil.models.quadratic.aggregator import GradientAggregator, create_plaintext_aggregator

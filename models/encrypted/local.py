@@ -10,6 +10,8 @@ import numpy as np
 import psutil
 import torch
 
+from fairveil.core.system.devices import can_compile_for_gpu
+from fairveil.core.system.resources import ComputeResources
 from fairveil.models.ckks.circuit import get_rotation_steps
 from fairveil.models.ckks.key_holder import KeyHolder
 from fairveil.models.ckks.layout import Layout, split_into_blocks
@@ -27,8 +29,6 @@ from fairveil.models.nn.network import Network
 from fairveil.models.preprocessing.schema import Schema
 from fairveil.models.quadratic.aggregator import PlaintextAggregator
 from fairveil.models.quadratic.conversion import extract_weights
-from fairveil.models.system.devices import can_compile_for_gpu
-from fairveil.models.system.resources import ComputeResources
 
 MAX_PREDICTION_BLOCK_COUNT = 12
 

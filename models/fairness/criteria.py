@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fairveil.core.errors import UserError
 from fairveil.models.data import EncodedDataset
-from fairveil.models.errors import UserError
 from fairveil.models.goals import Criterion, FairnessGoal
 
 GAP_NAMES: dict[Criterion, str] = {"parity": "dp_gap", "opportunity": "tpr_gap", "odds": "eo_gap"}

@@ -10,9 +10,9 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit, logit
 
+from fairveil.core.errors import UserError
 from fairveil.models.config import MethodConfig
 from fairveil.models.data import EncodedDataset
-from fairveil.models.errors import UserError
 from fairveil.models.fairness.decision_rule import (
     DEFAULT_THRESHOLD,
     SCORE_EDGES,

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from fairveil.core.errors import UserError
 from fairveil.models.config import MethodConfig
 from fairveil.models.data import EncodedDataset, Predictor
-from fairveil.models.errors import UserError
 from fairveil.models.fairness.adjustment import ScoreAdjustment
 from fairveil.models.fairness.decision_rule import (
     DEFAULT_THRESHOLD,

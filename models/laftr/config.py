@@ -7,16 +7,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
-from fairveil.models.config import (
-    AUTO,
-    Count,
-    FairnessConfig,
-    MethodTags,
-    NonNegative,
-    Positive,
-    PrivacyConfig,
-    declare_parameters,
-)
+from fairveil.core.settings import Count, NonNegative, Positive, declare_parameters
+from fairveil.models.config import AUTO, FairnessConfig, MethodTags, PrivacyConfig
 from fairveil.models.goals import PrivacyGoal
 
 Architecture = Annotated[str, Field(pattern=r"^(none|[1-9]\d?x[1-9]\d{0,3})$")]  # layers × width

@@ -4,6 +4,7 @@ from itertools import accumulate
 
 import numpy as np
 
+from fairveil.models.kernels.tiles import NARROW_LANE_COUNT, TILE_HEIGHT, WIDE_LANE_COUNT
 from fairveil.models.laftr.cpu_kernels import (
     BUFFER,
     CHUNK_SIZE,
@@ -16,7 +17,6 @@ from fairveil.models.laftr.cpu_kernels import (
 )
 from fairveil.models.laftr.game import BatchSums, Game, list_linear_layers
 from fairveil.models.laftr.sparse_inputs import ScalingFold, list_entries
-from fairveil.models.system.tiles import NARROW_LANE_COUNT, TILE_HEIGHT, WIDE_LANE_COUNT
 
 BLOCK_SIZE = 64 * CHUNK_SIZE  # rows that are summed in float32, before float64 takes over
 

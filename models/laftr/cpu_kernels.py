@@ -13,11 +13,9 @@ from typing import Any
 import numpy as np
 from numba import from_dtype, njit, typeof, types
 
-from fairveil.models.laftr.game import DECISION_SHARPNESS, NORM_MARGIN, Objective
-from fairveil.models.nn.mlp import NEGATIVE_SLOPE
-from fairveil.models.system.jit import compile_cached
-from fairveil.models.system.simd import Pointer, copy_values, get_pointer, prefetch
-from fairveil.models.system.tiles import (
+from fairveil.models.kernels.jit import compile_cached
+from fairveil.models.kernels.simd import Pointer, copy_values, get_pointer, prefetch
+from fairveil.models.kernels.tiles import (
     NARROW_LANE_COUNT,
     TILE_HEIGHT,
     WIDE_LANE_COUNT,
@@ -32,6 +30,8 @@ from fairveil.models.system.tiles import (
     scatter_rows,
     store_tile,
 )
+from fairveil.models.laftr.game import DECISION_SHARPNESS, NORM_MARGIN, Objective
+from fairveil.models.nn.mlp import NEGATIVE_SLOPE
 
 CHUNK_SIZE = 8 * TILE_HEIGHT
 LINE_SIZE = 16  # float32 values in a cache line

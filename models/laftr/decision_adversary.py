@@ -13,7 +13,7 @@ everyone would close every gap, so a further multiplier keeps each decision from
 import numpy as np
 
 from fairveil.models.goals import Criterion
-from fairveil.models.system.jit import compile_cached
+from fairveil.models.kernels.jit import compile_cached
 
 _MAX_MULTIPLIER = 4.0
 _MIN_DECISION_FRACTION = 0.5  # of the rows that have that label

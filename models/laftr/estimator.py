@@ -5,8 +5,8 @@ from typing import Any, cast
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
+from fairveil.core.settings import declare_parameters
 from fairveil.models.base import FairClassifier
-from fairveil.models.config import declare_parameters
 from fairveil.models.data import EncodedDataset
 from fairveil.models.fairness.decision_rule import DecisionRule
 from fairveil.models.fairness.metrics import compute_metrics, is_collapsed

@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from fairveil.models.system.jit import compile_cached
+from fairveil.models.kernels.jit import compile_cached
 
 _SQUARE_DECAY, _DENOMINATOR_MARGIN = 0.999, 1e-8  # Adam's β₂ and ε
 _MOMENTUM_DECAY = 4e-3  # NAdam's ψ

@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from fairveil.core.errors import UserError
 from fairveil.models.data import EncodedDataset
-from fairveil.models.errors import UserError
 from fairveil.models.laftr.config import LAFTRConfig, parse_architecture
 from fairveil.models.laftr.cpu import FusedBackend
 from fairveil.models.laftr.cuda import TorchBackend

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from fairveil.models.config import MethodConfig, MethodTags, declare_parameters
+from fairveil.core.settings import declare_parameters
+from fairveil.models.config import MethodConfig, MethodTags
 
 
 @declare_parameters

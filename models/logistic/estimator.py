@@ -2,8 +2,8 @@
 
 from sklearn.linear_model import LogisticRegression
 
+from fairveil.core.settings import declare_parameters
 from fairveil.models.base import FairClassifier
-from fairveil.models.config import declare_parameters
 from fairveil.models.data import EncodedDataset
 from fairveil.models.fitting import FitContext, FitResult
 from fairveil.models.logistic.config import LogisticConfig

@@ -5,8 +5,8 @@ from typing import Literal
 
 import numpy as np
 
+from fairveil.core.system.threads import map_in_threads
 from fairveil.models.data import MIN_THRESHOLD, Predictions
-from fairveil.models.system.threads import map_in_threads
 
 LayerName = Literal["linear", "leaky_relu", "square"]
 NEGATIVE_SLOPE = 0.01  # PyTorch's default

@@ -7,6 +7,8 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from fairveil.core.parsing.values import count_labels, factorize_labels, parse_numeric
+from fairveil.core.system.threads import map_in_threads
 from fairveil.models.preprocessing.codes import find_codes
 from fairveil.models.preprocessing.knots import (
     count_sorted_values,
@@ -15,8 +17,6 @@ from fairveil.models.preprocessing.knots import (
 )
 from fairveil.models.preprocessing.pools import MIN_POOLED_COUNT, add_pools
 from fairveil.models.preprocessing.schema import CategoricalColumn, Column, NumericColumn, Schema
-from fairveil.models.preprocessing.values import count_labels, factorize_labels, parse_numeric
-from fairveil.models.system.threads import map_in_threads
 
 MAX_CATEGORY_COUNT = 32
 MIN_CATEGORY_SIZE = 5

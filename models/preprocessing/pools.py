@@ -7,8 +7,8 @@ among the commonest share a few features, where the rows estimate their effects 
 import numpy as np
 import pandas as pd
 
+from fairveil.core.parsing.values import factorize_labels
 from fairveil.models.preprocessing.schema import CategoricalColumn
-from fairveil.models.preprocessing.values import factorize_labels
 
 POOL_COUNT = 8
 MIN_POOLED_COUNT = 16  # of the categories, so that their effects' variance can be estimated

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fairveil.models.errors import UserError, format_setting
+from fairveil.core.errors import UserError, format_setting
+from fairveil.core.parsing.values import count_labels, parse_numeric
 from fairveil.models.preprocessing.codes import CANDIDATE_CODES, are_negative_codes, is_far_value
 from fairveil.models.preprocessing.derivation import (
     MAX_CATEGORY_COUNT,
@@ -24,7 +25,6 @@ from fairveil.models.preprocessing.derivation import (
 )
 from fairveil.models.preprocessing.knots import add_even_knots, count_private_segments
 from fairveil.models.preprocessing.schema import CategoricalColumn, Column, NumericColumn, Schema
-from fairveil.models.preprocessing.values import count_labels, parse_numeric
 from fairveil.models.privacy.budget import PrivacyBudget
 from fairveil.models.privacy.row_sums import PrivateRowSums
 

@@ -9,17 +9,18 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel
 
-from fairveil.models.config import MAX_DECLARED_SEGMENT_COUNT, create_optional_field
-from fairveil.models.errors import UserError, select_hint
-from fairveil.models.preprocessing.columns import find_columns, select_columns
-from fairveil.models.preprocessing.values import (
+from fairveil.core.errors import UserError, select_hint
+from fairveil.core.parsing.columns import find_columns, select_columns
+from fairveil.core.parsing.values import (
     factorize_cells,
     factorize_labels,
     normalize_label,
     parse_numeric,
     round_number,
 )
-from fairveil.models.system.threads import map_in_threads
+from fairveil.core.settings import create_optional_field
+from fairveil.core.system.threads import map_in_threads
+from fairveil.models.config import MAX_DECLARED_SEGMENT_COUNT
 
 _TRANSPOSE_ROW_COUNT = 512  # of a block that stays in the cache
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from fairveil.models.preprocessing.columns import select_columns
+from fairveil.core.parsing.columns import select_columns
 from fairveil.models.preprocessing.schema import CategoricalColumn, NumericColumn, Schema
 
 SHIFT_MARGIN = 0.2  # a fraction of the rows

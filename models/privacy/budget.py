@@ -16,7 +16,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.models.privacy.accounting import (
     GaussianDpEvent,
     calibrate_noise,

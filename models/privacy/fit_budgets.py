@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from fairveil.core.errors import UserError
 from fairveil.models.data import EncodedDataset
-from fairveil.models.errors import UserError
 from fairveil.models.privacy.budget import Budget, PrivacyBudget
 from fairveil.models.privacy.ledger import PrivacyLedger
 from fairveil.models.privacy.recorder import StepRecorder

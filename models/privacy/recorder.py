@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fairveil.models.system.atomic import open_atomic
+from fairveil.core.system.atomic import open_atomic
 
 
 @dataclass

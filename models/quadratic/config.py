@@ -4,7 +4,8 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from fairveil.models.config import AUTO, FairnessConfig, NonNegative, declare_parameters
+from fairveil.core.settings import NonNegative, declare_parameters
+from fairveil.models.config import AUTO, FairnessConfig
 
 
 @declare_parameters

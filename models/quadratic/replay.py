@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.models.privacy.recorder import StepRecorder
 from fairveil.models.quadratic.aggregator import AggregatorWrapper
 from fairveil.models.quadratic.weights import BatchSums, QuadraticWeights

@@ -14,7 +14,7 @@ import torch
 import torchvision
 from torch import nn
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.models.vision.config import DEFAULT_BACKBONE, BackboneConfig
 from fairveil.models.vision.splitting import FrozenLayers, Shape, TrainableLayers, split_backbone
 

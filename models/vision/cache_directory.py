@@ -15,8 +15,8 @@ from typing import NamedTuple
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-from fairveil.models.errors import UserError
-from fairveil.models.system.atomic import (
+from fairveil.core.errors import UserError
+from fairveil.core.system.atomic import (
     PRIVATE_MODE,
     open_temporary_file,
     remove_abandoned_files,

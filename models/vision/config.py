@@ -6,7 +6,8 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from fairveil.models.config import Count, FairnessConfig, MethodTags, Positive, declare_parameters
+from fairveil.core.settings import Count, Positive, declare_parameters
+from fairveil.models.config import FairnessConfig, MethodTags
 
 DEFAULT_BACKBONE = "convnext_tiny.fb_in22k"
 Optimizer = Literal["adam", "adadelta", "sgd"]

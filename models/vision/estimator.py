@@ -8,15 +8,15 @@ import numpy as np
 import pandas as pd
 import torch
 
+from fairveil.core.errors import UserError
+from fairveil.core.settings import declare_parameters
+from fairveil.core.system.devices import get_default_device
 from fairveil.models.base import FairClassifier
-from fairveil.models.config import declare_parameters
 from fairveil.models.data import EncodedDataset
-from fairveil.models.errors import UserError
 from fairveil.models.fairness.adjustment import build_logit_adjustment
 from fairveil.models.fitting import FitContext, FitResult
 from fairveil.models.nn.network import create_linear_network
 from fairveil.models.preprocessing.schema import Schema
-from fairveil.models.system.devices import get_default_device
 from fairveil.models.vision.backbone import BackboneSpec, load_backbone
 from fairveil.models.vision.config import FinetuneConfig
 from fairveil.models.vision.feature_cache import (

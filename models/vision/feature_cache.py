@@ -16,9 +16,9 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from fairveil.models.errors import UserError
-from fairveil.models.system.atomic import PRIVATE_MODE, open_atomic
-from fairveil.models.system.devices import create_autocast, get_default_device
+from fairveil.core.errors import UserError
+from fairveil.core.system.atomic import PRIVATE_MODE, open_atomic
+from fairveil.core.system.devices import create_autocast, get_default_device
 from fairveil.models.vision.backbone import Backbone, BackboneSpec, load_backbone
 from fairveil.models.vision.cache_directory import (
     LIMIT_VARIABLE,

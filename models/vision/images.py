@@ -16,7 +16,7 @@ from torch import Tensor
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as transforms
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.models.vision.backbone import Preprocessing
 
 MAX_LISTED_ERRORS = 20

@@ -8,8 +8,8 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor, nn
 
-from fairveil.models.errors import UserError
-from fairveil.models.system.devices import create_autocast
+from fairveil.core.errors import UserError
+from fairveil.core.system.devices import create_autocast
 from fairveil.models.vision.backbone import Backbone, BackboneSpec, load_backbone
 
 Pooling = Literal["average", "flatten"]

@@ -11,7 +11,7 @@ import torch
 from timm.layers import get_notrace_functions, is_notrace_module
 from torch import Tensor, fx, nn
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 
 CONVOLUTIONS = (nn.Conv2d, nn.Linear)
 

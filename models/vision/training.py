@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.models.fairness.criteria import build_comparisons
 from fairveil.models.fairness.divergences import compute_group_divergence, normalize_scale
 from fairveil.models.target import BINARY_TARGET

@@ -14,13 +14,13 @@ import psutil
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from fairveil.core.errors import UserError, WorkersLostError
 from fairveil.models.ckks.errors import MalformedDataError
 from fairveil.models.ckks.messages import Request
 from fairveil.models.ckks.public_keys import EvaluationKeys
 from fairveil.models.ckks.sharding import ShardingPlan, WorkerResources
 from fairveil.models.ckks.shards import BlockSource
 from fairveil.models.ckks.worker import Worker, create_evaluator
-from fairveil.models.errors import UserError, WorkersLostError
 from fairveil.runner.cluster.gpus import probe_node_gpus
 from fairveil.tasks.io.container import Part, spool_parts
 from fairveil.tasks.io.stored_blocks import StoredBlock

@@ -14,10 +14,10 @@ import grpc
 import msgpack
 from pydantic import BaseModel, Field
 
+from fairveil.core.errors import UserError, WorkersLostError
+from fairveil.core.system.resources import ComputeResources
 from fairveil.models.ckks.sharding import ShardingPlan
-from fairveil.models.errors import UserError, WorkersLostError
 from fairveil.models.privacy.cluster_noise import RowPart
-from fairveil.models.system.resources import ComputeResources
 from fairveil.tasks.multiparty.identity import TlsIdentity
 from fairveil.tasks.multiparty.row_files import RowFile
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from fairveil.core.system.scratch import open_scratch_path
 from fairveil.models.ckks.key_holder import KeyHolder
 from fairveil.models.ckks.secret_key import SecretKey
-from fairveil.models.system.scratch import open_scratch_path
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
-from fairveil.models.system.resources import ComputeResources
+from fairveil.core.system.resources import ComputeResources
 from fairveil.runner.backends.channel import ClusterClient
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.multiparty.count_service import CountService, LocalCountService

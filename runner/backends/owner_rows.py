@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fairveil.core.errors import UserError
 from fairveil.models.ckks.key_holder import KeyHolder
 from fairveil.models.ckks.layout import Layout
 from fairveil.models.ckks.messages import WorkerPool
@@ -14,7 +15,6 @@ from fairveil.models.ckks.noise import NoisedPool
 from fairveil.models.ckks.noised_key_holder import NoisedKeyHolder
 from fairveil.models.ckks.sharding import ShardingPlan
 from fairveil.models.encrypted.config import MIN_BATCH_SIZE
-from fairveil.models.errors import UserError
 from fairveil.models.linear.inputs import compute_norm_bound
 from fairveil.models.privacy.cluster_noise import ClusterNoise, RowPart
 from fairveil.runner.backends.actors import open_actor_pool

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import ray
 
+from fairveil.core.errors import WorkersLostError
 from fairveil.models.ckks.messages import Request
 from fairveil.models.ckks.noise import NoisedPool
 from fairveil.models.ckks.planning import validate_resources
-from fairveil.models.errors import WorkersLostError
 from fairveil.runner.backends.actors import ActorPool
 from fairveil.runner.backends.channel import SERVER_NAME, ClusterInfo, ShardingRequest, start_server
 from fairveil.runner.cluster.session import RaySession

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.runner.cli.options import Overwrite, add_reader_options, console, parse_collection
 
 if TYPE_CHECKING:
-    from fairveil.models.parser_options import ParserOptions
+    from fairveil.core.parsing.options import ParserOptions
 
 
 def _declare_encrypted(description: str) -> Any:
@@ -65,7 +65,7 @@ def audit(
     parser_options: ParserOptions,
 ) -> None:
     """Measure any model's accuracy, calibration and fairness."""
-    from fairveil.models.config import validate_settings
+    from fairveil.core.settings import validate_settings
     from fairveil.runner.audit import AuditRequest, run_audit
     from fairveil.tasks.config import DataConfig
     from fairveil.tasks.io.container import detect_kind

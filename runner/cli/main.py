@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import typer
 
+from fairveil.core.errors import UserError
 from fairveil.models.ckks.errors import MalformedDataError
-from fairveil.models.errors import UserError
 from fairveil.runner.cli import audits, owners, parties, predictions, stores, studies
 from fairveil.runner.environment import configure_process
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.runner.reporting.console import create_console
 
 console = create_console()
@@ -47,8 +47,8 @@ def add_reader_options(command: Callable[..., None]) -> Callable[..., None]:
     """Replace the keyword parameter `parser_options` of `command` by `READER_OPTIONS`."""
 
     def run_command(**arguments: Any) -> None:
-        from fairveil.models.config import validate_settings
-        from fairveil.models.parser_options import ParserOptions
+        from fairveil.core.parsing.options import ParserOptions
+        from fairveil.core.settings import validate_settings
 
         values = {name: arguments.pop(name) for name in READER_OPTIONS}
         for name in ("columns", "missing_values", "literal_values", "ignore_labels"):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.runner.cli.options import (
     Overwrite,
     PublicKeyPath,
@@ -17,8 +17,8 @@ from fairveil.runner.cli.options import (
 )
 
 if TYPE_CHECKING:
-    from fairveil.models.parser_options import ParserOptions
-    from fairveil.models.preprocessing.percentages import ColumnSetting
+    from fairveil.core.parsing.options import ParserOptions
+    from fairveil.core.parsing.percentages import ColumnSetting
     from fairveil.tasks.multiparty.index_files import PersonIndex
     from fairveil.tasks.multiparty.owner_table import OwnerTable
 
@@ -166,7 +166,7 @@ def _read_table(
     settings: Sequence[ColumnSetting] = (),
 ) -> OwnerTable:
     """Identifiers stay as they are written."""
-    from fairveil.models.preprocessing.values import normalize_label
+    from fairveil.core.parsing.values import normalize_label
     from fairveil.runner.storage.fingerprint_key import load_fingerprint_key
     from fairveil.tasks.io.tables import read_table
     from fairveil.tasks.multiparty.key_files import compute_key_fingerprint, read_public_bundle

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.runner.cli.options import PublicKeyPath
 
 

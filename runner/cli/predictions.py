@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.runner.cli.options import Overwrite, add_reader_options, console, validate_output_path
 
 if TYPE_CHECKING:
     import pandas as pd
     import pyarrow as pa
 
-    from fairveil.models.parser_options import ParserOptions
+    from fairveil.core.parsing.options import ParserOptions
     from fairveil.tasks.io.tables import TableFile
 
 SEPARATORS = {".csv": ",", ".tsv": "\t", ".txt": ","}
@@ -131,7 +131,7 @@ def _write_predictions(predictions: pd.DataFrame, kept: Mapping[str, pa.Array], 
     """Write the `kept` columns, each under a name that no other column has, and `predictions`."""
     import pyarrow as pa
 
-    from fairveil.models.system.atomic import open_atomic
+    from fairveil.core.system.atomic import open_atomic
     from fairveil.runner.storage.directory import escape_formula, escape_formulas
     from fairveil.tasks.io.writing import format_values, write_delimited
 

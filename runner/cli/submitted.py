@@ -7,10 +7,10 @@ from hashlib import sha256
 from pathlib import Path
 
 import ray
-import yaml
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from ruamel.yaml import YAML
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.runner.cli import main as cli
 from fairveil.runner.cluster.session import RaySession
 from fairveil.runner.environment import HEAD_SOURCE_DIRECTORY, HEAD_WORKING_DIRECTORY
@@ -54,7 +54,7 @@ def _prepare_head() -> None:
 
 def _wait_for_nodes(session: RaySession, config: Path) -> None:
     """Workers join a while after `ray up` has returned, or never, and Ray reports neither."""
-    settings = yaml.safe_load(config.read_bytes()) if config.exists() else {}
+    settings = YAML(typ="safe").load(config) if config.exists() else {}
     node_types = settings.get("available_node_types", {}).values()
     expected = sum(node_type.get("min_workers", 0) for node_type in node_types)
     deadline = time.monotonic() + JOIN_TIMEOUT_SECONDS
@@ -96,7 +96,9 @@ def _warn_of_stale_code(session: RaySession, source: Path) -> None:
 
 
 def compute_code_digest(root: Path | None = None) -> str:
-    """Of the code under `root`, by default the installed code."""
-    root = root or Path(__file__).parents[2]
-    paths = (p for package in ("runner", "tasks", "models") for p in (root / package).rglob("*.py"))
-    return sha256(b"".join(path.read_bytes() for path in sorted(paths))).hexdigest()
+    """Digest the source tree at `root`, or else the installed code."""
+    installed = Path(__file__).parents[2]
+    core = root / "fairveil" / "core" if root else installed / "core"
+    packages = [core, *((root or installed) / name for name in ("runner", "tasks", "models"))]
+    paths = [path for package in packages for path in sorted(package.rglob("*.py"))]
+    return sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()

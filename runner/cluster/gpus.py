@@ -46,7 +46,7 @@ def _probe_all_gpus() -> GpuSupport:
 def _probe_with_pytorch() -> GpuSupport:
     import torch
 
-    from fairveil.models.system.devices import can_compile_for_gpu
+    from fairveil.core.system.devices import can_compile_for_gpu
 
     if not torch.cuda.is_available():
         return GpuSupport()

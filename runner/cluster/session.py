@@ -24,9 +24,9 @@ from ray._private.node import Node
 from ray._private.utils import get_num_cpus
 from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
-from fairveil.models.errors import UserError
-from fairveil.models.system.private_directory import open_private_directory
-from fairveil.models.system.resources import ComputeResources
+from fairveil.core.errors import UserError
+from fairveil.core.system.private_directory import open_private_directory
+from fairveil.core.system.resources import ComputeResources
 from fairveil.runner.cluster.gpus import probe_local_gpus, probe_node_gpus
 from fairveil.runner.environment import get_cluster_address, override_environment
 

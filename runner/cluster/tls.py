@@ -19,7 +19,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
-from fairveil.models.system.atomic import PRIVATE_MODE, write_atomic
+from fairveil.core.system.atomic import PRIVATE_MODE, write_atomic
 
 # Both are relative to the home directory. cluster.yaml names the files in the second.
 TOKEN_PATH, CREDENTIALS_DIRECTORY = ".ray/auth_token", ".fairveil-tls"

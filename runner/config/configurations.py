@@ -11,8 +11,8 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from fairveil.models.config import get_values, validate_settings
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
+from fairveil.core.settings import get_values, validate_settings
 from fairveil.models.registry import METHODS
 from fairveil.runner.config.search import Point
 from fairveil.tasks.config import DataConfig

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from fairveil.models.config import ConfigSection, Count
-from fairveil.models.errors import UserError, suggest_name
+from fairveil.core.errors import UserError, suggest_name
+from fairveil.core.settings import ConfigSection, Count
 
 if TYPE_CHECKING:
     from ray.tune.search.sample import Domain

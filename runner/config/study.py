@@ -10,14 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field
 
-from fairveil.models.config import (
-    DEFAULT_VALIDATION_SHARE,
-    ConfigSection,
-    Count,
-    GapBound,
-    validate_settings,
-)
-from fairveil.models.errors import UserError, format_names
+from fairveil.core.errors import UserError, format_names
+from fairveil.core.settings import ConfigSection, Count, validate_settings
+from fairveil.models.config import DEFAULT_VALIDATION_SHARE, GapBound
 from fairveil.models.goals import PrivacyGoal
 from fairveil.runner.config.configurations import Configuration, ConfigurationFactory, apply_changes
 from fairveil.runner.config.search import Point, SearchConfig

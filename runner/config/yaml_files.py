@@ -13,8 +13,8 @@ from ruamel.yaml.constructor import DuplicateKeyError
 from ruamel.yaml.nodes import CollectionNode, MappingNode, Node, ScalarNode
 from ruamel.yaml.representer import RoundTripRepresenter
 
-from fairveil.models.config import validate_settings
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
+from fairveil.core.settings import validate_settings
 from fairveil.runner.config.search import convert_domain
 from fairveil.tasks.config import IN_MEMORY_PATH
 

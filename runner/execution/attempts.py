@@ -8,9 +8,9 @@ from pathlib import Path
 
 import psutil
 
+from fairveil.core.errors import UserError, WorkersLostError
 from fairveil.models.ckks.errors import MalformedDataError
 from fairveil.models.ckks.key_holder import KeyHolder
-from fairveil.models.errors import UserError, WorkersLostError
 from fairveil.models.privacy.recorder import StepRecorder
 from fairveil.models.registry import METHODS
 from fairveil.runner.config.study import Trial

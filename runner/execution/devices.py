@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from fairveil.models.errors import UserError
-from fairveil.models.system.resources import ComputeResources
+from fairveil.core.errors import UserError
+from fairveil.core.system.resources import ComputeResources
 from fairveil.runner.config.configurations import Configuration
 
 

@@ -7,16 +7,16 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Protocol
 
+from fairveil.core.errors import UserError
+from fairveil.core.system.resources import ComputeResources
 from fairveil.models.ckks.key_holder import KeyHolder
 from fairveil.models.ckks.layout import Layout, get_batch_sizes
 from fairveil.models.ckks.planning import plan_workers
 from fairveil.models.ckks.sharding import ShardingPlan
 from fairveil.models.config import MethodConfig
-from fairveil.models.errors import UserError
 from fairveil.models.privacy.cluster_noise import ClusterNoise
 from fairveil.models.privacy.recorder import StepRecorder
 from fairveil.models.quadratic.aggregator import create_plaintext_aggregator
-from fairveil.models.system.resources import ComputeResources
 from fairveil.models.target import BINARY_TARGET
 from fairveil.runner.backends.encryption import encrypt_on_actors
 from fairveil.runner.backends.owner_rows import OwnerRows

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
-from fairveil.models.config import get_values
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
+from fairveil.core.settings import get_values
 from fairveil.models.preprocessing.schema import Schema
 from fairveil.runner.cluster.session import RaySession, get_driver_node_resource
 from fairveil.runner.execution.encrypted_rows import LocallyEncryptedRows

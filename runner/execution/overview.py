@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from fairveil.core.parsing.column_names import is_subject_name
 from fairveil.models.disclosure import DisclosurePolicy
-from fairveil.models.preprocessing.column_names import is_subject_name
 from fairveil.models.preprocessing.schema import NumericColumn
 from fairveil.runner.execution.planning import PlannedTrial
 from fairveil.runner.execution.preparation import PreparedDataset

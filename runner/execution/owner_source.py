@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.models.preprocessing.schema import Schema
 from fairveil.runner.backends.owner_rows import OwnerRows, open_owner_rows
 from fairveil.runner.execution.encrypted_rows import OwnerEncryptedRows

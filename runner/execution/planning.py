@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from fairveil.core.system.resources import ComputeResources
 from fairveil.models.ckks.sharding import ShardingPlan
 from fairveil.models.fairness.criteria import validate_strata
-from fairveil.models.system.resources import ComputeResources
 from fairveil.runner.config.configurations import Configuration
 from fairveil.runner.config.study import Trial
 from fairveil.runner.execution.devices import require_gpu

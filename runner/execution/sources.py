@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
+from fairveil.core.errors import UserError
 from fairveil.models.disclosure import DisclosurePolicy
-from fairveil.models.errors import UserError
 from fairveil.models.preprocessing.schema import Schema
 from fairveil.runner.execution.encrypted_rows import EncryptedRows, LocallyEncryptedRows
 from fairveil.tasks.config import DataConfig

@@ -9,15 +9,15 @@ import pandas as pd
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
-from fairveil.models.data import MAX_GROUP_COUNT
-from fairveil.models.errors import UserError, format_names
-from fairveil.models.preprocessing.column_names import split_words
-from fairveil.models.preprocessing.labels import CONVENTIONAL_LABELS
-from fairveil.models.preprocessing.values import (
+from fairveil.core.errors import UserError, format_names
+from fairveil.core.parsing.column_names import split_words
+from fairveil.core.parsing.labels import CONVENTIONAL_LABELS
+from fairveil.core.parsing.values import (
     normalize_label,
     normalize_labels,
     parse_numeric,
 )
+from fairveil.models.data import MAX_GROUP_COUNT
 from fairveil.runner.config.study import create_study
 from fairveil.runner.config.yaml_files import format_yaml, parse_overrides
 from fairveil.tasks.config import DataConfig

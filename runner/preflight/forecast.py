@@ -5,10 +5,10 @@ The constants are CPU seconds, fitted on one cloud core. Expect to be off by a f
 
 from dataclasses import dataclass
 
+from fairveil.core.system.resources import ComputeResources
 from fairveil.models.ckks.layout import Layout, get_batch_sizes
 from fairveil.models.ckks.planning import WORKER_OVERHEAD_BYTES, plan_sharding
 from fairveil.models.config import MethodConfig
-from fairveil.models.system.resources import ComputeResources
 from fairveil.tasks.splits.encoded import DatasetSplits
 
 STARTUP_SECONDS = 12

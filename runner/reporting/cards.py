@@ -1,6 +1,6 @@
 """Add to each model's card the privacy totals, which the whole study decides."""
 
-from fairveil.models.system.atomic import write_atomic
+from fairveil.core.system.atomic import write_atomic
 from fairveil.runner.analysis.privacy import TotalPrivacy
 from fairveil.runner.analysis.results import StudyResults
 from fairveil.runner.analysis.selection import list_recommendations

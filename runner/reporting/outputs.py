@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from fairveil.models.errors import UserError
-from fairveil.models.system.atomic import write_atomic
+from fairveil.core.errors import UserError
+from fairveil.core.system.atomic import write_atomic
 from fairveil.runner.analysis.results import StudyResults
 from fairveil.runner.analysis.selection import build_results_table
 from fairveil.runner.reporting.cards import update_model_cards

@@ -13,11 +13,11 @@ from functools import cached_property
 from itertools import count
 from pathlib import Path
 
+from fairveil.core.errors import UserError
+from fairveil.core.system.atomic import write_atomic
 from fairveil.models.disclosure import DisclosurePolicy
-from fairveil.models.errors import UserError
 from fairveil.models.preprocessing.schema import Schema
 from fairveil.models.privacy.cluster_noise import record_exact_decryption
-from fairveil.models.system.atomic import write_atomic
 from fairveil.runner.config.study import Study
 from fairveil.runner.storage.directory import (
     NOISE_LOG_FILE,

@@ -15,8 +15,8 @@ import sqlalchemy
 from alembic.util import CommandError
 from filelock import FileLock
 
-from fairveil.models.errors import UserError
-from fairveil.models.system.atomic import write_atomic
+from fairveil.core.errors import UserError
+from fairveil.core.system.atomic import write_atomic
 
 _TABLES_FILLED_BY_MIGRATIONS = {"alembic_version", "workspaces", "_alembic_tmp_workspaces"}
 

@@ -7,8 +7,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fairveil.models.errors import UserError
-from fairveil.models.system.atomic import open_atomic
+from fairveil.core.errors import UserError
+from fairveil.core.system.atomic import open_atomic
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -4,10 +4,10 @@ import subprocess
 from pathlib import Path
 
 import click
-import yaml
 from ray.autoscaler import sdk
+from ruamel.yaml import YAML, YAMLError
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.runner.environment import HEAD_WORKING_DIRECTORY
 from fairveil.runner.storage.database import get_database_uri, prepare_database
 from fairveil.runner.storage.directory import UNFINISHED_DIRECTORY
@@ -26,7 +26,7 @@ EXCLUDED_PATTERNS = [
 def fetch_results(cluster_file: Path, directory: Path) -> None:
     directory.mkdir(parents=True, exist_ok=True)
     try:
-        config = yaml.safe_load(cluster_file.read_bytes()) | {"rsync_exclude": EXCLUDED_PATTERNS}
+        config = YAML(typ="safe").load(cluster_file) | {"rsync_exclude": EXCLUDED_PATTERNS}
         sdk.rsync(
             config,
             source=f"~/{HEAD_WORKING_DIRECTORY}/",
@@ -34,7 +34,7 @@ def fetch_results(cluster_file: Path, directory: Path) -> None:
             down=True,
         )
     except (
-        yaml.YAMLError,
+        YAMLError,
         click.ClickException,
         subprocess.SubprocessError,
         RuntimeError,

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from platformdirs import user_state_path
 
-from fairveil.models.system.atomic import PRIVATE_MODE, open_atomic
+from fairveil.core.system.atomic import PRIVATE_MODE, open_atomic
 
 
 def load_fingerprint_key() -> bytes:

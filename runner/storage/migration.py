@@ -8,8 +8,8 @@ import re
 import shutil
 from pathlib import Path
 
-from fairveil.models.errors import UserError
-from fairveil.models.system.atomic import open_atomic, remove_abandoned_files
+from fairveil.core.errors import UserError
+from fairveil.core.system.atomic import open_atomic, remove_abandoned_files
 
 LOADER_MODULE = "fairveil.mlflow_model"
 _FORMAT_1_LOADER = re.compile(rb"^( +loader_module: )runner\.mlflow_model(?=\r?$)", re.MULTILINE)

@@ -7,7 +7,7 @@ from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, Schema
 from mlflow.types.schema import AnyType
 
-from fairveil.models.system.atomic import write_atomic
+from fairveil.core.system.atomic import write_atomic
 from fairveil.runner.storage.migration import LOADER_MODULE
 from fairveil.tasks.artifacts.saved_model import METADATA_FILE, ModelMetadata
 

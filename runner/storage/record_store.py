@@ -14,8 +14,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from fairveil.models.errors import UserError
-from fairveil.models.system.atomic import remove_abandoned_files, write_atomic
+from fairveil.core.errors import UserError
+from fairveil.core.system.atomic import remove_abandoned_files, write_atomic
 from fairveil.runner.storage.directory import MANIFEST_FILE, STUDY_FILE
 from fairveil.runner.storage.records import FORMAT_VERSION, StudyManifest, TrialRecord
 

@@ -8,7 +8,7 @@ from typing import NoReturn
 from mlflow.exceptions import MlflowException
 from rich.console import Console
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.runner.config.study import Study, Trial
 from fairveil.runner.storage.checkpoint import StudyCheckpoint
 from fairveil.runner.storage.records import TrialRecord, TrialStatus

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import skops.io
 
+from fairveil.core.errors import UserError, format_names
 from fairveil.models.data import Predictor
-from fairveil.models.errors import UserError, format_names
 from fairveil.models.external import ExternalPredictor
 from fairveil.tasks.artifacts.pandas_state import PandasState, replace_pandas_objects
 from fairveil.tasks.plugins import PluginLoader

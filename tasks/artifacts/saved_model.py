@@ -16,17 +16,17 @@ import pandas as pd
 import safetensors.numpy
 from pydantic import BaseModel, Field
 
-from fairveil.models.config import Label, create_optional_field
+from fairveil.core.errors import UserError
+from fairveil.core.parsing.columns import select_columns
+from fairveil.core.parsing.normalization import normalize_frame
+from fairveil.core.parsing.options import DEFAULT_OPTIONS, FORMAT_2_OPTIONS, ParserOptions
+from fairveil.core.parsing.percentages import ColumnSetting
+from fairveil.core.parsing.values import normalize_label
+from fairveil.core.settings import Label, create_optional_field
 from fairveil.models.data import Predictions, Predictor
-from fairveil.models.errors import UserError
 from fairveil.models.fairness.decision_rule import DecisionRule, ThresholdedPredictor
 from fairveil.models.nn.array_network import ArrayNetwork, LayerName
-from fairveil.models.parser_options import DEFAULT_OPTIONS, FORMAT_2_OPTIONS, ParserOptions
-from fairveil.models.preprocessing.columns import select_columns
-from fairveil.models.preprocessing.normalization import normalize_frame
-from fairveil.models.preprocessing.percentages import ColumnSetting
 from fairveil.models.preprocessing.schema import Schema
-from fairveil.models.preprocessing.values import normalize_label
 from fairveil.tasks.artifacts.predictor_tensors import (
     add_prefix,
     join_predictor,

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from fairveil.models.errors import UserError, format_names
-from fairveil.models.preprocessing.columns import find_column
-from fairveil.models.preprocessing.values import normalize_label
+from fairveil.core.errors import UserError, format_names
+from fairveil.core.parsing.columns import find_column
+from fairveil.core.parsing.values import normalize_label
 from fairveil.tasks.datasets.source import DatasetSource, get_data_directory
 from fairveil.tasks.io.tables import read_table
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from fairveil.models.errors import UserError, suggest_name
-from fairveil.models.preprocessing.columns import find_column, find_columns
-from fairveil.models.preprocessing.normalization import convert_to_pandas, normalize_frame
-from fairveil.models.preprocessing.values import normalize_label
+from fairveil.core.errors import UserError, suggest_name
+from fairveil.core.parsing.columns import find_column, find_columns
+from fairveil.core.parsing.normalization import convert_to_pandas, normalize_frame
+from fairveil.core.parsing.values import normalize_label
 from fairveil.tasks.config import IN_MEMORY_PATH, DataConfig
 from fairveil.tasks.datasets.adult import load_adult
 from fairveil.tasks.datasets.fairface import load_fairface

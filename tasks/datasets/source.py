@@ -8,8 +8,8 @@ from typing import Any
 import pandas as pd
 import platformdirs
 
-from fairveil.models.config import Label
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
+from fairveil.core.settings import Label
 from fairveil.models.preprocessing.schema import Column
 
 

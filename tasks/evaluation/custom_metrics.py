@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.tasks.plugins import PluginLoader
 
 if TYPE_CHECKING:

@@ -10,12 +10,12 @@ from itertools import product
 import numpy as np
 import pandas as pd
 
+from fairveil.core.errors import format_names
+from fairveil.core.parsing.column_names import is_subject_name
+from fairveil.core.parsing.values import get_leading_cells, parse_numeric
 from fairveil.models.data import MAX_GROUP_COUNT
-from fairveil.models.errors import format_names
-from fairveil.models.preprocessing.column_names import is_subject_name
 from fairveil.models.preprocessing.derivation import is_row_identifier
 from fairveil.models.preprocessing.schema import CategoricalColumn, Column, NumericColumn, Schema
-from fairveil.models.preprocessing.values import get_leading_cells, parse_numeric
 from fairveil.tasks.splits.partition import Partition
 from fairveil.tasks.splits.table import LabeledTable
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fairveil.models.errors import UserError
-from fairveil.models.parser_options import DEFAULT_OPTIONS, ParserOptions
+from fairveil.core.errors import UserError
+from fairveil.core.parsing.options import DEFAULT_OPTIONS, ParserOptions
 from fairveil.tasks.artifacts.saved_model import ImageEncoder, SavedModel
 from fairveil.tasks.explainability.attributions import (
     compute_attributions,

@@ -3,10 +3,10 @@
 import numpy as np
 import pandas as pd
 
-from fairveil.models.errors import UserError
-from fairveil.models.preprocessing.columns import select_columns
-from fairveil.models.preprocessing.values import factorize_cells
-from fairveil.models.system.threads import map_in_threads
+from fairveil.core.errors import UserError
+from fairveil.core.parsing.columns import select_columns
+from fairveil.core.parsing.values import factorize_cells
+from fairveil.core.system.threads import map_in_threads
 from fairveil.tasks.artifacts.saved_model import SavedModel
 from fairveil.tasks.explainability.attributions import compute_attributions
 

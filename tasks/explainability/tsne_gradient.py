@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_matrix
 
-from fairveil.models.system.jit import compile_cached
+from fairveil.models.kernels.jit import compile_cached
 
 
 def compute_kl_gradient(

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
 
-from fairveil.models.errors import UserError, format_key, format_names, suggest_name
+from fairveil.core.errors import UserError, format_key, format_names, suggest_name
 from fairveil.tasks.io.limits import (
     MAX_BYTES,
     MAX_EXPANSION_RATIO,

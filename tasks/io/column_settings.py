@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from itertools import chain
 
-from fairveil.models.config import Label
-from fairveil.models.preprocessing.percentages import ColumnSetting, list_schema_settings
+from fairveil.core.parsing.percentages import ColumnSetting, list_schema_settings
+from fairveil.core.settings import Label
 from fairveil.models.preprocessing.schema import NumericColumn, Schema
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.expressions import THRESHOLD_PATTERN, list_role_columns

@@ -16,9 +16,9 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any, Literal
 
-from fairveil.models.errors import UserError
-from fairveil.models.system.atomic import PRIVATE_MODE, open_atomic
-from fairveil.models.system.scratch import open_scratch_path
+from fairveil.core.errors import UserError
+from fairveil.core.system.atomic import PRIVATE_MODE, open_atomic
+from fairveil.core.system.scratch import open_scratch_path
 
 # Format 2 of keys adds knots to a schema, and that of rows adds indices and files to count.
 # Format 3 of keys adds the reader keys `percent` and `duration` to a schema.

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fairveil.models.parser_options import ParserOptions
-from fairveil.models.preprocessing.values import WHITESPACE
+from fairveil.core.parsing.options import ParserOptions
+from fairveil.core.parsing.values import WHITESPACE
 from fairveil.tasks.io.limits import validate_size
 from fairveil.tasks.io.lines import (
     Row,

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fairveil.models.parser_options import ParserOptions
-from fairveil.models.preprocessing.values import normalize_label
+from fairveil.core.parsing.options import ParserOptions
+from fairveil.core.parsing.values import normalize_label
 from fairveil.tasks.io.archives import read_payload
 from fairveil.tasks.io.headers import find_header
 from fairveil.tasks.io.limits import validate_size

@@ -6,10 +6,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, zip_longest
 
-from fairveil.models.errors import UserError, format_key
-from fairveil.models.parser_options import ParserOptions
-from fairveil.models.preprocessing.non_records import is_unit
-from fairveil.models.preprocessing.values import MISSING_VALUES, normalize_label
+from fairveil.core.errors import UserError, format_key
+from fairveil.core.parsing.non_records import is_unit
+from fairveil.core.parsing.options import ParserOptions
+from fairveil.core.parsing.values import MISSING_VALUES, normalize_label
 from fairveil.tasks.io.lines import Row, count_filled_cells
 
 _NUMERIC = re.compile(r"[\W\d]*\d[\W\d]*([eE][+-]?\d+)?")  # also amounts and dates

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 
 MAX_BYTES = 2 * 2**30
 MAX_ROWS = 5_000_000

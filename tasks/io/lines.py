@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Literal, NamedTuple
 
-from fairveil.models.errors import UserError, format_key
+from fairveil.core.errors import UserError, format_key
 from fairveil.tasks.io.limits import MAX_HEADER_ROW, MAX_ROW_BYTES, count_line_breaks
 
 Row = Sequence[str]

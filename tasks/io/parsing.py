@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import pandas as pd
 import pyarrow as pa
 
-from fairveil.models.errors import UserError, format_key
-from fairveil.models.parser_options import ParserOptions
-from fairveil.models.preprocessing.normalization import (
+from fairveil.core.errors import UserError, format_key
+from fairveil.core.parsing.normalization import (
     convert_durations,
     convert_to_text,
     list_categorical_columns,
 )
+from fairveil.core.parsing.options import ParserOptions
 from fairveil.tasks.io.delimited import parse_delimited
 from fairveil.tasks.io.detection import UnpackedFile
 from fairveil.tasks.io.typed_tables import (

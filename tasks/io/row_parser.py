@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from fairveil.models.errors import UserError, format_key
-from fairveil.models.system.threads import THREAD_COUNT
+from fairveil.core.errors import UserError, format_key
+from fairveil.core.system.threads import THREAD_COUNT
 from fairveil.tasks.io.limits import MAX_CELLS, MAX_ROW_BYTES, MAX_ROWS, validate_size
 from fairveil.tasks.io.lines import (
     Row,

@@ -13,10 +13,9 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from fairveil.models.errors import UserError, format_key
-from fairveil.models.parser_options import DEFAULT_OPTIONS, ParserOptions
-from fairveil.models.preprocessing.columns import find_columns
-from fairveil.models.preprocessing.non_records import (
+from fairveil.core.errors import UserError, format_key
+from fairveil.core.parsing.columns import find_columns
+from fairveil.core.parsing.non_records import (
     TRUNCATED,
     UNITS,
     create_non_record_error,
@@ -24,13 +23,14 @@ from fairveil.models.preprocessing.non_records import (
     find_non_records,
     format_non_record_notice,
 )
-from fairveil.models.preprocessing.normalization import (
+from fairveil.core.parsing.normalization import (
     find_empty_rows,
     list_categorical_columns,
     normalize_table,
 )
-from fairveil.models.preprocessing.percentages import ColumnSetting
-from fairveil.models.preprocessing.values import normalize_label
+from fairveil.core.parsing.options import DEFAULT_OPTIONS, ParserOptions
+from fairveil.core.parsing.percentages import ColumnSetting
+from fairveil.core.parsing.values import normalize_label
 from fairveil.tasks.io.detection import detect_options
 from fairveil.tasks.io.parsing import ParsedTable, parse_file
 

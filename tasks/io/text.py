@@ -6,7 +6,7 @@ from itertools import filterfalse, islice
 
 import pyarrow as pa
 
-from fairveil.models.errors import UserError, format_key, format_names
+from fairveil.core.errors import UserError, format_key, format_names
 
 _WESTERN_ENCODING = "cp1252"
 _SAMPLE_LINE_COUNT, _SAMPLE_BYTE_COUNT = 2000, 2**16

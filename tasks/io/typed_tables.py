@@ -11,10 +11,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fairveil.models.errors import UserError, format_key, format_names
-from fairveil.models.parser_options import ParserOptions
-from fairveil.models.preprocessing.normalization import mask_codes
-from fairveil.models.preprocessing.values import normalize_label
+from fairveil.core.errors import UserError, format_key, format_names
+from fairveil.core.parsing.normalization import mask_codes
+from fairveil.core.parsing.options import ParserOptions
+from fairveil.core.parsing.values import normalize_label
 from fairveil.tasks.io.limits import MAX_CELLS, MAX_ROWS, validate_expansion, validate_size
 
 ARFF_SUFFIX = ".arff"

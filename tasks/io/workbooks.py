@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import pandas as pd
 import pyarrow as pa
 
-from fairveil.models.errors import UserError, format_key, format_names, suggest_name
-from fairveil.models.parser_options import ParserOptions
+from fairveil.core.errors import UserError, format_key, format_names, suggest_name
+from fairveil.core.parsing.options import ParserOptions
 from fairveil.tasks.io.limits import compute_expansion_limit, validate_expansion
 
 WORKBOOK_SUFFIXES = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}

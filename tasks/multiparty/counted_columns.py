@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.models.fairness.decision_rule import SCORE_EDGES, bin_scores
 from fairveil.models.fairness.metrics import COUNT_ENCODING
 from fairveil.tasks.evaluation.scoring import Measurement

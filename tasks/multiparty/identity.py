@@ -8,8 +8,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from fairveil.models.errors import UserError
-from fairveil.models.system.atomic import PRIVATE_MODE, write_atomic
+from fairveil.core.errors import UserError
+from fairveil.core.system.atomic import PRIVATE_MODE, write_atomic
 
 
 @dataclass(frozen=True)

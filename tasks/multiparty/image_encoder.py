@@ -7,7 +7,7 @@ from typing import Any
 import safetensors.torch
 from pydantic import BaseModel
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.models.preprocessing.schema import Schema
 from fairveil.tasks.artifacts.saved_model import ImageEncoder, load_model
 

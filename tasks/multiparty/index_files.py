@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from fairveil.core.errors import UserError
 from fairveil.models.ckks.layout import split_into_blocks
-from fairveil.models.errors import UserError
 from fairveil.models.privacy.cluster_noise import RowPart
 from fairveil.tasks.io.container import create_corruption_error, read_container, write_container
 from fairveil.tasks.multiparty.key_files import PublicKeyBundle

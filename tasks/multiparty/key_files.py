@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from fairveil.core.errors import UserError
 from fairveil.models.ckks.noise import NoiseAdder
 from fairveil.models.ckks.public_keys import EvaluationKeys, PublicKey
 from fairveil.models.ckks.secret_key import SecretKey, generate_keys
-from fairveil.models.errors import UserError
 from fairveil.tasks.artifacts.saved_model import ImageEncoder
 from fairveil.tasks.io.container import (
     Kind,

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
+from fairveil.core.parsing.columns import select_columns
+from fairveil.core.parsing.options import ParserOptions
 from fairveil.models.disclosure import DisclosurePolicy, resolve_public_rows
-from fairveil.models.parser_options import ParserOptions
-from fairveil.models.preprocessing.columns import select_columns
 from fairveil.models.preprocessing.schema import SchemaHints
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.io.tables import read_table, resolve_image_paths

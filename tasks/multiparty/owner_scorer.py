@@ -8,6 +8,7 @@ from typing import cast
 
 import numpy as np
 
+from fairveil.core.system.atomic import write_atomic
 from fairveil.models.data import EncodedDataset, Predictor
 from fairveil.models.fairness.decision_rule import DecisionRule, ThresholdedPredictor
 from fairveil.models.fairness.scorer import ScoredPredictors
@@ -15,7 +16,6 @@ from fairveil.models.nn.network import Network
 from fairveil.models.privacy.cluster_noise import RowPart
 from fairveil.models.privacy.recorder import StepRecorder
 from fairveil.models.privacy.row_sums import RowSums
-from fairveil.models.system.atomic import write_atomic
 from fairveil.tasks.evaluation.holdout import HoldoutReleases
 from fairveil.tasks.evaluation.scoring import Measurement
 from fairveil.tasks.multiparty.count_client import CountClient, Selection

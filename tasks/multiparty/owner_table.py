@@ -8,11 +8,11 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from fairveil.core.errors import UserError, format_names
+from fairveil.core.parsing.columns import select_columns
+from fairveil.core.parsing.values import normalize_label, normalize_labels, parse_numeric
 from fairveil.models.ckks.layout import split_into_blocks
 from fairveil.models.encrypted.config import MIN_BATCH_SIZE
-from fairveil.models.errors import UserError, format_names
-from fairveil.models.preprocessing.columns import select_columns
-from fairveil.models.preprocessing.values import normalize_label, normalize_labels, parse_numeric
 from fairveil.models.privacy.cluster_noise import RowPart
 from fairveil.tasks.expressions import list_role_columns
 from fairveil.tasks.multiparty.index_files import PersonIndex, create_index, read_unique_identifiers

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from fairveil.core.errors import UserError
 from fairveil.models.ckks.messages import Block
 from fairveil.models.ckks.owner import encrypt_counted_columns, encrypt_groups, encrypt_rows
 from fairveil.models.ckks.parameters import SUM_LEVEL
 from fairveil.models.data import EncodedDataset
 from fairveil.models.encrypted.config import MIN_BATCH_SIZE
-from fairveil.models.errors import UserError
 from fairveil.models.quadratic.aggregator import create_plaintext_aggregator
 from fairveil.tasks.multiparty.counted_columns import encode_columns
 from fairveil.tasks.multiparty.index_files import PersonIndex

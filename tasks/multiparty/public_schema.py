@@ -7,16 +7,17 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel
 
-from fairveil.models.config import Label, Labels, SegmentCount, create_optional_field
+from fairveil.core.errors import UserError
+from fairveil.core.parsing.options import FORMAT_2_OPTIONS, ParserOptions
+from fairveil.core.parsing.percentages import ColumnSetting, list_schema_settings
+from fairveil.core.parsing.values import count_labels, normalize_label
+from fairveil.core.settings import Label, Labels, create_optional_field
+from fairveil.models.config import SegmentCount
 from fairveil.models.data import MAX_GROUP_COUNT
 from fairveil.models.encrypted.config import MAX_FEATURE_COUNT
-from fairveil.models.errors import UserError
-from fairveil.models.parser_options import FORMAT_2_OPTIONS, ParserOptions
 from fairveil.models.preprocessing.fitting import fit_schema
 from fairveil.models.preprocessing.knots import add_even_knots
-from fairveil.models.preprocessing.percentages import ColumnSetting, list_schema_settings
 from fairveil.models.preprocessing.schema import CategoricalColumn, Schema, declare_columns
-from fairveil.models.preprocessing.values import count_labels, normalize_label
 from fairveil.models.privacy.budget import ExactBudget
 from fairveil.tasks.config import DataConfig, Groups, format_label
 from fairveil.tasks.datasets.loading import load_source

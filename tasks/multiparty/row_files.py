@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
+from fairveil.core.errors import UserError
 from fairveil.models.ckks.parameters import SLOT_COUNT
-from fairveil.models.errors import UserError
 from fairveil.models.privacy.cluster_noise import RowPart
 from fairveil.tasks.io.container import (
     Part,

@@ -10,7 +10,7 @@ from typing import Self
 import safetensors.torch
 import torch
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.models.nn.network import LayerName, Network
 from fairveil.tasks.io.container import create_corruption_error, read_container, write_container
 from fairveil.tasks.multiparty.key_files import PublicKeyBundle

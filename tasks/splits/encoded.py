@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fairveil.core.errors import UserError
 from fairveil.models.data import EncodedDataset, normalize_weights
 from fairveil.models.disclosure import NO_GUARANTEE, DisclosurePolicy
-from fairveil.models.errors import UserError
 from fairveil.models.preprocessing.fitting import SchemaCost, fit_schema
 from fairveil.models.preprocessing.schema import Schema
 from fairveil.tasks.splits.partition import Partition

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from fairveil.models.data import Predictions
-from fairveil.models.errors import UserError
-from fairveil.models.preprocessing.columns import find_column
-from fairveil.models.preprocessing.labels import CONVENTIONAL_LABELS
-from fairveil.models.preprocessing.percentages import ColumnSetting
-from fairveil.models.preprocessing.values import (
+from fairveil.core.errors import UserError
+from fairveil.core.parsing.columns import find_column
+from fairveil.core.parsing.labels import CONVENTIONAL_LABELS
+from fairveil.core.parsing.percentages import ColumnSetting
+from fairveil.core.parsing.values import (
     normalize_label,
     normalize_labels,
     parse_numeric,
 )
+from fairveil.models.data import Predictions
 from fairveil.tasks.io.column_settings import list_thresholds
 from fairveil.tasks.splits.roles import Role, encode_known_classes, read_role
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from fairveil.models.errors import UserError
-from fairveil.models.preprocessing.values import MISSING_VALUES
+from fairveil.core.errors import UserError
+from fairveil.core.parsing.values import MISSING_VALUES
 
 
 def normalize_identifiers(values: pd.Series, location: str) -> pd.Series:

@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from fairveil.models.errors import UserError, format_names
-from fairveil.models.preprocessing.columns import select_columns
+from fairveil.core.errors import UserError, format_names
+from fairveil.core.parsing.columns import select_columns
+from fairveil.core.parsing.values import normalize_label, normalize_labels
+from fairveil.core.system.devices import use_all_cores
 from fairveil.models.preprocessing.schema import Schema, declare_numeric
-from fairveil.models.preprocessing.values import normalize_label, normalize_labels
-from fairveil.models.system.devices import use_all_cores
 from fairveil.models.vision.backbone import Backbone, BackboneSpec, load_backbone
 from fairveil.models.vision.config import BackboneConfig, FinetuneConfig, ImageConfig
 from fairveil.models.vision.feature_cache import CachedFeatures, open_cache

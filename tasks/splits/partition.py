@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from fairveil.core.errors import UserError
 from fairveil.models.disclosure import NO_GUARANTEE, DisclosurePolicy
-from fairveil.models.errors import UserError
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.splits.copies import CopyDetection
 from fairveil.tasks.splits.table import LabeledTable

@@ -7,19 +7,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from fairveil.models.config import Label
-from fairveil.models.data import MAX_GROUP_COUNT
-from fairveil.models.errors import UserError, format_key, format_names, suggest_name
-from fairveil.models.preprocessing.columns import find_column
-from fairveil.models.preprocessing.labels import find_positive_labels
-from fairveil.models.preprocessing.normalization import convert_to_text
-from fairveil.models.preprocessing.percentages import parse_setting_values
-from fairveil.models.preprocessing.schema import parse_numeric_strictly
-from fairveil.models.preprocessing.values import (
+from fairveil.core.errors import UserError, format_key, format_names, suggest_name
+from fairveil.core.parsing.columns import find_column
+from fairveil.core.parsing.labels import find_positive_labels
+from fairveil.core.parsing.normalization import convert_to_text
+from fairveil.core.parsing.percentages import parse_setting_values
+from fairveil.core.parsing.values import (
     factorize_labels,
     normalize_label,
     normalize_labels,
 )
+from fairveil.core.settings import Label
+from fairveil.models.data import MAX_GROUP_COUNT
+from fairveil.models.preprocessing.schema import parse_numeric_strictly
 from fairveil.tasks.expressions import CROSS, THRESHOLD_PATTERN
 
 MIN_GROUP_SIZE = 20

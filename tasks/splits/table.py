@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from fairveil.models.config import Label
+from fairveil.core.errors import UserError, format_names
+from fairveil.core.parsing.column_names import is_code_name, is_row_key_name
+from fairveil.core.parsing.columns import find_columns
+from fairveil.core.parsing.normalization import list_categorical_columns
+from fairveil.core.parsing.options import DEFAULT_OPTIONS, ParserOptions
+from fairveil.core.parsing.values import normalize_label
+from fairveil.core.settings import Label
 from fairveil.models.disclosure import DisclosurePolicy, PublicRows, resolve_public_rows
-from fairveil.models.errors import UserError, format_names
 from fairveil.models.goals import PrivacyGoal
-from fairveil.models.parser_options import DEFAULT_OPTIONS, ParserOptions
-from fairveil.models.preprocessing.column_names import is_code_name, is_row_key_name
-from fairveil.models.preprocessing.columns import find_columns
-from fairveil.models.preprocessing.normalization import list_categorical_columns
 from fairveil.models.preprocessing.schema import SchemaHints, declare_columns
-from fairveil.models.preprocessing.values import normalize_label
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.datasets.loading import load_source
 from fairveil.tasks.datasets.source import DatasetSource

@@ -9,7 +9,7 @@ import pytest
 from huggingface_hub.constants import HF_HOME
 from PIL import Image
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.models.vision.cache_directory import get_cache_root, list_entries
 from fairveil.models.vision.estimator import FinetuneClassifier
 from fairveil.runner.config.study import load_study

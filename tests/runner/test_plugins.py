@@ -14,7 +14,7 @@ from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
 import fairveil
 from fairveil import LAFTRClassifier
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.runner.config.yaml_files import convert_to_plain
 from fairveil.tasks.artifacts.estimator_files import load_predictor
 from fairveil.tasks.methods import create_method

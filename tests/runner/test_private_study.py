@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.runner.config.study import load_study
 from fairveil.tasks.artifacts.saved_model import load_model
 from fairveil.tasks.datasets.synthetic import generate_applicants

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from fairveil.models.system.resources import ComputeResources
+from fairveil.core.system.resources import ComputeResources
 from fairveil.runner.cluster.session import RaySession
 from fairveil.runner.execution.image_source import BackboneRunner
 from fairveil.runner.execution.planning import TrialPlanner, needs_driver_node, validate_guarantees

@@ -12,7 +12,7 @@ import pyarrow
 from fairveil.models.ckks import ring
 from fairveil.models.ckks.backends import cpu_kernels as kernels
 from fairveil.models.ckks.parameters import DEGREE
-from fairveil.models.system.simd import LANE_COUNT
+from fairveil.models.kernels.simd import LANE_COUNT
 
 TILE_CACHE_BYTES = 640 * 2**10  # for the packed operands of a matrix product
 MAX_TILE_LENGTH = 512

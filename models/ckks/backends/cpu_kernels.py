@@ -14,8 +14,8 @@ from numba import boolean, float64, int32, intp, njit, types
 from fairveil.models.ckks.backends.base import ACCUMULATOR_OFFSET, ROUNDING_OFFSET
 from fairveil.models.ckks.parameters import DEGREE, SPECIAL_PRIME_INDEX
 from fairveil.models.ckks.ring import MODULI
-from fairveil.models.system.jit import compile_cached
-from fairveil.models.system.simd import (
+from fairveil.models.kernels.jit import compile_cached
+from fairveil.models.kernels.simd import (
     LANE_COUNT,
     Pointer,
     Vector,

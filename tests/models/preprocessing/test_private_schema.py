@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.models.preprocessing.private_schema import estimate_schema
 from fairveil.models.preprocessing.schema import (
     NumericColumn,

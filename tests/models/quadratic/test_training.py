@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
+from fairveil.core.errors import UserError
 from fairveil.models.disclosure import NO_GUARANTEE
 from fairveil.models.encrypted.config import EncryptedConfig, is_wide_table
 from fairveil.models.encrypted.estimator import EncryptedClassifier
-from fairveil.models.errors import UserError
 from fairveil.models.fitting import FitContext
 from fairveil.models.quadratic.aggregator import PlaintextAggregator, create_plaintext_aggregator
 from fairveil.models.quadratic.config import QuadraticConfig

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from fairveil.models.errors import UserError
-from fairveil.models.system.atomic import open_atomic
+from fairveil.core.errors import UserError
+from fairveil.core.system.atomic import open_atomic
 from fairveil.models.vision import cache_directory
 from fairveil.models.vision.cache_directory import get_cache_root, reserve_entries
 from tests.support.commands import invoke_fairveil

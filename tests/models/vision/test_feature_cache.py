@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.models.vision.backbone import load_backbone
 from fairveil.models.vision.feature_cache import (
     compute_features,

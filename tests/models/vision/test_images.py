@@ -5,7 +5,7 @@ import pytest
 import torch
 from PIL import ExifTags, Image
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.models.vision.backbone import Preprocessing
 from fairveil.models.vision.images import load_image_files, read_image, read_image_batch
 from tests.support.images import write_images

@@ -7,7 +7,7 @@ import pytest
 from sklearn import metrics
 from sklearn.calibration import calibration_curve
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from tests.support.commands import invoke_fairveil
 
 ROLES = ["--target", "repaid", "--sensitive", "region"]

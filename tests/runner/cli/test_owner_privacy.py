@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from fairveil.core.errors import UserError
 from fairveil.models.ckks.layout import get_row_slots
 from fairveil.models.ckks.messages import Block
 from fairveil.models.ckks.parameters import ROW_SCALE
-from fairveil.models.errors import UserError
 from fairveil.models.privacy.cluster_noise import ClusterNoise, compute_logged_epsilon
 from fairveil.runner.cluster.session import RaySession
 from fairveil.runner.config.study import load_study

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from fairveil.core.errors import UserError
 from fairveil.models.ckks.key_holder import KeyHolder
 from fairveil.models.ckks.layout import Layout
 from fairveil.models.ckks.messages import Block, Request
@@ -17,7 +18,6 @@ from fairveil.models.ckks.sharding import WorkerResources
 from fairveil.models.ckks.shards import BlockSource
 from fairveil.models.ckks.worker import Worker, create_evaluator
 from fairveil.models.disclosure import NO_GUARANTEE
-from fairveil.models.errors import UserError
 from fairveil.models.linear.inputs import transform_inputs
 from fairveil.models.nn.network import create_linear_network
 from fairveil.models.preprocessing.schema import Schema, declare_numeric

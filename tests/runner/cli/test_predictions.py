@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import fairveil
+from fairveil.core.errors import UserError
 from fairveil.mlflow_model import _load_pyfunc
-from fairveil.models.errors import UserError
 from fairveil.runner.storage.model_flavor import save_model
 from fairveil.tasks.datasets.synthetic import generate_applicants
 from tests.support.commands import invoke_fairveil

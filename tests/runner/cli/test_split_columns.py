@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
 import fairveil
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.runner.config.study import load_study
 from fairveil.tasks.multiparty.index_files import read_index
 from fairveil.tasks.multiparty.key_files import read_public_bundle

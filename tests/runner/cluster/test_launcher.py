@@ -17,7 +17,7 @@ import pandas as pd
 import pytest
 from safetensors.numpy import load_file
 
-from fairveil.models.system.resources import ComputeResources
+from fairveil.core.system.resources import ComputeResources
 from fairveil.runner.config.study import load_study
 from fairveil.tasks.datasets.synthetic import generate_applicants
 from fairveil.tasks.io.container import read_container

@@ -2,8 +2,8 @@
 
 import pytest
 
-from fairveil.models.errors import UserError
-from fairveil.models.system.resources import ComputeResources
+from fairveil.core.errors import UserError
+from fairveil.core.system.resources import ComputeResources
 from fairveil.runner.config.study import load_study
 from tests.support.commands import ROOT, run_fairveil, write_loans
 from tests.support.planning import plan_groups

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.runner.config.study import load_study
 from fairveil.runner.config.yaml_files import parse_yaml
 

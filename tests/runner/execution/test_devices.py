@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fairveil.core.errors import UserError
+from fairveil.core.system.resources import ComputeResources
 from fairveil.models.ckks.layout import Layout
 from fairveil.models.ckks.planning import plan_sharding, validate_resources
-from fairveil.models.errors import UserError
-from fairveil.models.system.resources import ComputeResources
 from fairveil.runner.backends.channel import ShardingRequest
 from fairveil.runner.config.study import load_study
 from fairveil.runner.execution.devices import select_backbone_device

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.runner.config.study import load_study
 from fairveil.runner.preflight.drafting import draft_study
 from fairveil.tasks.datasets.synthetic import generate_applicants

@@ -9,8 +9,8 @@ import pytest
 from matplotlib.figure import Figure
 from PIL import Image
 
-from fairveil.models.errors import UserError
-from fairveil.models.parser_options import ParserOptions
+from fairveil.core.errors import UserError
+from fairveil.core.parsing.options import ParserOptions
 from fairveil.runner.cli.options import READER_OPTIONS
 from fairveil.runner.config.study import load_study
 from fairveil.runner.reporting.style import render_plot

@@ -11,7 +11,7 @@ import pytest
 import sqlalchemy
 from mlflow import MlflowClient
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.runner.storage.database import get_database_uri
 from fairveil.runner.storage.tracker import MlflowTracker
 from tests.support.commands import run_fairveil

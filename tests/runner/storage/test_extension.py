@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import fairveil
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.runner.storage.directory import list_report_files
 from fairveil.tasks.artifacts.saved_model import load_model
 from tests.support.commands import get_mlflow_runs, invoke_fairveil, run_fairveil, write_loans

@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 import fairveil
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.runner.storage.migration import migrate_directory
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.datasets.synthetic import generate_applicants

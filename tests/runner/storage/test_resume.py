@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.models.privacy.recorder import StepRecorder
 from fairveil.models.quadratic.aggregator import AggregatorWrapper
 from fairveil.runner.config.study import load_study

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.tasks.datasets.fairface import NEGATIVE, POSITIVE, read_fairface
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.models.fairness.decision_rule import DecisionRule
 from fairveil.models.fairness.operating_point import QUANTILE_STEP_COUNT, fit_selection_threshold
 from fairveil.models.preprocessing.fitting import SchemaCost

@@ -13,13 +13,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fairveil.core.errors import UserError
+from fairveil.core.parsing.normalization import normalize_frame
+from fairveil.core.parsing.options import ParserOptions
+from fairveil.core.parsing.values import parse_numeric
 from fairveil.models.ckks.errors import MalformedDataError
 from fairveil.models.ckks.parameters import DEGREE
 from fairveil.models.ckks.serialization import parse_ciphertext, serialize_ciphertext
-from fairveil.models.errors import UserError
-from fairveil.models.parser_options import ParserOptions
-from fairveil.models.preprocessing.normalization import normalize_frame
-from fairveil.models.preprocessing.values import parse_numeric
 from fairveil.runner.config.yaml_files import format_yaml, parse_yaml
 from fairveil.tasks.io.container import read_container, write_container
 from fairveil.tasks.io.tables import read_table, read_table_file

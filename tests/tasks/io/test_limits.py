@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.tasks.io.tables import read_table
 from tests.support.commands import run_python
 from tests.support.oversized import write_oversized_inputs
@@ -14,7 +14,7 @@ from tests.support.oversized import write_oversized_inputs
 SCRIPT = """
 import json, pathlib, resource
 resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
-from fairveil.models.errors import UserError
+from fairveil.core.errors import UserError
 from fairveil.runner.config.yaml_files import read_yaml
 from fairveil.tasks.io.tables import read_table
 resource.setrlimit(resource.RLIMIT_DATA, (4 * 2**30, 4 * 2**30))

@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 
 from fairveil import LogisticClassifier
-from fairveil.models.errors import UserError
-from fairveil.models.parser_options import ParserOptions
-from fairveil.models.preprocessing.non_records import find_non_records
-from fairveil.models.preprocessing.normalization import normalize_frame
+from fairveil.core.errors import UserError
+from fairveil.core.parsing.non_records import find_non_records
+from fairveil.core.parsing.normalization import normalize_frame
+from fairveil.core.parsing.options import ParserOptions
 from fairveil.tasks.io.tables import read_table, read_table_file
 
 ROW_COUNT = 150

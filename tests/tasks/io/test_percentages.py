@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 
 import fairveil
-from fairveil.models.errors import UserError
-from fairveil.models.parser_options import ParserOptions
-from fairveil.models.preprocessing.normalization import normalize_frame
-from fairveil.models.preprocessing.values import parse_numeric
+from fairveil.core.errors import UserError
+from fairveil.core.parsing.normalization import normalize_frame
+from fairveil.core.parsing.options import ParserOptions
+from fairveil.core.parsing.values import parse_numeric
 from fairveil.runner.config.study import load_study
 from fairveil.runner.storage.model_flavor import save_model
 from fairveil.tasks.config import DataConfig

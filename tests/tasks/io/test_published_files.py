@@ -12,9 +12,9 @@ import pandas as pd
 import pyreadstat
 import pytest
 
-from fairveil.models.errors import UserError
-from fairveil.models.parser_options import ParserOptions
-from fairveil.models.preprocessing.values import parse_numeric
+from fairveil.core.errors import UserError
+from fairveil.core.parsing.options import ParserOptions
+from fairveil.core.parsing.values import parse_numeric
 from fairveil.runner.config.study import load_study
 from fairveil.tasks.io.tables import read_table, read_table_file
 from fairveil.tasks.splits.table import load_labeled_table

@@ -14,13 +14,13 @@ from hypothesis import given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
+from fairveil.core.errors import UserError
+from fairveil.core.parsing.normalization import convert_to_pandas, normalize_frame
+from fairveil.core.parsing.options import ParserOptions
+from fairveil.core.parsing.values import parse_numeric
 from fairveil.models.disclosure import DisclosurePolicy
-from fairveil.models.errors import UserError
 from fairveil.models.goals import PrivacyGoal
-from fairveil.models.parser_options import ParserOptions
 from fairveil.models.preprocessing.derivation import derive_schema
-from fairveil.models.preprocessing.normalization import convert_to_pandas, normalize_frame
-from fairveil.models.preprocessing.values import parse_numeric
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.datasets.source import fetch_file
 from fairveil.tasks.datasets.synthetic import generate_applicants

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fairveil.core.errors import UserError
 from fairveil.models.disclosure import DisclosurePolicy
-from fairveil.models.errors import UserError
 from fairveil.models.goals import PrivacyGoal
 from fairveil.tasks.config import IN_MEMORY_PATH, DataConfig
 from fairveil.tasks.datasets.loading import load_source

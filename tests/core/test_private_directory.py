@@ -3,11 +3,11 @@ import signal
 import subprocess
 import sys
 
-from fairveil.models.system.private_directory import open_private_directory
+from fairveil.core.system.private_directory import open_private_directory
 
 SCRIPT = """
 import os, pathlib, signal, sys
-from fairveil.models.system.private_directory import open_private_directory
+from fairveil.core.system.private_directory import open_private_directory
 with open_private_directory(pathlib.Path(sys.argv[1])):
     os.kill(os.getpid(), signal.SIGKILL)
 """

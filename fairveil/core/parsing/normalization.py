@@ -10,18 +10,17 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fairveil.models.config import Label
-from fairveil.models.errors import UserError, format_key
-from fairveil.models.parser_options import DEFAULT_OPTIONS, ParserOptions
-from fairveil.models.preprocessing.columns import validate_column_names
-from fairveil.models.preprocessing.non_records import create_non_record_error, find_non_records
-from fairveil.models.preprocessing.percentages import (
+from fairveil.core.errors import UserError, format_key
+from fairveil.core.parsing.columns import validate_column_names
+from fairveil.core.parsing.non_records import create_non_record_error, find_non_records
+from fairveil.core.parsing.options import DEFAULT_OPTIONS, ParserOptions
+from fairveil.core.parsing.percentages import (
     ColumnSetting,
     convert_to_fractions,
     parse_setting_values,
     validate_percentages,
 )
-from fairveil.models.preprocessing.values import (
+from fairveil.core.parsing.values import (
     MISSING_VALUES,
     NUMBER_PATTERN,
     TIME_PATTERN,
@@ -32,7 +31,8 @@ from fairveil.models.preprocessing.values import (
     normalize_labels,
     parse_numeric,
 )
-from fairveil.models.system.threads import map_in_threads
+from fairveil.core.settings import Label
+from fairveil.core.system.threads import map_in_threads
 
 _COMMON_MISSING_VALUES = ["", "?", ".", "NA", "N/A", "NULL", "null"]
 _MAX_DICTIONARY_SIZE = 1000  # of a column that gets the dtype `category`

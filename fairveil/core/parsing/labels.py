@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from fairveil.models.preprocessing.values import normalize_label
+from fairveil.core.parsing.values import normalize_label
 
 # Pairs of normalized labels in which the positive one sorts last.
 CONVENTIONAL_LABELS = [{"0", "1"}, {"-1", "1"}, {"no", "yes"}, {"n", "y"}]

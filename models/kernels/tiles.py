@@ -13,7 +13,7 @@ from numba.core import cgutils, types
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, models, register_model
 
-from fairveil.models.system.simd import Intrinsic, call_elementwise, offset_pointer, repeat_scalar
+from fairveil.models.kernels.simd import Intrinsic, call_elementwise, offset_pointer, repeat_scalar
 
 # The features that Numba compiles for. They are part of the key of its cache.
 _FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")

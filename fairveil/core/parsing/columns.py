@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 import pandas as pd
 
-from fairveil.models.errors import UserError, format_names, suggest_name
-from fairveil.models.preprocessing.values import normalize_label
+from fairveil.core.errors import UserError, format_names, suggest_name
+from fairveil.core.parsing.values import normalize_label
 
 
 def find_columns(columns: Iterable[str], names: Iterable[str], location: str) -> list[str]:

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from fairveil.models.config import ConfigSection, Labels, create_optional_field
+from fairveil.core.settings import ConfigSection, Labels, create_optional_field
 
 
 def _validate_encoding(name: str) -> str:

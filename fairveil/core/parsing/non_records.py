@@ -11,8 +11,8 @@ from itertools import islice
 import numpy as np
 import pandas as pd
 
-from fairveil.models.errors import UserError, format_key
-from fairveil.models.preprocessing.values import (
+from fairveil.core.errors import UserError, format_key
+from fairveil.core.parsing.values import (
     MISSING_VALUES,
     NUMBER_PATTERN,
     YEAR_FIRST_PATTERN,

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from fairveil.models.config import Label
-from fairveil.models.errors import UserError, format_key
-from fairveil.models.preprocessing.values import normalize_label, parse_numeric
+from fairveil.core.errors import UserError, format_key
+from fairveil.core.parsing.values import normalize_label, parse_numeric
+from fairveil.core.settings import Label
 
 
 class ColumnSetting(NamedTuple):

@@ -5,13 +5,13 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
-from fairveil.models.system import atomic
-from fairveil.models.system.atomic import remove_abandoned_files, write_atomic
+from fairveil.core.system import atomic
+from fairveil.core.system.atomic import remove_abandoned_files, write_atomic
 
 WRITER = """
 import sys
 from pathlib import Path
-from fairveil.models.system.atomic import open_atomic
+from fairveil.core.system.atomic import open_atomic
 
 with open_atomic(Path(sys.argv[1])) as file:
     file.write(b"other process")

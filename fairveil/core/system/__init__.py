@@ -1,0 +1,1 @@
+"""Files, threads and devices of the machine."""

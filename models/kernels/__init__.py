@@ -1,0 +1,1 @@
+"""What the Numba kernels share: compilation, vector instructions and matrix tiles."""

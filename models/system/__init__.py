@@ -1,1 +1,0 @@
-"""Files, compilation and devices of the local machine."""
