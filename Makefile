@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 KERNELS := models.ckks.backends.cpu models.laftr.trainer tasks.explainability.tsne_gradient
 
-.PHONY: install demo test test-all lint
+.PHONY: install demo test test-slow test-all lint
 
 install: .venv/installed
 
@@ -15,6 +15,9 @@ demo: install
 
 test: install
 	$(PYTEST) -m 'not slow'
+
+test-slow: install
+	$(PYTEST) -m slow
 
 test-all: install
 	$(PYTEST)

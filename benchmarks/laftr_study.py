@@ -13,6 +13,7 @@ The exit code is 1 if a median misses its target.
 """
 
 import argparse
+import json
 import os
 import statistics
 import subprocess
@@ -22,7 +23,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
-import yaml
+from ruamel.yaml import YAML
 from timing import format_range, print_outcome
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -56,7 +57,7 @@ def time_study(checkout: Path, study: dict, directory: str | None = None) -> flo
     """It writes to `results` under `directory`, which is by default a temporary one."""
     with TemporaryDirectory() as temporary:
         directory = directory or temporary
-        Path(directory, "study.yaml").write_text(yaml.safe_dump(study, sort_keys=False))
+        Path(directory, "study.yaml").write_text(json.dumps(study))
         return time_command(checkout, directory, "run", "study.yaml", "--out", "results")
 
 
@@ -71,7 +72,8 @@ def compare_seconds(label: str, seconds: list[list[float]], target: float) -> bo
 
 def measure_grid(baseline: Path, round_count: int, repeat_count: int) -> bool:
     studies = {
-        checkout: yaml.safe_load((checkout / GRID_FILE).read_text()) | {"repeats": repeat_count}
+        checkout: YAML(typ="safe").load((checkout / GRID_FILE).read_text())
+        | {"repeats": repeat_count}
         for checkout in (baseline, ROOT)
     }
     seconds = [[time_study(*pair) for pair in studies.items()] for _ in range(round_count)]

@@ -10,6 +10,7 @@ trainer's loop in processor time, as Opacus's is. `command` is the `epoch_second
 """
 
 import argparse
+import json
 import multiprocessing
 import os
 import resource
@@ -28,7 +29,6 @@ import numpy as np
 import pandas as pd
 import psutil
 import torch
-import yaml
 from opacus import GradSampleModule
 from opacus.grad_sample import GradSampleModuleFastGradientClipping
 from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping
@@ -171,7 +171,7 @@ def measure_command(adversary: str, is_one_hot: bool) -> float:
     study = {"name": "epoch", "data": data, "method": method, "explain": False}
     with TemporaryDirectory() as name:
         frame.to_parquet(Path(name, "rows.parquet"))
-        Path(name, "study.yaml").write_text(yaml.safe_dump(study))
+        Path(name, "study.yaml").write_text(json.dumps(study))
         command = [sys.executable, "-m", "fairveil", "run", "study.yaml", "--out", "results"]
         stdout = subprocess.check_output(command, cwd=name, text=True)
         for size in (f"{ROW_COUNT:,} training", f"{FEATURES} features"):

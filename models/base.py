@@ -20,7 +20,7 @@ from fairveil.core.parsing.normalization import (
     list_categorical_columns,
     normalize_frame,
 )
-from fairveil.core.parsing.options import ParserOptions
+from fairveil.core.parsing.options import FORMAT_2_OPTIONS, ParserOptions
 from fairveil.core.parsing.percentages import list_schema_settings
 from fairveil.core.settings import (
     Fraction,
@@ -216,6 +216,12 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
         )
         return tags
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Load a pickle. One from release 0.2 reads percentages and durations as it did then."""
+        if "percent" not in state:
+            state |= {"percent": FORMAT_2_OPTIONS.percent, "_duration": FORMAT_2_OPTIONS.duration}
+        super().__setstate__(state)
+
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "predictor_")
 
@@ -286,9 +292,12 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
             table = pd.DataFrame(array).add_prefix("x").infer_objects()
         validate_data(self, X, reset=reset, skip_check_array=True)
         if reset:
-            self._column_names = list(map(str, table.columns))
+            self._column_names, self._duration = list(map(str, table.columns)), None
         options = ParserOptions(
-            decimal=self.decimal, day_first=self.day_first, percent=self.percent
+            decimal=self.decimal,
+            day_first=self.day_first,
+            percent=self.percent,
+            duration=self._duration,
         )
         settings = list_schema_settings(self.bounds or {}, self.categories or {}) if reset else []
         return normalize_frame(

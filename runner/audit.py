@@ -29,8 +29,8 @@ from fairveil.tasks.splits.roles import (
     CROSS,
     encode_sensitive,
     encode_target,
+    evaluate_expression,
     merge_groups,
-    read_role,
 )
 
 AUDIT_FILES = ("results.csv", "groups.csv", "report.html")
@@ -119,12 +119,12 @@ def _read_measurement(
     if request.drop_incomplete:
         table = table.dropna(subset=[name for name in table if normalize_label(name) in forms])
     sensitive, is_listed = merge_groups(
-        read_role(table, request.sensitive, f"{source}, --sensitive"),
+        evaluate_expression(table, request.sensitive, f"{source}, --sensitive"),
         request.groups,
         f"{source}, --groups",
     )
     table, sensitive = table[is_listed], replace(sensitive, cells=sensitive.cells[is_listed])
-    target = read_role(table, request.target, f"{source}, --target")
+    target = evaluate_expression(table, request.target, f"{source}, --target")
     labels, label_names = encode_target(target, request.positive, source, "--positive")
     groups, group_names = encode_sensitive(sensitive, source, min_size=1, groups_key="--groups")
     decisions, scores = request.outputs.read(table, source, label_names, target, labels)

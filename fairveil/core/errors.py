@@ -10,7 +10,7 @@ _IS_ESTIMATOR_CALL = ContextVar("is_estimator_call", default=False)
 
 
 class UserError(ValueError):
-    """Invalid settings or data. The message names the file, key or column, and the remedy."""
+    """Invalid settings or data. The message names the file, key or column, and the hint."""
 
 
 class WorkersLostError(OSError):

@@ -71,11 +71,11 @@ def validate_resources(
             f"the workers need {thread_count} cores or GPUs, and there are {unit_count}."
         )
     memory_bytes = plan.worker_count * (WORKER_OVERHEAD_BYTES + is_on_cpus * plan.memory_bytes)
-    remedy = "raise method.batch_size (a small batch takes the space of 4,096 rows)"
+    hint = "raise method.batch_size (a small batch takes the space of 4,096 rows)"
     if memory_bytes > MAX_MEMORY_FRACTION * available.memory_bytes:
         raise UserError(
             f"the workers need {memory_bytes / 2**30:.1f} GB for the encrypted rows, and there "
-            f"are {available.memory_bytes / 2**30:.1f} GB in all. Lower method.workers, {remedy}, "
+            f"are {available.memory_bytes / 2**30:.1f} GB in all. Lower method.workers, {hint}, "
             "or use fewer columns."
         )
     spool_bytes = layout.block_count * replace(layout, view_count=1).block_bytes
@@ -83,7 +83,7 @@ def validate_resources(
     if spools_rows and disk_bytes > available.disk_bytes:
         raise UserError(
             f"the encrypted rows need {disk_bytes / 2**30:.1f} GB in {tempfile.gettempdir()}, and "
-            f"{available.disk_bytes / 2**30:.1f} GB are free. Point TMPDIR elsewhere, {remedy}, "
+            f"{available.disk_bytes / 2**30:.1f} GB are free. Point TMPDIR elsewhere, {hint}, "
             "or lower data.train_rows."
         )
 

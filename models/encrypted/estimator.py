@@ -55,7 +55,7 @@ class EncryptedClassifier(EncryptedConfig, FairClassifier):
         if not (len(monitored) or context.on_epoch):  # training rows then detect divergence
             monitored = context.budgets.training.filter_exact_rows(train)[:SLOT_COUNT]
         x, targets = transform_inputs(monitored.features, schema), np.eye(2)[monitored.labels]
-        remedy = f"Lower {format_setting('method.learning_rate')} from {config.learning_rate:g}."
+        hint = f"Lower {format_setting('method.learning_rate')} from {config.learning_rate:g}."
 
         def decide(features: np.ndarray) -> np.ndarray:
             inputs = x if features is monitored.features else transform_inputs(features, schema)
@@ -73,11 +73,11 @@ class EncryptedClassifier(EncryptedConfig, FairClassifier):
                 if context.on_epoch:
                     context.on_epoch(metrics, decide)
         except OverflowError as error:
-            raise UserError(f"training diverged: {error}. {remedy}") from None
+            raise UserError(f"training diverged: {error}. {hint}") from None
         if (
             loss := metrics.get("validation_loss", 0)
         ) > MAX_LOSS and not aggregator.moment_noise_std:
-            raise UserError(f"training diverged, to a loss of {loss:.3g}. {remedy}")
+            raise UserError(f"training diverged, to a loss of {loss:.3g}. {hint}")
         adjustment = (
             build_adjustment(epoch.weights, fit_moments(aggregator, schema))
             if config.has_bound

@@ -15,7 +15,7 @@ from fairveil.models.laftr.cpu_kernels import (
     flush_sums,
     scatter_values,
 )
-from fairveil.models.laftr.game import BatchSums, Game, list_linear_layers
+from fairveil.models.laftr.game import Game, GameSums, list_linear_layers
 from fairveil.models.laftr.sparse_inputs import ScalingFold, list_entries
 
 BLOCK_SIZE = 64 * CHUNK_SIZE  # rows that are summed in float32, before float64 takes over
@@ -49,13 +49,13 @@ class FusedBackend:
 
     def compute_sums(
         self, batch: np.ndarray, fairness_weight: float, penalties: np.ndarray, threshold: float
-    ) -> BatchSums:
+    ) -> GameSums:
         game, workspace = self._game, self._workspace
         scatter_values(workspace, self._weight_offsets, game.parameters)
         scatter_values(workspace, self._transposed_offsets, game.parameters)
         if self._fold:
             self._fold.fold_weights()
-        sums = BatchSums(np.zeros(len(game.parameters)), np.zeros((2, game.group_count, 2)))
+        sums = GameSums(np.zeros(len(game.parameters)), np.zeros((2, game.group_count, 2)))
         for start in range(0, len(batch), BLOCK_SIZE):
             accumulate_rows(
                 workspace,

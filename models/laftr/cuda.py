@@ -16,8 +16,8 @@ from torch.nn import functional as F
 from fairveil.models.laftr.game import (
     DECISION_SHARPNESS,
     NORM_MARGIN,
-    BatchSums,
     Game,
+    GameSums,
     list_linear_layers,
 )
 from fairveil.models.nn.mlp import NEGATIVE_SLOPE
@@ -104,7 +104,7 @@ class TorchBackend:
 
     def compute_sums(
         self, batch: np.ndarray, fairness_weight: float, penalties: np.ndarray, threshold: float
-    ) -> BatchSums:
+    ) -> GameSums:
         parameters, chunk_size = self._game.parameters, len(self._indices)
         inputs = [parameters, penalties.ravel(), np.array([fairness_weight, threshold])]
         self._inputs.copy_(torch.from_numpy(np.concatenate(inputs, dtype=np.float32)))
@@ -114,7 +114,7 @@ class TorchBackend:
             self._indices.copy_(torch.from_numpy(indices))
             self._run_chunk()
         gradient, counts = np.split(self._sums.to("cpu", copy=True).numpy(), [len(parameters)])
-        return BatchSums(gradient, counts.reshape(2, -1, 2))
+        return GameSums(gradient, counts.reshape(2, -1, 2))
 
     def _accumulate_chunk(self) -> None:
         """It must not synchronize with the host, or depend on values for a shape or a branch."""

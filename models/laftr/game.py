@@ -66,7 +66,7 @@ class Game:
     sparse_features: SparseFeatures | None = None
 
 
-class BatchSums(NamedTuple):
+class GameSums(NamedTuple):
     """In float64, without noise."""
 
     gradient: np.ndarray  # of each player's own loss, in the layout of `Game.parameters`
@@ -76,7 +76,7 @@ class BatchSums(NamedTuple):
 class GradientBackend(Protocol):
     def compute_sums(
         self, batch: np.ndarray, fairness_weight: float, penalties: np.ndarray, threshold: float
-    ) -> BatchSums:
+    ) -> GameSums:
         """Sum over the rows `batch` at the game's current parameters, each clipped once a player.
 
         `penalties`, by label and group, are the decision adversary's on a logit over `threshold`.

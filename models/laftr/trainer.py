@@ -25,8 +25,8 @@ from fairveil.models.laftr.cuda import TorchBackend
 from fairveil.models.laftr.decision_adversary import DecisionAdversary
 from fairveil.models.laftr.game import (
     NORM_MARGIN,
-    BatchSums,
     Game,
+    GameSums,
     GradientBackend,
     Networks,
     Objective,
@@ -176,7 +176,7 @@ class LAFTRTrainer:
                 # Rows in ascending order are faster to read.
                 yield from map(np.sort, np.array_split(shuffled, self.schedule.steps_per_epoch))
 
-    def compute_gradients(self, batch: np.ndarray, *, fairness_weight: float) -> BatchSums:
+    def compute_gradients(self, batch: np.ndarray, *, fairness_weight: float) -> GameSums:
         """The sums over `batch`, by which the decision adversary also takes its step.
 
         Under privacy every sum is noised before it is used, even that of an empty batch.
@@ -212,7 +212,7 @@ class LAFTRTrainer:
             parameter.div_(self._temperature)
         return network
 
-    def _release_sums(self, sums: BatchSums, mechanism: RowSums) -> float:
+    def _release_sums(self, sums: GameSums, mechanism: RowSums) -> float:
         """Noise the sums in place as one vector. Returns the counts' noise deviation."""
         clips = self.game.objective.learner_clip, self.game.objective.adversary_clip
         parts = [

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
@@ -128,6 +128,10 @@ class CategoricalColumn(BaseModel, frozen=True, extra="forbid"):
     name: str
     categories: tuple[str, ...]
     pools: tuple[tuple[str, ...], ...] = create_optional_field(())  # each has many categories
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Load a pickle. One from release 0.2 has no `pools`."""
+        super().__setstate__(state | {"__dict__": {"pools": ()} | state["__dict__"]})
 
     @property
     def feature_names(self) -> list[str]:

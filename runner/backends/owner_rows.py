@@ -110,8 +110,8 @@ def open_owner_rows(data: DataConfig) -> OwnerRows:
     rows = OwnerRows(open_owner_location(data), () if data.holdout else ("training",))
     for file in rows.files[: len(data.encrypted)]:
         if file.content in ("audit", "scores"):
-            remedy = "`fairveil audit`" if file.content == "audit" else "data.scores"
-            raise UserError(f"data.encrypted: {file.name} has no rows. Give it to {remedy}.")
+            hint = "`fairveil audit`" if file.content == "audit" else "data.scores"
+            raise UserError(f"data.encrypted: {file.name} has no rows. Give it to {hint}.")
     if not rows.row_files:
         raise UserError(f"{rows.files[0].name} has no rows to train on, and no other file has.")
     return rows

@@ -1,6 +1,6 @@
 """The command that measures a model from a table of its outputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,6 +11,7 @@ from fairveil.runner.cli.options import Overwrite, add_reader_options, console, 
 
 if TYPE_CHECKING:
     from fairveil.core.parsing.options import ParserOptions
+    from fairveil.tasks.config import DataConfig
 
 
 def _declare_encrypted(description: str) -> Any:
@@ -65,51 +66,66 @@ def audit(
     parser_options: ParserOptions,
 ) -> None:
     """Measure any model's accuracy, calibration and fairness."""
-    from fairveil.core.settings import validate_settings
-    from fairveil.runner.audit import AuditRequest, run_audit
-    from fairveil.tasks.config import DataConfig
     from fairveil.tasks.io.container import detect_kind
-    from fairveil.tasks.splits.extra_columns import OutputColumns
 
     if key or cluster or key_holder_epsilon or any(map(detect_kind, tables or ())):
-        from fairveil.runner.encrypted_audit import run_encrypted_audit
-
         if not key:
             raise UserError("an audit of encrypted files needs --key secret.key.")
         if any([target, sensitive, prediction, score, threshold, positive, sample_weight, groups]):
             raise UserError("the key and the owners have chosen the columns. Remove those options.")
-        owners: dict[str, Any] = {
-            "encrypted": tables,
-            "cluster": cluster,
-            "certificate": certificate,
-        }
-        owners |= {"secret_key": key, "key_holder_epsilon": key_holder_epsilon}
-        findings = run_encrypted_audit(
-            validate_settings(DataConfig, owners, "--"), out, overwrite=overwrite
+        findings = _audit_encrypted_files(
+            out,
+            overwrite,
+            encrypted=tables,
+            secret_key=key,
+            cluster=cluster,
+            certificate=certificate,
+            key_holder_epsilon=key_holder_epsilon,
         )
     elif tables and len(tables) == 1 and target and sensitive:
-        is_list = positive and positive.startswith("[") and positive.endswith("]")
-        roles = {
-            "positive": parse_collection(positive, "--positive") if is_list else positive,
-            "groups": parse_collection(groups, "--groups"),
-        }
-        data = validate_settings(DataConfig, roles | {"path": tables[0]}, "--")
-        outputs = OutputColumns(prediction, score, threshold)
+        from fairveil.runner.audit import AuditRequest, run_audit
+        from fairveil.tasks.splits.extra_columns import OutputColumns
+
+        data = _parse_roles(tables[0], positive, groups)
         request = AuditRequest(
-            tables[0],
-            target,
-            sensitive,
-            outputs,
-            data.positive,
-            sample_weight,
-            parser_options,
-            data.groups,
-            drop_incomplete,
+            table=tables[0],
+            target=target,
+            sensitive=sensitive,
+            outputs=OutputColumns(prediction, score, threshold),
+            positive=data.positive,
+            sample_weight=sample_weight,
+            parser_options=parser_options,
+            groups=data.groups,
+            drop_incomplete=drop_incomplete,
         )
         findings = run_audit(request, out, overwrite=overwrite)
     else:
         raise UserError("give one TABLE, with its columns in --target and --sensitive.")
     console.print(*findings, f"Report:  {out / 'report.html'}", sep="\n")
+
+
+def _audit_encrypted_files(out: Path, overwrite: bool, **data_keys: Any) -> Sequence[str]:
+    """Audit the owners' files that `data_keys` describe, as a study's `data` section would."""
+    from fairveil.core.settings import validate_settings
+    from fairveil.runner.encrypted_audit import run_encrypted_audit
+    from fairveil.tasks.config import DataConfig
+
+    data = validate_settings(DataConfig, data_keys, "--")
+    return run_encrypted_audit(data, out, overwrite=overwrite)
+
+
+def _parse_roles(path: Path, positive: str | None, groups: str | None) -> DataConfig:
+    """Parse --positive and --groups as a study's `data` section would."""
+    from fairveil.core.settings import validate_settings
+    from fairveil.tasks.config import DataConfig
+
+    is_list = positive and positive.startswith("[") and positive.endswith("]")
+    values = {
+        "path": path,
+        "positive": parse_collection(positive, "--positive") if is_list else positive,
+        "groups": parse_collection(groups, "--groups"),
+    }
+    return validate_settings(DataConfig, values, "--")
 
 
 COMMANDS: list[Callable[..., None]] = [audit]

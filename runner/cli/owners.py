@@ -1,7 +1,6 @@
 """The commands of a data owner, who needs the public key and nothing else."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -18,9 +17,6 @@ from fairveil.runner.cli.options import (
 
 if TYPE_CHECKING:
     from fairveil.core.parsing.options import ParserOptions
-    from fairveil.core.parsing.percentages import ColumnSetting
-    from fairveil.tasks.multiparty.index_files import PersonIndex
-    from fairveil.tasks.multiparty.owner_table import OwnerTable
 
 TablePath = Annotated[Path, typer.Argument(help="Rows, or labels that name image files.")]
 OutputPath = Annotated[Path, typer.Option(help="The file to write.")]
@@ -50,8 +46,17 @@ def encrypt(
     id_column: Annotated[str | None, _declare_index("The column of identifiers.", "--id")] = None,
     index_out: Annotated[Path | None, _declare_index("Feature owner: the index to write.")] = None,
     index: Annotated[Path | None, _declare_index("Attribute owner: the index to follow.")] = None,
-    test_share: Annotated[float, _declare_index("Of the index.", min=0, max=0.9)] = 0.3,
-    validation_share: Annotated[float, _declare_index("Of the rest.", min=0.01, max=0.9)] = 0.25,
+    test_share: Annotated[
+        float, _declare_index("The fraction of the people in the test set.", min=0, max=0.9)
+    ] = 0.3,
+    validation_share: Annotated[
+        float,
+        _declare_index(
+            "The fraction of the people outside the test set who are used for validation.",
+            min=0.01,
+            max=0.9,
+        ),
+    ] = 0.25,
     prediction: Annotated[str | None, _declare_audit("The column of a model's decisions.")] = None,
     score: Annotated[str | None, _declare_audit("The column of its probabilities.")] = None,
     threshold: Annotated[
@@ -76,43 +81,28 @@ def encrypt(
     if out.resolve() in [path.resolve() for path in (public_key, index, index_out) if path]:
         raise UserError(f"{out} is the key or the index. Choose another --out.")
 
-    from fairveil.tasks.multiparty.index_files import read_index, write_index
-    from fairveil.tasks.multiparty.owner_writer import OwnerWriter
+    from fairveil.runner import owner
+    from fairveil.tasks.multiparty.owner_writer import OutputFile
     from fairveil.tasks.splits.extra_columns import OutputColumns
 
-    outputs = OutputColumns(prediction, score, threshold) if is_audit else None
-    is_rows = not (index or is_audit)
-    owner = _read_table(
-        public_key,
-        table,
-        parser_options,
-        id_column,
-        subject_id,
-        is_rows,
-        outputs.list_settings() if outputs else (),
-    )
-    if groups:
-        owner = owner.select_groups(parse_collection(groups, "--groups"))
-    people = read_index(index, owner.public_bundle) if index else None
-    owner = _select_people(owner, subject_id, id_column, people)
-    new_index = None
-    if id_column and people:
-        arrangement = owner.arrange_by_index(id_column, people)
-    elif id_column:
-        shares = (0, 0) if is_audit or not test_share else (validation_share, test_share)
-        arrangement, new_index = owner.arrange_in_new_index(id_column, *shares)
+    kept_groups = parse_collection(groups, "--groups")
+    source = owner.OwnerInput(public_key, table, parser_options, id_column, subject_id, kept_groups)
+    output = OutputFile(out, overwrite)
+    ordering: owner.Ordering = owner.RandomOrder()
+    if id_column and index:
+        ordering = owner.ExistingIndex(id_column, index)
+    elif id_column and index_out:
+        shares = () if is_audit else (validation_share, test_share)
+        ordering = owner.NewIndex(id_column, OutputFile(index_out, overwrite), *shares)
+
+    if is_audit:
+        owner.encrypt_audit(source, ordering, OutputColumns(prediction, score, threshold), output)
+    elif isinstance(ordering, owner.ExistingIndex):
+        owner.encrypt_groups(source, ordering, output)
+    elif to_score:
+        owner.encrypt_rows_to_score(source, output, as_is=as_is)
     else:
-        arrangement = owner.arrange_without_index(shuffle=not to_score)
-    writer = OwnerWriter(owner, arrangement, out, overwrite)
-    if outputs:
-        writer.encrypt_audit(outputs)
-    elif index:
-        writer.encrypt_groups()
-    else:
-        writer.encrypt_rows(has_labels=not to_score, as_is=as_is)
-    if new_index and index_out:
-        write_index(index_out, new_index, owner.public_bundle, overwrite=overwrite)
-        print(f"Keep {index_out}. Only an attribute owner may get a copy: it shows who is in it.")
+        owner.encrypt_training_rows(source, ordering, output, as_is=as_is)
 
 
 @add_reader_options
@@ -132,66 +122,11 @@ def score(
     for source in (table, index, request, public_key):
         validate_output_path(out, overwrite, source)
 
-    from fairveil.tasks.multiparty.index_files import read_index
-    from fairveil.tasks.multiparty.owner_writer import OwnerWriter
-    from fairveil.tasks.multiparty.scoring_requests import read_scoring_request
+    from fairveil.runner.owner import ExistingIndex, OwnerInput, encrypt_scores
+    from fairveil.tasks.multiparty.owner_writer import OutputFile
 
-    owner = _read_table(public_key, table, parser_options, id_column, subject_id, True)
-    trials = read_scoring_request(request, owner.public_bundle)
-    people = read_index(index, owner.public_bundle)
-    owner = _select_people(owner, subject_id, id_column, people)
-    arrangement = owner.arrange_by_index(id_column, people)
-    OwnerWriter(owner, arrangement, out, overwrite).encrypt_scores(trials, people)
-
-
-def _select_people(
-    owner: OwnerTable, subject_id: str | None, id_column: str | None, index: PersonIndex | None
-) -> OwnerTable:
-    """With `subject_id`, keep each person's row that `index` names, or else a random one."""
-    if not subject_id:
-        return owner
-    owner = replace(owner, cells=owner.cells.sample(frac=1))
-    if id_column and index:
-        owner = owner.sort_indexed_rows_first(id_column, index)
-    return owner.keep_first_row_per_subject(subject_id)
-
-
-def _read_table(
-    public_key: Path,
-    table: Path,
-    options: ParserOptions,
-    id_column: str | None,
-    subject_id: str | None,
-    has_inputs: bool,
-    settings: Sequence[ColumnSetting] = (),
-) -> OwnerTable:
-    """Identifiers stay as they are written."""
-    from fairveil.core.parsing.values import normalize_label
-    from fairveil.runner.storage.fingerprint_key import load_fingerprint_key
-    from fairveil.tasks.io.tables import read_table
-    from fairveil.tasks.multiparty.key_files import compute_key_fingerprint, read_public_bundle
-    from fairveil.tasks.multiparty.owner_table import OwnerTable, compute_table_digest
-
-    bundle = read_public_bundle(public_key)
-    print(
-        f"The key's fingerprint is {compute_key_fingerprint(public_key)}. Compare it with the key "
-        "holder's."
-    )
-    inputs, id_form = bundle.schema.input_columns, normalize_label(id_column or "")
-    if id_form in map(normalize_label, inputs):
-        raise UserError(f"--id {id_column} is one of the schema's inputs. Name another column.")
-    expected = [*inputs * has_inputs, *filter(None, [id_column])]
-    verbatim = {id_form, normalize_label(subject_id or "")} - set(map(normalize_label, inputs))
-    cells = read_table(
-        table,
-        options,
-        lambda name: normalize_label(name) not in verbatim,
-        expected=expected,
-        defaults=bundle.schema.parser_options,
-        settings=[*bundle.schema.list_settings(), *settings],
-    )
-    digest = compute_table_digest(cells, bundle, load_fingerprint_key())
-    return OwnerTable(bundle, cells, str(table), print, digest)
+    rows = OwnerInput(public_key, table, parser_options, id_column, subject_id)
+    encrypt_scores(rows, ExistingIndex(id_column, index), request, OutputFile(out, overwrite))
 
 
 COMMANDS: list[Callable[..., None]] = [encrypt, score]

@@ -25,7 +25,7 @@ from fairveil.tasks.datasets.loading import load_source
 from fairveil.tasks.evaluation.inspection import ColumnReport, inspect_columns, is_subject_column
 from fairveil.tasks.splits.encoded import fit_training_schema
 from fairveil.tasks.splits.partition import partition_rows
-from fairveil.tasks.splits.roles import MIN_LABEL_COUNT, read_role
+from fairveil.tasks.splits.roles import MIN_LABEL_COUNT, evaluate_expression
 from fairveil.tasks.splits.table import LabeledTable, extract_labels_and_groups
 
 TARGET_WORDS = "target label outcome result approved accepted granted decision default class y"
@@ -202,7 +202,7 @@ def _guess_roles(table: pd.DataFrame, data: DataConfig, source: str) -> dict[str
             f"threshold such as 'data.{key}=COLUMN >= 30'. It has "
             f"{format_names(table.columns, 30)}."
         )
-    role = read_role(table, target, f"{source}, data.target")
+    role = evaluate_expression(table, target, f"{source}, data.target")
     counts = normalize_labels(role.cells.dropna()).value_counts()
     if (
         data.positive is None

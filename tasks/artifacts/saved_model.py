@@ -36,7 +36,7 @@ from fairveil.tasks.artifacts.predictor_tensors import (
 from fairveil.tasks.io.column_settings import list_input_settings
 from fairveil.tasks.io.tables import TableFile, read_table_file, resolve_image_paths
 from fairveil.tasks.splits.encoded import DatasetSplits
-from fairveil.tasks.splits.roles import encode_known_classes, read_role
+from fairveil.tasks.splits.roles import encode_known_classes, evaluate_expression
 
 if TYPE_CHECKING:  # PyTorch and scikit-learn are slow to import
     from torch import Tensor
@@ -204,7 +204,7 @@ class SavedModel:
         """Each row's group index, if the predictor needs it."""
         if not self.metadata.sensitive:
             return None
-        role = read_role(table, self.metadata.sensitive, source)
+        role = evaluate_expression(table, self.metadata.sensitive, source)
         return encode_known_classes(role, self.metadata.groups, source, self.metadata.group_members)
 
     def format_predictions(self, predictions: Predictions, *, typed: bool = False) -> pd.DataFrame:

@@ -119,8 +119,8 @@ def describe_baseline_failure(
         finding = "The model is no better than always predicting the majority label."
     else:
         return ""
-    privacy_remedy = "a larger epsilon, fewer columns, declared bounds and categories, "
+    privacy_hint = "a larger epsilon, fewer columns, declared bounds and categories, "
     return (
-        f"{finding} Try more rows, {privacy_remedy if is_noised else ''}a lower "
+        f"{finding} Try more rows, {privacy_hint if is_noised else ''}a lower "
         "fairness_weight, or threshold: balanced."
     )

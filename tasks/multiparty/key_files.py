@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from pydantic_core import to_json
 
 from fairveil.core.errors import UserError
 from fairveil.models.ckks.noise import NoiseAdder
@@ -32,6 +33,7 @@ class PublicKeyBundle:
 
     path: Path
     schema: PublicSchema
+    schema_digest: str  # of the header as it is stored, so a new field does not change it
     public_key: PublicKey
     evaluation_keys: EvaluationKeys
     certificate: bytes
@@ -116,6 +118,7 @@ def _read_bundle(path: Path, kind: Kind) -> tuple[PublicKeyBundle, list[bytes]]:
     except ValueError:
         raise create_corruption_error(path) from None
     evaluation = EvaluationKeys(relinearization, rotation, str(path))
+    digest = sha256(to_json(container.header)).hexdigest()
     return PublicKeyBundle(
-        path, schema, PublicKey(public, str(path)), evaluation, certificate, weights
+        path, schema, digest, PublicKey(public, str(path)), evaluation, certificate, weights
     ), secret_parts

@@ -19,13 +19,13 @@ from fairveil.tasks.multiparty.index_files import PersonIndex, create_index, rea
 from fairveil.tasks.multiparty.key_files import PublicKeyBundle
 from fairveil.tasks.multiparty.row_files import BlockLayout
 from fairveil.tasks.splits.identifiers import encode_subjects, normalize_identifiers
-from fairveil.tasks.splits.roles import read_role
+from fairveil.tasks.splits.roles import evaluate_expression
 
 MAX_OUT_OF_DOMAIN_FRACTION = 0.9
 
 
 @dataclass(frozen=True)
-class Arrangement:
+class RowOrder:
     """For each slot of the blocks in turn, its row of the table, or −1 for a null row."""
 
     layout: BlockLayout
@@ -38,7 +38,7 @@ class Arrangement:
 @dataclass(frozen=True)
 class OwnerTable:
     public_bundle: PublicKeyBundle
-    cells: pd.DataFrame
+    rows: pd.DataFrame
     source: str
     log: Callable[[str], None]
     table_digest: str = ""  # see `compute_table_digest`
@@ -46,37 +46,43 @@ class OwnerTable:
     excluded: pd.DataFrame | None = None
 
     def select_groups(self, values: Sequence[object]) -> "OwnerTable":
-        role = read_role(self.cells, self.public_bundle.schema.sensitive, self.source)
+        role = evaluate_expression(self.rows, self.public_bundle.schema.sensitive, self.source)
         is_kept = normalize_labels(role.cells).isin(list(map(normalize_label, values)))
-        return replace(self, cells=self.cells[is_kept], excluded=self.cells[~is_kept])
+        return replace(self, rows=self.rows[is_kept], excluded=self.rows[~is_kept])
 
     def sort_indexed_rows_first(self, id_column: str, index: PersonIndex) -> "OwnerTable":
         """Of a person's several rows, move those that `index` names to the front."""
         location = f"{self.source}, --id"
-        (values,) = select_columns(self.cells, [id_column], location)
+        (values,) = select_columns(self.rows, [id_column], location)
         is_indexed = index.contains_people(normalize_identifiers(values, location))
-        return replace(self, cells=self.cells.iloc[np.argsort(~is_indexed, kind="stable")])
+        return replace(self, rows=self.rows.iloc[np.argsort(~is_indexed, kind="stable")])
 
-    def keep_first_row_per_subject(self, column: str) -> "OwnerTable":
-        """A person whose rows are all excluded keeps one of those."""
+    def keep_first_row_per_subject(self, column: str | None) -> "OwnerTable":
+        """Keep one row of each person in `column`, which is an excluded one only if all are."""
+        if not column:
+            return self
         location, rows = f"{self.source}, --subject-id", self._all_rows
         subject_ids = encode_subjects(
             select_columns(rows, [column], location)[0].to_frame(), location
         )
-        is_first, count = ~pd.Index(subject_ids).duplicated(), len(self.cells)
+        is_first, count = ~pd.Index(subject_ids).duplicated(), len(self.rows)
         excluded = None if self.excluded is None else self.excluded[is_first[count:]]
-        return replace(self, cells=self.cells[is_first[:count]], excluded=excluded)
+        return replace(self, rows=self.rows[is_first[:count]], excluded=excluded)
 
-    def arrange_without_index(self, *, shuffle: bool) -> Arrangement:
-        """Rows to train on are shuffled, so that batches are alike."""
+    def order_as_read(self) -> RowOrder:
+        """Keep the rows in the table's order."""
         rows = np.arange(len(self._all_rows))
         layout = BlockLayout(block_rows=tuple(map(len, split_into_blocks(rows))))
-        order = np.random.default_rng().permutation(rows) if shuffle else rows
-        return Arrangement(layout, self._mark_null_rows(order))
+        return RowOrder(layout, self._mark_null_rows(rows))
 
-    def arrange_in_new_index(
+    def order_randomly(self) -> RowOrder:
+        """Shuffle the rows, so that batches are alike."""
+        order = self.order_as_read()
+        return replace(order, rows=np.random.default_rng().permutation(order.rows))
+
+    def order_in_new_index(
         self, id_column: str, validation_share: float, test_share: float
-    ) -> tuple[Arrangement, PersonIndex]:
+    ) -> tuple[RowOrder, PersonIndex]:
         rest = 1 - test_share
         fractions: dict[RowPart, float] = {
             "training": rest * (1 - validation_share),
@@ -84,15 +90,15 @@ class OwnerTable:
             "test": test_share,
         }
         identifiers = self._read_identifiers(self._all_rows, id_column)
-        is_included = np.arange(len(identifiers)) < len(self.cells)
+        is_included = np.arange(len(identifiers)) < len(self.rows)
         index, order = create_index(identifiers, is_included, fractions)
-        return Arrangement(index.layout, self._mark_null_rows(order)), index
+        return RowOrder(index.layout, self._mark_null_rows(order)), index
 
-    def arrange_by_index(self, id_column: str, index: PersonIndex) -> Arrangement:
-        rows = index.find_rows(identifiers := self._read_identifiers(self.cells, id_column))
+    def order_by_index(self, id_column: str, index: PersonIndex) -> RowOrder:
+        rows = index.find_rows(identifiers := self._read_identifiers(self.rows, id_column))
         matched_count = np.count_nonzero(rows >= 0)
         summary = (
-            f"{matched_count:,} of the {len(self.cells):,} people in {self.source} are among the "
+            f"{matched_count:,} of the {len(self.rows):,} people in {self.source} are among the "
             f"index's {len(rows):,}"
         )
         if matched_count < MIN_BATCH_SIZE:
@@ -105,25 +111,27 @@ class OwnerTable:
             self.log(
                 f"Not in the index, for example: {format_names(identifiers.iloc[unmatched[:3]])}."
             )
-        return Arrangement(index.layout, rows)
+        return RowOrder(index.layout, rows)
 
     @cached_property
     def has_groups(self) -> bool:
         try:
-            read_role(self.cells.iloc[:0], self.public_bundle.schema.sensitive, self.source)
+            evaluate_expression(
+                self.rows.iloc[:0], self.public_bundle.schema.sensitive, self.source
+            )
         except UserError:
             return False
         return True
 
     @cached_property
     def labels(self) -> np.ndarray:
-        return self.public_bundle.schema.encode_labels(self.cells, self.source)
+        return self.public_bundle.schema.encode_labels(self.rows, self.source)
 
-    def arrange_groups(self, arrangement: Arrangement) -> np.ndarray:
+    def order_groups(self, order: RowOrder) -> np.ndarray:
         """Whoever lacks a row or a value gets the index after the last group."""
-        schema, is_present = self.public_bundle.schema, arrangement.rows >= 0
-        rows = self.cells.iloc[arrangement.rows[is_present]]
-        is_known = read_role(rows, schema.sensitive, self.source).cells.notna().to_numpy()
+        schema, is_present = self.public_bundle.schema, order.rows >= 0
+        rows = self.rows.iloc[order.rows[is_present]]
+        is_known = evaluate_expression(rows, schema.sensitive, self.source).cells.notna().to_numpy()
         groups = np.full(len(is_present), len(schema.groups))
         groups[np.flatnonzero(is_present)[is_known]] = schema.encode_groups(
             rows[is_known], self.source
@@ -132,10 +140,10 @@ class OwnerTable:
 
     @cached_property
     def _all_rows(self) -> pd.DataFrame:
-        return self.cells if self.excluded is None else pd.concat([self.cells, self.excluded])
+        return self.rows if self.excluded is None else pd.concat([self.rows, self.excluded])
 
     def _mark_null_rows(self, order: np.ndarray) -> np.ndarray:
-        return np.where(order < len(self.cells), order, -1)
+        return np.where(order < len(self.rows), order, -1)
 
     def _read_identifiers(self, rows: pd.DataFrame, id_column: str) -> pd.Series:
         location = f"{self.source}, --id"
@@ -144,14 +152,14 @@ class OwnerTable:
     def validate_inputs(self, as_is: bool) -> None:
         """The rows cannot be inspected once they are encrypted."""
         schema = self.public_bundle.schema
-        columns = select_columns(self.cells, schema.input_columns, self.source)
+        columns = select_columns(self.rows, schema.input_columns, self.source)
         empty = [cells.name for cells in columns if len(cells) > 1 and cells.isna().all()]
         if empty and not as_is:
             raise UserError(
                 f"{self.source}: every cell of {format_names(empty)} is empty. Fill them in, or "
                 "add --as-is."
             )
-        fractions = schema.inputs.compute_out_of_domain_fractions(self.cells, self.source)
+        fractions = schema.inputs.compute_out_of_domain_fractions(self.rows, self.source)
         for name, fraction in fractions.items():
             if fraction >= 0.01:
                 self.log(f"{fraction:.0%} of {name!r} is beyond the schema's bounds or categories.")

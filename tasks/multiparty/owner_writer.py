@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,34 +16,38 @@ from fairveil.models.encrypted.config import MIN_BATCH_SIZE
 from fairveil.models.quadratic.aggregator import create_plaintext_aggregator
 from fairveil.tasks.multiparty.counted_columns import encode_columns
 from fairveil.tasks.multiparty.index_files import PersonIndex
-from fairveil.tasks.multiparty.owner_table import Arrangement, OwnerTable
+from fairveil.tasks.multiparty.owner_table import OwnerTable, RowOrder
 from fairveil.tasks.multiparty.row_files import read_row_file, write_row_file
 from fairveil.tasks.multiparty.scoring_requests import CandidateModels
 from fairveil.tasks.splits.extra_columns import OutputColumns
-from fairveil.tasks.splits.roles import read_role
+from fairveil.tasks.splits.roles import evaluate_expression
+
+
+class OutputFile(NamedTuple):
+    path: Path
+    overwrite: bool
 
 
 @dataclass(frozen=True)
 class OwnerWriter:
     table: OwnerTable
-    arrangement: Arrangement
-    output_path: Path
-    overwrite: bool
+    order: RowOrder
+    output: OutputFile
 
     def encrypt_rows(self, *, has_labels: bool, as_is: bool) -> None:
         """Without `has_labels`, every row gets label 0 and group 0."""
         bundle = self.table.public_bundle
-        layout = self.arrangement.layout
-        cells, source = self.table.cells, self.table.source
+        layout = self.order.layout
+        cells, source = self.table.rows, self.table.source
         zeros, has_groups = np.zeros(len(cells), int), self._includes_groups
         if not bundle.schema.input_columns:
             raise UserError(
                 f"{bundle.path} names no input columns, so it serves only --prediction."
             )
-        training_rows = self.arrangement.rows[: layout.count_rows("training")]
+        training_rows = self.order.rows[: layout.count_rows("training")]
         if has_labels and (row_count := np.count_nonzero(training_rows >= 0)) < MIN_BATCH_SIZE:
             raise UserError(
-                f"{self.output_path} would hold {row_count} training rows, "
+                f"{self.output.path} would hold {row_count} training rows, "
                 f"and sums over fewer than {MIN_BATCH_SIZE} come close to revealing single rows. "
                 "Add rows."
             )
@@ -53,8 +57,8 @@ class OwnerWriter:
         dataset = EncodedDataset(bundle.encode_inputs(cells, source), labels, groups, group_count)
         if not bundle.schema.encoder:
             self.table.validate_inputs(as_is)
-        is_included = self.arrangement.rows >= 0
-        dataset = replace(dataset[self.arrangement.rows[is_included]], is_included=is_included)
+        is_included = self.order.rows >= 0
+        dataset = replace(dataset[self.order.rows[is_included]], is_included=is_included)
         rows = create_plaintext_aggregator(dataset, bundle.schema.inputs, layout.block_sizes)
         blocks = encrypt_rows(rows, bundle.public_key.create_encryptor())
         self._write(
@@ -67,7 +71,7 @@ class OwnerWriter:
     def encrypt_groups(self) -> None:
         """The file has a slot for everyone in the index, so it does not show who has a group."""
         names = self.table.public_bundle.schema.groups
-        groups = self.table.arrange_groups(self.arrangement)
+        groups = self.table.order_groups(self.order)
         sizes = np.bincount(groups, minlength=len(names) + 1)
         if sizes[:-1].sum() < MIN_BATCH_SIZE:
             raise UserError(
@@ -78,7 +82,7 @@ class OwnerWriter:
         self.table.log(
             f"In the index: {', '.join(f'{size:,} with {name}' for name, size in pairs)}."
         )
-        layout = self.arrangement.layout
+        layout = self.order.layout
         encrypt = self.table.public_bundle.public_key.create_encryptor()
         blocks = (
             Block(
@@ -91,9 +95,9 @@ class OwnerWriter:
 
     def encrypt_audit(self, outputs: OutputColumns) -> None:
         schema = self.table.public_bundle.schema
-        target = read_role(self.table.cells, schema.target, self.table.source)
+        target = evaluate_expression(self.table.rows, schema.target, self.table.source)
         decisions, scores = outputs.read(
-            self.table.cells, self.table.source, schema.labels, target, self.table.labels
+            self.table.rows, self.table.source, schema.labels, target, self.table.labels
         )
         if rule := outputs.describe_rule(scores):
             self.table.log(rule)
@@ -106,22 +110,22 @@ class OwnerWriter:
         def get_columns(rows: np.ndarray) -> np.ndarray:
             return encode_columns(decisions[None, rows], None if scores is None else scores[rows])
 
-        blocks = self._encrypt_counted(self.arrangement.layout.list_blocks(), [get_columns])
+        blocks = self._encrypt_counted(self.order.layout.list_blocks(), [get_columns])
         self._write_counted(blocks, content="audit", has_scores=scores is not None)
 
     def encrypt_scores(self, trials: Sequence[CandidateModels], index: PersonIndex) -> None:
         """Each candidate's decisions on the held-out rows."""
-        if not (held_out := self.arrangement.layout.list_blocks("validation", "test")):
+        if not (held_out := self.order.layout.list_blocks("validation", "test")):
             raise UserError("that index holds no rows out. Give the one that came with your rows.")
-        start = self.arrangement.layout.count_rows("training")
-        rows = np.sort(self.arrangement.rows[start:][~index.is_null[start:]])
+        start = self.order.layout.count_rows("training")
+        rows = np.sort(self.order.rows[start:][~index.is_null[start:]])
         if missing_count := np.count_nonzero(rows < 0):
             raise UserError(
                 f"{self.table.source} lacks {missing_count:,} of the {len(rows):,} people "
                 "whom the index holds out. Give the table that the index was made from."
             )
         features = self.table.public_bundle.encode_inputs(
-            self.table.cells.iloc[rows], self.table.source
+            self.table.rows.iloc[rows], self.table.source
         )
 
         def create_getter(candidates: CandidateModels) -> Callable[[np.ndarray], np.ndarray]:
@@ -145,13 +149,13 @@ class OwnerWriter:
         key = self.table.public_bundle.public_key
         group_count = len(self.table.public_bundle.schema.groups)
         encrypt, encrypt_short = key.create_encryptor(), key.create_encryptor(SUM_LEVEL)
-        groups = self.table.arrange_groups(self.arrangement) if self._includes_groups else None
+        groups = self.table.order_groups(self.order) if self._includes_groups else None
         for get_columns in column_getters:
             for block in blocks:
-                rows, cells = self.arrangement.get_block(block), []
+                rows, cells = self.order.get_block(block), []
                 columns = get_columns(rows.clip(0)) * (rows >= 0)
                 if groups is not None:
-                    block_groups = groups[self.arrangement.layout.get_slice(block)]
+                    block_groups = groups[self.order.layout.get_slice(block)]
                     cells = encrypt_groups(block_groups, group_count, encrypt)
                 features = encrypt_counted_columns(columns, self.table.labels[rows], encrypt_short)
                 yield Block(features=features, cells=cells).to_bytes()
@@ -161,20 +165,20 @@ class OwnerWriter:
 
     def _write(self, blocks: Iterator[bytes], **fields: Any) -> None:
         write_row_file(
-            self.output_path,
+            self.output.path,
             self.table.public_bundle,
-            self.arrangement.layout,
+            self.order.layout,
             blocks,
-            overwrite=self.overwrite,
+            overwrite=self.output.overwrite,
             table_digest=self.table.table_digest,
             **fields,
         )
-        file = read_row_file(self.output_path, verify=False)[0]
-        size = self.output_path.stat().st_size
+        file = read_row_file(self.output.path, verify=False)[0]
+        size = self.output.path.stat().st_size
         self.table.log(f"Wrote {file.describe()} ({size / 1e6:,.1f} MB).")
         if not file.has_groups and file.content != "scores":
             self.table.log("It has no groups: the attribute owner encrypts those with the index.")
 
     @property
     def _includes_groups(self) -> bool:
-        return not self.arrangement.layout.index_id or self.table.has_groups
+        return not self.order.layout.index_id or self.table.has_groups

@@ -1,6 +1,5 @@
 """What the key holder publishes beside the public key, so that all owners encode rows alike."""
 
-from hashlib import sha256
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,7 @@ from fairveil.core.errors import UserError
 from fairveil.core.parsing.options import FORMAT_2_OPTIONS, ParserOptions
 from fairveil.core.parsing.percentages import ColumnSetting, list_schema_settings
 from fairveil.core.parsing.values import count_labels, normalize_label
-from fairveil.core.settings import Label, Labels, create_optional_field
+from fairveil.core.settings import Label, Labels
 from fairveil.models.config import SegmentCount
 from fairveil.models.data import MAX_GROUP_COUNT
 from fairveil.models.encrypted.config import MAX_FEATURE_COUNT
@@ -27,14 +26,14 @@ from fairveil.tasks.io.column_settings import (
     list_thresholds,
 )
 from fairveil.tasks.multiparty.image_encoder import ImageEncoderSpec, export_image_encoder
-from fairveil.tasks.splits.roles import encode_known_classes, read_role
+from fairveil.tasks.splits.roles import encode_known_classes, evaluate_expression
 from fairveil.tasks.splits.table import extract_labels_and_groups
 
 MAX_EVEN_SEGMENT_COUNT, MAX_EVEN_KNOT_COUNT = 4, 24  # by default, with declared bounds
 
 
 class PublicSchema(BaseModel, frozen=True, extra="forbid"):
-    """Files of encrypted rows hold the digest of its JSON, so its fields are a stored format."""
+    """The columns, labels and groups that all parties agree on. It is a key file's header."""
 
     inputs: Schema
     target: str
@@ -43,14 +42,9 @@ class PublicSchema(BaseModel, frozen=True, extra="forbid"):
     groups: tuple[str, ...]
     encoder: ImageEncoderSpec | None = None  # where the rows are images
     # The values of each label and group, if any has several.
-    label_members: dict[str, Labels] = create_optional_field({})
-    group_members: dict[str, Labels] = create_optional_field({})
-    # `percent` and `duration`. Formats 1 and 2 lack this field, and so keep their digests.
-    parser_options: ParserOptions = create_optional_field(FORMAT_2_OPTIONS)
-
-    @property
-    def digest(self) -> str:
-        return sha256(self.model_dump_json().encode()).hexdigest()
+    label_members: dict[str, Labels] = {}
+    group_members: dict[str, Labels] = {}
+    parser_options: ParserOptions = FORMAT_2_OPTIONS  # `percent` and `duration`, from format 3
 
     @property
     def input_columns(self) -> list[str]:
@@ -70,13 +64,13 @@ class PublicSchema(BaseModel, frozen=True, extra="forbid"):
 
     def encode_labels(self, table: pd.DataFrame, source: str) -> np.ndarray:
         """A table may lack a label or a group, but may not add one."""
-        role = read_role(table, self.target, source)
+        role = evaluate_expression(table, self.target, source)
         return encode_known_classes(role, self.labels, source, self.label_members)
 
     def encode_groups(self, table: pd.DataFrame, source: str) -> np.ndarray:
-        role = read_role(table, self.sensitive, source)
-        remedy = "Correct or remove the row. For `encrypt`, --groups lists those to keep."
-        return encode_known_classes(role, self.groups, source, self.group_members, remedy)
+        role = evaluate_expression(table, self.sensitive, source)
+        hint = "Correct or remove the row. For `encrypt`, --groups lists those to keep."
+        return encode_known_classes(role, self.groups, source, self.group_members, hint)
 
     def encode_roles(self, table: pd.DataFrame, source: str) -> tuple[np.ndarray, np.ndarray]:
         return self.encode_labels(table, source), self.encode_groups(table, source)
@@ -113,7 +107,7 @@ def build_public_schema(file: SchemaFile) -> tuple[PublicSchema, bytes]:
         )
         table = extract_labels_and_groups(source := load_source(data), data)
         percent = percent or source.inferred.get("percent")
-        forms = count_labels(read_role(source.table, file.target, source.name).cells)
+        forms = count_labels(evaluate_expression(source.table, file.target, source.name).cells)
         negatives = tuple(sorted(set(forms) - {normalize_label(file.positive)}))
         budget = ExactBudget(len(table))
         inputs = fit_schema(table.inputs, table.labels, table.hints, budget, table.subject_ids)

@@ -99,7 +99,7 @@ def write_row_file(
         name="",
         digest="",
         key_id=public_bundle.key_id,
-        terms_digest=public_bundle.schema.digest,
+        terms_digest=public_bundle.schema_digest,
         labelled=has_labels,
         **layout.model_dump(include=set(BlockLayout.model_fields)),
         **fields,
@@ -131,15 +131,15 @@ def compute_fingerprint(files: Sequence[RowFile]) -> str:
 def validate_row_files(
     files: Sequence[RowFile], public_bundle: PublicKeyBundle, *, needs_labels: bool
 ) -> None:
-    remedy = (
+    hint = (
         f"Have its owner encrypt it again, with the public key that goes with {public_bundle.path}."
     )
     names_by_digest: dict[str, str] = {}
     for file in files:
         if file.key_id != public_bundle.key_id:
-            raise UserError(f"{file.name} is encrypted under another key. {remedy}")
-        if file.schema_digest != public_bundle.schema.digest:
-            raise UserError(f"{file.name} is encoded by another schema. {remedy}")
+            raise UserError(f"{file.name} is encrypted under another key. {hint}")
+        if file.schema_digest != public_bundle.schema_digest:
+            raise UserError(f"{file.name} is encoded by another schema. {hint}")
         if needs_labels and not file.has_labels:
             raise UserError(f"{file.name} has no labels. Encrypt it again without --to-score.")
         if file.digest in names_by_digest:

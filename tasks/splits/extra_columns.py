@@ -17,7 +17,7 @@ from fairveil.core.parsing.values import (
 )
 from fairveil.models.data import Predictions
 from fairveil.tasks.io.column_settings import list_thresholds
-from fairveil.tasks.splits.roles import Role, encode_known_classes, read_role
+from fairveil.tasks.splits.roles import ColumnExpression, encode_known_classes, evaluate_expression
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class OutputColumns:
         table: pd.DataFrame,
         source: str,
         label_names: Sequence[str],
-        target: Role,
+        target: ColumnExpression,
         labels: np.ndarray,
     ) -> Predictions:
         scores = read_numbers(table, self.score, f"{source}, --score") if self.score else None
@@ -109,14 +109,14 @@ def read_decisions(
     expression: str,
     label_names: Sequence[str],
     location: str,
-    target: Role,
+    target: ColumnExpression,
     labels: np.ndarray,
-) -> tuple[np.ndarray, Role]:
+) -> tuple[np.ndarray, ColumnExpression]:
     """True for the positive label: in the target's own labels, as 0 and 1, or as a threshold.
 
     `labels` are the rows' true ones, into which the values of `target` may have been merged.
     """
-    role = read_role(table, expression, location)
+    role = evaluate_expression(table, expression, location)
     forms = set(normalize_labels(role.cells.drop_duplicates()))
     if role.satisfied_label and "" not in forms:
         return (role.cells == role.satisfied_label).to_numpy(), role

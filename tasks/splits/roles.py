@@ -38,30 +38,36 @@ _COMPARISONS = {  # each with its opposite
 
 
 @dataclass(frozen=True)
-class Role:
+class ColumnExpression:
     cells: pd.Series  # each row's label or group, as text
     columns: tuple[str, ...]  # those that it is read from
     satisfied_label: str | None = None  # of a threshold: the label of the rows that meet it
 
 
-def read_role(table: pd.DataFrame, expression: str | Sequence[str], location: str) -> Role:
+def evaluate_expression(
+    table: pd.DataFrame, expression: str | Sequence[str], location: str
+) -> ColumnExpression:
     """Read `sex`, `age >= 30` or `[sex, age >= 30]`. A column's own name always means it."""
     if not isinstance(expression, str):
-        return _cross_roles([read_role(table, each, location) for each in expression])
+        return _cross_roles([evaluate_expression(table, each, location) for each in expression])
     if normalize_label(expression) not in map(normalize_label, table.columns):
         if CROSS.strip() in expression:
-            return read_role(
+            return evaluate_expression(
                 table, [each.strip() for each in expression.split(CROSS.strip())], location
             )
         if threshold := THRESHOLD_PATTERN.fullmatch(expression.strip()):
             return _apply_threshold(table, location, *threshold.groups())
     name = find_column(table.columns, expression, location)
-    return Role(convert_to_text(table[name]), (name,))
+    return ColumnExpression(convert_to_text(table[name]), (name,))
 
 
 def merge_groups(
-    sensitive: Role, groups: Mapping[str, Sequence[Label]], location: str, *, is_strict: bool = True
-) -> tuple[Role, np.ndarray]:
+    sensitive: ColumnExpression,
+    groups: Mapping[str, Sequence[Label]],
+    location: str,
+    *,
+    is_strict: bool = True,
+) -> tuple[ColumnExpression, np.ndarray]:
     """Replace each value by its name in `groups`, and tell which rows have a listed value.
 
     An empty cell counts as listed, and stays empty. With `is_strict`, every listed value must
@@ -91,7 +97,7 @@ def merge_groups(
 
 
 def encode_target(
-    target: Role,
+    target: ColumnExpression,
     positive: object,
     source: str,
     positive_key: str = "data.positive",
@@ -114,14 +120,14 @@ def encode_target(
     if len(classes) < 2 or (
         len(classes) > 2 and not (is_list or (is_multiclass and positive is not None))
     ):
-        remedy = (
+        hint = (
             f"To set one against the rest, give it in {positive_key}"
             + ("" if is_multiclass else ", in square brackets")
             + ". Or correct the file"
         )
         raise UserError(
             f"{source}: the target {name!r} must have two labels, but has {len(classes)}: "
-            f"{format_names(class_names)}. {remedy if len(classes) > 2 else 'Correct the file'}, "
+            f"{format_names(class_names)}. {hint if len(classes) > 2 else 'Correct the file'}, "
             "or set the target to another column or to a threshold, as in `income > 50000`."
         )
     if target.satisfied_label and (positive is None or normalize_label(positive) in ("yes", "1")):
@@ -138,7 +144,10 @@ def encode_target(
 
 
 def encode_sensitive(
-    sensitive: Role, source: str, min_size: int = MIN_GROUP_SIZE, groups_key: str = "data.groups"
+    sensitive: ColumnExpression,
+    source: str,
+    min_size: int = MIN_GROUP_SIZE,
+    groups_key: str = "data.groups",
 ) -> tuple[np.ndarray, tuple[str, ...]]:
     """Each row's group index, and the groups' names."""
     name = sensitive.cells.name
@@ -163,11 +172,11 @@ def encode_sensitive(
 
 
 def encode_known_classes(
-    role: Role,
+    role: ColumnExpression,
     class_names: Sequence[str],
     source: str,
     members: Mapping[str, Sequence[Label]] | None = None,
-    remedy: str = "Correct or remove the row.",
+    hint: str = "Correct or remove the row.",
 ) -> np.ndarray:
     """Each row's index in `class_names`. Raises `UserError` for any other value.
 
@@ -179,14 +188,14 @@ def encode_known_classes(
     if len(unknown := role.cells[indices < 0].fillna("")):
         raise UserError(
             f"{source}: row {unknown.index[0]} has {unknown.iloc[0]!r} under {role.cells.name!r}, "
-            f"and the known values are {format_names(class_names, MAX_GROUP_COUNT)}. {remedy}"
+            f"and the known values are {format_names(class_names, MAX_GROUP_COUNT)}. {hint}"
         )
     return indices
 
 
 def _apply_threshold(
     table: pd.DataFrame, location: str, column: str, sign: str, limit: str
-) -> Role:
+) -> ColumnExpression:
     name = find_column(table.columns, column, location)
     (bound,) = parse_setting_values([limit])
     if np.isnan(bound):
@@ -202,10 +211,10 @@ def _apply_threshold(
         table.index,
         name=satisfied_label,
     )
-    return Role(cells.mask(np.isnan(values)), (name,), satisfied_label)
+    return ColumnExpression(cells.mask(np.isnan(values)), (name,), satisfied_label)
 
 
-def _cross_roles(parts: list[Role]) -> Role:
+def _cross_roles(parts: list[ColumnExpression]) -> ColumnExpression:
     if len(parts) == 1:
         return parts[0]
     first, *others = (part.cells for part in parts)
@@ -213,7 +222,9 @@ def _cross_roles(parts: list[Role]) -> Role:
         first = normalize_labels(first).map(_count_spellings(first)).astype("str")
         first += CROSS + normalize_labels(cells).map(_count_spellings(cells)).astype("str")
     name = CROSS.join(str(part.cells.name) for part in parts)
-    return Role(first.rename(name), tuple(column for part in parts for column in part.columns))
+    return ColumnExpression(
+        first.rename(name), tuple(column for part in parts for column in part.columns)
+    )
 
 
 def _count_spellings(cells: pd.Series) -> dict[str, str]:

@@ -28,11 +28,11 @@ from fairveil.tasks.splits.file_rows import FileRows
 from fairveil.tasks.splits.identifiers import encode_subjects
 from fairveil.tasks.splits.roles import (
     OTHER_VALUES,
-    Role,
+    ColumnExpression,
     encode_sensitive,
     encode_target,
+    evaluate_expression,
     merge_groups,
-    read_role,
 )
 
 if TYPE_CHECKING:  # it imports PyTorch, which reading a table does not need
@@ -118,12 +118,12 @@ def extract_labels_and_groups(source: DatasetSource, data: DataConfig) -> Labele
     def find_listed(key: str) -> list[str]:
         return find_columns(table.columns, getattr(data, key), f"{source.name}, data.{key}")
 
-    def read(key: str, expression: str | Sequence[str] | None) -> Role:
+    def read(key: str, expression: str | Sequence[str] | None) -> ColumnExpression:
         if expression is None:
             raise UserError(
                 f"data.{key} is missing. Name one of {format_names(source.table.columns, 30)}."
             )
-        return read_role(source.table, expression, f"{source.name}, data.{key}")
+        return evaluate_expression(source.table, expression, f"{source.name}, data.{key}")
 
     target = read("target", data.target or source.target)
     sensitive, is_listed = merge_groups(
@@ -254,7 +254,7 @@ def generalize_negative_label(table: LabeledTable, data: DataConfig) -> LabeledT
 def _read_extra_columns(
     source: DatasetSource,
     data: DataConfig,
-    target: Role,
+    target: ColumnExpression,
     labels: np.ndarray,
     label_names: tuple[str, ...],
 ) -> tuple[np.ndarray | None, np.ndarray | None, list[str]]:
@@ -287,7 +287,7 @@ def _read_extra_columns(
 
 
 def _find_label_values(
-    original: pd.DataFrame | None, target: Role, label_names: tuple[str, ...]
+    original: pd.DataFrame | None, target: ColumnExpression, label_names: tuple[str, ...]
 ) -> tuple[Label, ...] | None:
     if original is None or target.satisfied_label:
         return None

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import polars
 import pytest
 from sklearn.linear_model import LogisticRegression
 
@@ -93,3 +94,11 @@ class LogitClassifier(LogisticRegression):
 def test_a_plugin_that_returns_logits_fails_with_the_cause(settings):
     with pytest.raises(ValueError, match="apply a sigmoid to logits"):
         run_method(load_splits("synthetic"), f"{__name__}:LogitClassifier", **settings)
+
+
+def test_polars_frame_gives_the_model_of_the_pandas_frame():
+    frame = polars.from_pandas(X)
+    model = LogisticClassifier().fit(frame, polars.Series(Y))
+    expected = LogisticClassifier().fit(X, Y)
+    assert model.schema_ == expected.schema_
+    np.testing.assert_allclose(model.predict_proba(frame), expected.predict_proba(X))

@@ -177,7 +177,7 @@ def flip_bit(data, index):
         (lambda data: flip_bit(data, len(data) // 2), "truncated or altered"),
         (lambda data: flip_bit(data, -60), "truncated or altered"),
         (lambda data: flip_bit(data, -33), "truncated or altered"),
-        (lambda data: data.replace(b"rows 2\n", b"rows 3\n", 1), "newer fairveil"),
+        (lambda data: data.replace(b"rows 3\n", b"rows 4\n", 1), "newer fairveil"),
         (lambda data: b"", "is not a file of encrypted rows"),
         (lambda data: data, "same file as"),
     ],
@@ -191,9 +191,11 @@ def test_corrupt_file_is_rejected_by_name(directory, tmp_path, change, expected)
 
 
 def test_other_key_or_schema_is_rejected_by_name(directory, tmp_path, keys):
-    ours = read_public_bundle(directory / "keys/public.key")
-    swapped = ours.schema.model_copy(update={"groups": ("B", "A")})
-    others = {"key": replace(ours, public_key=keys[1]), "schema": replace(ours, schema=swapped)}
+    bundle = read_public_bundle(directory / "keys/public.key")
+    others = {
+        "key": replace(bundle, public_key=keys[1]),
+        "schema": replace(bundle, schema_digest="0" * 64),
+    }
     for what, public_bundle in others.items():
         write_row_file(tmp_path / what, public_bundle, BlockLayout(block_rows=[64]), [b""])
         message = get_error_message(directory, f"data.encrypted=[{tmp_path / what}]")

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
-import yaml
 from ray._common.tls_utils import add_port_to_grpc_server
 from ray.autoscaler._private.util import prepare_config, validate_config
+from ruamel.yaml import YAML
 
 from fairveil.runner.cli.submitted import _warn_without_tls
 from fairveil.runner.cluster.tls import write_credentials
@@ -21,7 +21,9 @@ def test_documented_cloud_config_matches_rays_schema():
     (lines,) = re.findall(
         r"```yaml\n(provider:.*?)```", (ROOT / "docs/cluster.md").read_text(), re.S
     )
-    config = yaml.safe_load((ROOT / "cluster.yaml").read_text()) | yaml.safe_load(lines)
+    config = YAML(typ="safe").load((ROOT / "cluster.yaml").read_text()) | YAML(typ="safe").load(
+        lines
+    )
     assert config["provider"]["type"] == "aws"
     validate_config(prepare_config(config))
 

@@ -2,6 +2,7 @@
 
 import io
 import os
+import pickle
 import subprocess
 import sys
 import tarfile
@@ -16,8 +17,8 @@ from fairveil.core.errors import UserError
 from fairveil.runner.storage.migration import migrate_directory
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.datasets.synthetic import generate_applicants
-from fairveil.tasks.multiparty.holdout import load_holdout
 from fairveil.tasks.multiparty.key_files import read_public_bundle
+from fairveil.tasks.multiparty.key_holder_table import load_holdout
 from fairveil.tasks.multiparty.row_files import read_row_file
 from tests.support.commands import (
     LOANS_STUDY,
@@ -32,6 +33,7 @@ from tests.support.parties import (
     assert_same_weights,
     fit_plaintext_equivalent,
     write_party_files,
+    write_split_tables,
 )
 
 pytestmark = pytest.mark.ray
@@ -50,7 +52,7 @@ def check_out_release(commit, module, source):
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(source, filter="data")
 
-    def invoke(*arguments, cwd=source):
+    def invoke(*arguments, cwd=source, module=module):
         environment = os.environ | {"PYTHONPATH": str(source)}
         subprocess.run(
             [sys.executable, "-m", module, *arguments], cwd=cwd, env=environment, check=True
@@ -187,3 +189,67 @@ def test_earlier_key_keeps_its_digest_and_its_percentages(request, release, tmp_
     expected = table["debt_ratio"].str.removesuffix("%").astype(float)
     np.testing.assert_array_equal(holdout.inputs["debt_ratio"].astype(float), expected)
     assert holdout.metadata.parser_options.percent == "number"  # for the models that it trains
+
+
+PICKLING_SCRIPT = """
+import pickle, sys, fairveil, pandas
+table = pandas.read_parquet(sys.argv[1])
+X, y, groups = table.drop(columns=["approved", "group"]), table["approved"], table["group"]
+models = [
+    fairveil.LAFTRClassifier(epsilon=8, max_gap=0.1),
+    fairveil.EncryptedClassifier(encryption="none", max_gap=0.1),
+    fairveil.BoostingClassifier(max_gap=0.1),
+    fairveil.LogisticClassifier(),
+]
+fits = [(model.fit(X, y, sensitive_features=groups), model.predict_proba(X)) for model in models]
+pickle.dump(fits, open(sys.argv[2], "wb"))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_estimators_that_the_second_release_pickled_predict_unchanged(
+    invoke_second_release, tmp_path
+):
+    table, paths = generate_percentages(), [tmp_path / "t.parquet", tmp_path / "fits.pickle"]
+    table["wait"] = pd.to_timedelta(table["years_employed"] // 10, "D")
+    table.to_parquet(paths[0])
+    (tmp_path / "pickling.py").write_text(PICKLING_SCRIPT)
+    invoke_second_release(*paths, cwd=tmp_path, module="pickling")
+    for model, expected in pickle.loads(paths[1].read_bytes()):
+        actual = model.predict_proba(table.drop(columns=["approved", "group"]))
+        np.testing.assert_allclose(actual, expected, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_format_2_directory_gives_the_same_results_and_report(invoke_second_release, tmp_path):
+    grid = """
+method: {kind: laftr, max_gap: 0.1}
+grid: {method.kind: [laftr, boosting], method.epsilon: [null]}
+"""
+    write_loans(tmp_path, grid, row_count=1500)
+    invoke_second_release("run", "study.yaml", "--out", "out", cwd=tmp_path)
+    expected = pd.read_csv(tmp_path / "out/results.csv")
+    (tmp_path / "out/results.csv").unlink()
+    invoke_fairveil("report", tmp_path / "out")
+    actual = pd.read_csv(tmp_path / "out/results.csv")
+    pd.testing.assert_frame_equal(actual[expected.columns], expected)
+
+
+@pytest.mark.slow
+def test_format_2_keys_and_rows_still_train(invoke_second_release, tmp_path):
+    write_party_files(tmp_path, invoke_second_release)
+    result = run_fairveil(tmp_path, "run", "study.yaml", "--out", "out")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert_same_weights(tmp_path / "out/models/trial-0000", fit_plaintext_equivalent(tmp_path))
+
+
+def test_format_1_index_still_takes_groups(invoke_second_release, tmp_path):
+    table, key = write_split_tables(tmp_path, 1000), tmp_path / "keys/public.key"
+    (tmp_path / "schema.yaml").write_text(SCHEMA)
+    invoke_second_release("keys", "schema.yaml", "--out", "keys", cwd=tmp_path)
+    options = "--id", "id", "--index-out", "people.index", "--out", "employer.rows"
+    invoke_second_release("encrypt", key, "employer.csv", *options, cwd=tmp_path)
+    options = "--id", "id", "--index", tmp_path / "people.index", "--out", tmp_path / "hr.rows"
+    output = invoke_fairveil("encrypt", key, tmp_path / "hr.csv", *options)
+    assert f"{(table['group'] == 'A').sum()} with 'A'" in output

@@ -13,8 +13,8 @@ from fairveil.runner.config.study import load_study
 from fairveil.runner.storage.model_flavor import save_model
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.io.tables import read_table
-from fairveil.tasks.multiparty.holdout import load_holdout
 from fairveil.tasks.multiparty.key_files import read_public_bundle
+from fairveil.tasks.multiparty.key_holder_table import load_holdout
 from tests.support.commands import invoke_fairveil
 from tests.support.trials import load_labeled_table, load_splits, run_method
 
