@@ -48,6 +48,7 @@ __all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
+    """Import and return the exported object `name`, on its first use."""
     if name not in _MODULES:
         raise AttributeError(f"module 'fairveil' has no attribute {name!r}")
     return getattr(import_module(f"fairveil.{_MODULES[name]}"), name)

@@ -1,4 +1,4 @@
-"""The loader that every model's `MLmodel` file names, so this module's path must not change."""
+"""The MLflow loader of saved models. Every `MLmodel` file names this module, so it cannot move."""
 
 import os
 from dataclasses import dataclass
@@ -20,4 +20,5 @@ class _PyfuncModel:
 
 
 def _load_pyfunc(path: str) -> _PyfuncModel:
+    """Load the model at `path` for `mlflow.pyfunc`, which looks this function up by name."""
     return _PyfuncModel(load_model(Path(path), os.environ.get("FAIRVEIL_TRUST", "").split()))

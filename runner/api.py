@@ -1,4 +1,4 @@
-"""Studies from Python. Each call runs in the caller's process. See docs/api.md."""
+"""The Python API for studies. Each call runs in the caller's process. See docs/api.md."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -32,18 +32,22 @@ def run(
     overwrite: bool = False,
     test_table: pd.DataFrame | None = None,
 ) -> pd.DataFrame:
-    """Run, resume or extend a study. A Ray that is already running is used, and left running.
+    """Run, resume or extend a study.
+
+    If Ray is already running, the study uses it and leaves it running.
 
     Args:
-        table: Replaces the study's `data.path`, and is not written to disk. With None, the
-            study's `data` section names the data.
-        study: The keys of a study file, or the path of one.
-        out: The output directory.
-        overwrite: Discard the study that `out` holds.
-        test_table: Replaces the study's `data.test_path`.
+        table: The rows to use in place of the study's `data.path`. They are not written to disk. If
+            None, the study's `data` section names the data.
+        study: A mapping with the keys of a study file, or the path of a study file.
+        out: The output directory. If it holds an earlier run of the study, that run is resumed or
+            extended.
+        overwrite: Whether to discard the study that `out` holds.
+        test_table: The rows to use in place of the study's `data.test_path`.
 
     Returns:
-        `results.csv`, with each `model` as an absolute path. A failed trial has `status` "failed".
+        The content of `results.csv`, with one row for each trial and absolute paths in the `model`
+        column. A failed trial has the `status` "failed".
 
     Raises:
         StudyError: If the study or its data is invalid, or the study cannot be recorded.
@@ -52,7 +56,9 @@ def run(
         from fairveil.runner.launch import launch_study
 
         loaded = _load_study(table, study, test_table)
-        return _to_frame(launch_study(loaded, Path(out), create_console(), overwrite=overwrite))
+        return _build_results_frame(
+            launch_study(loaded, Path(out), create_console(), overwrite=overwrite)
+        )
 
 
 def check(
@@ -60,7 +66,14 @@ def check(
 ) -> None:
     """Print how the columns are parsed, the groups' sizes, and the study's estimated cost.
 
-    The arguments and the exception are those of `run`.
+    Args:
+        table: The rows to use in place of the study's `data.path`. If None, the study's `data`
+            section names the data.
+        study: A mapping with the keys of a study file, or the path of a study file.
+        test_table: The rows to use in place of the study's `data.test_path`.
+
+    Raises:
+        StudyError: If the study or its data is invalid.
     """
     with _convert_errors(), disable_telemetry():
         from fairveil.runner.preflight.checking import check_study
@@ -69,26 +82,38 @@ def check(
 
 
 def report(out: str | PathLike[str]) -> pd.DataFrame:
-    """Rebuild the tables and the report in `out` without training. Returns what `run` does."""
+    """Rebuild a study's tables, figures and report from its records, without training.
+
+    Args:
+        out: The study's output directory.
+
+    Returns:
+        The content of `results.csv`, as `run` returns it.
+
+    Raises:
+        StudyError: If `out` has no readable trial records, another study is running in it, or the
+            outputs cannot be written.
+    """
     with _convert_errors():
         from fairveil.runner.reporting.outputs import rebuild_outputs
 
-        return _to_frame(rebuild_outputs(Path(out)))
+        return _build_results_frame(rebuild_outputs(Path(out)))
 
 
 def predict(
     model: str | PathLike[str], table: pd.DataFrame, *, trust: Sequence[str] = (), reasons: int = 0
 ) -> pd.DataFrame:
-    """Apply a saved model.
+    """Apply a saved model to the rows of a table.
 
     Args:
         model: A directory from the `model` column of a study's results.
-        table: Rows with the model's input columns, in any order.
-        trust: The modules whose classes a plug-in's model may import.
-        reasons: How many `reason_*` columns to add.
+        table: Rows that have the model's input columns, in any column order.
+        trust: The names of the modules from which a plug-in's model may import classes.
+        reasons: The number of `reason_*` columns to add.
 
     Returns:
-        `prediction`, in the label's own type, and `score`, under the index of `table`.
+        A frame with the index of `table` and the columns `prediction`, which has the type of the
+        training labels, `score`, and any `reason_*` columns.
 
     Raises:
         StudyError: If the model cannot be loaded, or a column is missing or invalid.
@@ -126,7 +151,7 @@ def _load_study(
     return create_study(convert_to_plain(raw), {}, directory, frames)
 
 
-def _to_frame(results: StudyResults) -> pd.DataFrame:
+def _build_results_frame(results: StudyResults) -> pd.DataFrame:
     from fairveil.runner.analysis.selection import build_results_table
 
     table, directory = build_results_table(results), results.directory.resolve()
@@ -136,6 +161,7 @@ def _to_frame(results: StudyResults) -> pd.DataFrame:
 
 @contextmanager
 def _convert_errors() -> Iterator[None]:
+    """Raise `StudyError` in place of a `MalformedDataError` or an `OSError`."""
     try:
         yield
     except (MalformedDataError, OSError) as error:
