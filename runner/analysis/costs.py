@@ -1,4 +1,4 @@
-"""What a recommended model's protections cost on the test rows."""
+"""The cost of a recommended model's protections, measured on the test rows."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,7 @@ import pandas as pd
 from fairveil.runner.storage.records import ConfigurationRecord
 
 GAP_METRICS = ["dp_gap", "tpr_gap", "fpr_gap"]
-# Each protection: whether a method has it, and the keys that configure it.
+# Maps each protection to a predicate for a configuration that has it, and to its `method` keys.
 _PROTECTIONS: dict[str, tuple[Callable[[ConfigurationRecord], object], set[str]]] = {
     "fairness": (
         lambda record: record.fairness.is_fair,
@@ -31,9 +31,13 @@ def compare_costs(
     metric: str,
     gap: str,
 ) -> tuple[pd.DataFrame, tuple[str, ...]]:
-    """The test metrics of `chosen` and of its counterparts, and a sentence on each."""
+    """Return a table of the test metrics of `chosen` and its counterparts, and a sentence on each.
+
+    `means` has the mean test metrics, indexed by configuration name. The sentences compare its
+    columns `metric` and `gap`.
+    """
     counterparts = _find_counterparts(
-        chosen, [c for c in others if c.data == chosen.data and c is not chosen]
+        chosen, [record for record in others if record.data == chosen.data and record is not chosen]
     )
     rows = {"the choice": chosen.name} | {
         f"without {key}" if key in _PROTECTIONS else key: other
@@ -56,26 +60,29 @@ def compare_costs(
 def _find_counterparts(
     chosen: ConfigurationRecord, others: list[ConfigurationRecord]
 ) -> dict[str, str | None]:
-    """For each protection of `chosen`, the configuration that differs only in lacking it.
+    """Return the names of the configurations to compare `chosen` with.
 
-    Each kind of reference that the study has is added, with the same bound if there is one.
+    Each protection of `chosen` maps to the configuration that differs only in lacking it, or to
+    None. Each kind of reference in `others` is added, preferably with the same fairness bound.
     """
 
-    def omit(configuration: ConfigurationRecord, keys: set[str]) -> dict[str, Any]:
+    def omit_keys(configuration: ConfigurationRecord, keys: set[str]) -> dict[str, Any]:
         return {key: value for key, value in configuration.method.items() if key not in keys}
 
     counterparts: dict[str, str | None] = {}
     for protection, (is_present, keys) in _PROTECTIONS.items():
         if is_present(chosen):
             matches = (
-                c.name for c in others if not is_present(c) and omit(c, keys) == omit(chosen, keys)
+                record.name
+                for record in others
+                if not is_present(record) and omit_keys(record, keys) == omit_keys(chosen, keys)
             )
             counterparts[protection] = next(matches, None)
     ordered = sorted(
         others,
-        key=lambda c: (
-            c.fairness.format_bound() != chosen.fairness.format_bound(),
-            c.fairness.is_fair != chosen.fairness.is_fair,
+        key=lambda record: (
+            record.fairness.format_bound() != chosen.fairness.format_bound(),
+            record.fairness.is_fair != chosen.fairness.is_fair,
         ),
     )
     for role, name in _REFERENCE_NAMES.items():
@@ -86,17 +93,29 @@ def _find_counterparts(
 
 
 def _describe_cost(
-    key: str, other: str | None, name: str, means: pd.DataFrame, metric: str, gap: str
+    key: str,
+    counterpart_name: str | None,
+    chosen_name: str,
+    means: pd.DataFrame,
+    metric: str,
+    gap: str,
 ) -> str:
-    if other is None:
+    if counterpart_name is None:
         return f"The cost of {key} is not measured: no configuration differs only in that."
-    before, after = means.loc[other], means.loc[name]
+    before, after = means.loc[counterpart_name], means.loc[chosen_name]
     change = 100 * (after[metric] - before[metric])
     subject = key.capitalize() if key in _PROTECTIONS else f"Against {key}, it"
     text = (
         f"{subject} {'gains' if change > 0 else 'costs'} {abs(change):.1f} points of "
         f"{metric.replace('_', ' ')}, and takes {gap} from {before[gap]:.3f} to {after[gap]:.3f}."
     )
-    wider = [g for g in GAP_METRICS if g != gap and after[g] > before[g] + 0.01]
-    changes = (f"{g} from {before[g]:.3f} to {after[g]:.3f}" for g in wider)
-    return text + (f" It widens {' and '.join(changes)}." if wider else "")
+    widened_gaps = [
+        gap_name
+        for gap_name in GAP_METRICS
+        if gap_name != gap and after[gap_name] > before[gap_name] + 0.01
+    ]
+    changes = (
+        f"{gap_name} from {before[gap_name]:.3f} to {after[gap_name]:.3f}"
+        for gap_name in widened_gaps
+    )
+    return text + (f" It widens {' and '.join(changes)}." if widened_gaps else "")

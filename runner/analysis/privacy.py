@@ -28,11 +28,14 @@ def compute_total_privacy(
     attempt_counts: Mapping[int, int],
     indices: Collection[int] | None = None,
 ) -> TotalPrivacy | None:
-    """Of the trials with these `indices`, or of all. None if no private one has started.
+    """Return the total ε and δ of the trials with `indices`, or of all trials if that is None.
 
-    The accountant assumes releases that were fixed in advance, and a plain sum of ε and δ does not
-    (Rogers et al., 2016). So it composes the ledgers within each extension of the study. The
-    extensions are summed, as are attempts without a ledger and all those of an adaptive search.
+    The result is None if no private trial among them has started.
+
+    The accountant assumes that all releases were fixed in advance, and a plain sum of ε and δ does
+    not (Rogers et al., 2016). So the accountant composes only the ledgers within one extension of
+    the study. The costs of the extensions are summed, as are those of attempts without a ledger and
+    of all attempts in an adaptive search.
     """
     by_key = {configuration.key: configuration for configuration in manifest.configurations}
     by_extension: dict[int, list[PrivacyLedger]] = defaultdict(list)
@@ -71,7 +74,10 @@ def compute_total_privacy(
 def describe_coverage(
     total: TotalPrivacy | None, manifest: StudyManifest, *, is_complete: bool
 ) -> str:
-    """Whether the study's outputs, taken together, have a guarantee. Empty if nothing has one."""
+    """Return a sentence on whether the study's outputs, taken together, have a guarantee.
+
+    The result is empty if `total` is None, which means that no trial has a guarantee.
+    """
     if not total:
         return ""
     if total.unprotected_count and manifest.proposed_points:
@@ -83,13 +89,13 @@ def describe_coverage(
             "Each private model's directory, with its card, is covered."
         )
     datasets = manifest.datasets.values()
-    unit = "person" if all(each.has_subjects for each in datasets) else "row"
-    if any(each.is_public for each in datasets):
+    unit = "person" if all(dataset.has_subjects for dataset in datasets) else "row"
+    if any(dataset.is_public for dataset in datasets):
         return (
             "The data set is public, so this report shows exact figures and real rows. "
             "ε covers the training of the models."
         )
-    if any(each.has_public_holdout for each in datasets):
+    if any(dataset.has_public_holdout for dataset in datasets):
         unit += " that no trial held out (the others were declared public)"
     exception = "" if is_complete else f", apart from {UNFINISHED_DIRECTORY}/,"
     return (
@@ -118,7 +124,7 @@ def describe_total_privacy(total: TotalPrivacy | None, manifest: StudyManifest) 
         )
     if not (
         manifest.has_one_split
-        or all(each.has_public_holdout for each in manifest.datasets.values())
+        or all(dataset.has_public_holdout for dataset in manifest.datasets.values())
     ):
         lines.append(
             "The splits differ, so a row trains some models and scores others. The total is higher "

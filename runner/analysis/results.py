@@ -49,7 +49,7 @@ REQUIRED_COLUMNS = [
     "status",
     "collapsed",
 ]
-# `results.csv` has these too, even where no trial fills them.
+# Further columns that `results.csv` always has, even if they are empty for every trial.
 OPTIONAL_COLUMNS = [
     *("positive_rate", "precision", "fpr_gap", "acc_fair_dp", "acc_fair_eo", "delta", "threshold"),
     *(f"{name}_{end}" for name in (*INTERVAL_METRICS, "gap", "auc") for end in ("low", "high")),
@@ -106,22 +106,25 @@ class StudyResults:
 
     @cached_property
     def trials(self) -> list[RecordedTrial]:
-        """Those that have a record, by configuration and then by repeat."""
+        """The trials that have a record, sorted by configuration and then by repeat."""
         by_key = {
-            each.key: (order, each) for order, each in enumerate(self.manifest.configurations)
+            configuration.key: (index, configuration)
+            for index, configuration in enumerate(self.manifest.configurations)
         }
-        entries = sorted(self.manifest.trials, key=lambda t: (by_key[t.configuration][0], t.repeat))
+        entries = sorted(
+            self.manifest.trials, key=lambda entry: (by_key[entry.configuration][0], entry.repeat)
+        )
         return [
             RecordedTrial(
-                t.index,
-                by_key[t.configuration][1],
-                t.repeat,
-                self.manifest.datasets[t.dataset],
-                self.records[t.index],
-                self.attempt_counts.get(t.index, 1),
+                entry.index,
+                by_key[entry.configuration][1],
+                entry.repeat,
+                self.manifest.datasets[entry.dataset],
+                self.records[entry.index],
+                self.attempt_counts.get(entry.index, 1),
             )
-            for t in entries
-            if t.index in self.records
+            for entry in entries
+            if entry.index in self.records
         ]
 
     @cached_property
@@ -146,7 +149,7 @@ class StudyResults:
 
     @cached_property
     def summary(self) -> pd.DataFrame:
-        """Of the finished trials."""
+        """The statistics of each metric, over each configuration's finished trials."""
         names = (
             name
             for trial, output in self.finished
@@ -159,8 +162,8 @@ class StudyResults:
     @cached_property
     def t_tests(self) -> pd.DataFrame:
         pairing = {
-            each.name: str(each.data)
-            for each in self.manifest.configurations
+            configuration.name: str(configuration.data)
+            for configuration in self.manifest.configurations
             if self.manifest.resplit
         }
         row_errors = {
@@ -200,13 +203,18 @@ class StudyResults:
 
     @cached_property
     def key_holder_cost(self) -> tuple[float, float] | None:
-        """The ε and δ of all that the key holder has decrypted. ε is infinite for exact sums."""
+        """The ε and δ of everything that the key holder has decrypted.
+
+        ε is infinite if it has decrypted exact sums. None if no data set has a key holder's ε.
+        """
         if not any(dataset.key_holder_epsilon for dataset in self.manifest.datasets.values()):
             return None
         if self.manifest.has_exact_decryptions:
             return math.inf, 0.0
         configurations = self.manifest.configurations
-        has_one_split = len({bool(each.data["holdout"]) for each in configurations}) == 1
+        has_one_split = (
+            len({bool(configuration.data["holdout"]) for configuration in configurations}) == 1
+        )
         return compute_logged_epsilon(self.directory / NOISE_LOG_FILE, has_one_split=has_one_split)
 
     def describe_key_holder_cost(self) -> str:
@@ -228,16 +236,23 @@ class StudyResults:
 
     @cached_property
     def coverage(self) -> str:
-        """An unstarted trial's schema is estimated, and is not yet part of the total."""
+        """The sentence on whether the study's outputs, taken together, have a guarantee.
+
+        An incomplete study makes an exception for `.unfinished/`: the schema of a trial that has
+        not started is already estimated, and is not yet part of the total.
+        """
         is_complete = len(self.records) == len(self.manifest.trials) and not any(
             record.status == TrialStatus.WAITING for record in self.records.values()
         )
         return describe_coverage(self.total_privacy, self.manifest, is_complete=is_complete)
 
     def format_overview(self, metrics: Sequence[str]) -> pd.DataFrame:
-        """One row a configuration, with mean ± deviation of `metrics` and of the custom ones."""
-        cells = self.summary.assign(text=list(map(_format_mean, self.summary.itertuples())))
-        wide = cells.pivot(index="configuration", columns="metric", values="text")
+        """Return a table with one row for each configuration, as text.
+
+        Its columns are the mean ± standard deviation of `metrics` and of the custom metrics.
+        """
+        summary = self.summary.assign(text=list(map(_format_mean, self.summary.itertuples())))
+        wide = summary.pivot(index="configuration", columns="metric", values="text")
         by_name: dict[str, list[TrialRecord]] = {}
         for trial in self.trials:
             by_name.setdefault(trial.configuration.name, []).append(trial.record)

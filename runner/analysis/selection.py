@@ -1,4 +1,4 @@
-"""Select a configuration on the validation rows, if one has earned it."""
+"""Recommend a configuration by its validation metrics, if any meets the requirements."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,10 +15,10 @@ from fairveil.runner.analysis.results import OPTIONAL_COLUMNS, StudyResults
 from fairveil.runner.storage.records import ConfigurationRecord, TrialStatus
 
 DEFAULT_ACCEPTABLE_GAP = 0.05
-ACCURACY_TOLERANCE = 0.01  # what more privacy may cost before the more accurate model is preferred
-MAX_ERROR_RATIO = 1.5  # of the validation gap's standard error to the bound
+ACCURACY_TOLERANCE = 0.01  # a more private model is preferred if it loses at most this accuracy
+MAX_ERROR_RATIO = 1.5  # the largest ratio of the validation gap's standard error to the bound
 MAX_PLAUSIBLE_AUC = 0.99
-MAX_RATE_ERROR = 0.01  # of the test rows' positive rate from `selection_rate`
+MAX_RATE_ERROR = 0.01  # the largest deviation of the test positive rate from `selection_rate`
 NO_RECOMMENDATION = "No configuration can be recommended."
 _TEST_METRICS = [
     "accuracy",
@@ -41,12 +41,12 @@ class Recommendation:
     headline: str = NO_RECOMMENDATION
     reasons: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    name: str | None = None  # of the recommended configuration
-    closest: str | None = None  # that one, or else the one that came nearest
+    name: str | None = None  # the name of the recommended configuration
+    closest: str | None = None  # `name`, or else the configuration that came closest to qualifying
     model: str | None = None
     comparison: pd.DataFrame | None = None  # test metrics of the choice and of its counterparts
     costs: tuple[str, ...] = ()
-    privacy: str = ""  # what publishing a private `model` costs
+    privacy: str = ""  # a sentence on the privacy cost of publishing `model`, if it is private
 
     @property
     def condition(self) -> str:
@@ -57,40 +57,46 @@ class Recommendation:
 
 
 def get_acceptable_gap(configured: float | None, goals: Iterable[FairnessGoal]) -> float:
+    """Return `configured`, or else the smallest `max_gap` of `goals`, or else the default."""
     return configured or min(
-        (each.max_gap for each in goals if each.max_gap), default=DEFAULT_ACCEPTABLE_GAP
+        (goal.max_gap for goal in goals if goal.max_gap), default=DEFAULT_ACCEPTABLE_GAP
     )
 
 
 def list_recommendations(results: StudyResults) -> list[Recommendation]:
     """Recommend a model for each table, target, set of groups and selection rate."""
-    tasks: dict[tuple[str, str], dict[str, ConfigurationRecord]] = defaultdict(dict)
+    candidates_by_data: dict[tuple[str, str], dict[str, ConfigurationRecord]] = defaultdict(dict)
     for trial in results.trials:
         dataset, data = trial.dataset, trial.configuration.data
         subject = (
             f"{dataset.target} = {dataset.label_names[1]!r} in {dataset.name}, by "
             f"{dataset.sensitive} ({', '.join(dataset.group_names)})"
         )
-        tasks[subject, str([data[key] for key in ("path", "test_path", "sheet", "encrypted")])][
-            trial.configuration.name
-        ] = trial.configuration
+        files = str([data[key] for key in ("path", "test_path", "sheet", "encrypted")])
+        candidates_by_data[subject, files][trial.configuration.name] = trial.configuration
     return [
         _add_selection_cost(
             select_model(subject, candidates, results.trial_table, results.manifest.acceptable_gap),
             candidates,
             results,
         )
-        for (task_subject, _), task_candidates in tasks.items()
-        for subject, candidates in _split_by_selection_rate(task_subject, task_candidates)
+        for (base_subject, _), data_candidates in candidates_by_data.items()
+        for subject, candidates in _split_by_selection_rate(base_subject, data_candidates)
     ]
 
 
 def _split_by_selection_rate(
     subject: str, candidates: dict[str, ConfigurationRecord]
 ) -> Iterator[tuple[str, dict[str, ConfigurationRecord]]]:
-    """Ranking across rates would choose a rate. An existing model's own decisions join each."""
-    rates = {name: each.varied.get("method.selection_rate") for name, each in candidates.items()}
-    shared = {name for name, each in candidates.items() if each.is_existing and not rates[name]}
+    """Yield a subject and its candidates for each `method.selection_rate` that the study varies.
+
+    One ranking across all rates would choose the rate for the user. An existing model that has no
+    rate of its own is a candidate at every rate.
+    """
+    rates = {
+        name: record.varied.get("method.selection_rate") for name, record in candidates.items()
+    }
+    shared = {name for name, record in candidates.items() if record.is_existing and not rates[name]}
     for rate in dict.fromkeys(rates[name] for name in rates if name not in shared) or [None]:
         yield (
             f"{subject}, selecting {100 * rate:g}%" if rate else subject,
@@ -99,8 +105,9 @@ def _split_by_selection_rate(
 
 
 def build_results_table(results: StudyResults) -> pd.DataFrame:
-    """`results.csv`: the trials, with the recommended ones marked."""
-    table, names = results.trial_table, [each.name for each in list_recommendations(results)]
+    """Return the content of `results.csv`: the trials, with the recommended ones marked."""
+    table = results.trial_table
+    names = [recommendation.name for recommendation in list_recommendations(results)]
     columns = list(dict.fromkeys([*table, *OPTIONAL_COLUMNS]))
     return table.reindex(columns=columns).assign(
         recommended=table["configuration"].isin(names) & ~table["configuration"].duplicated()
@@ -113,31 +120,35 @@ def select_model(
     trial_table: pd.DataFrame,
     acceptable_gap: float | None,
 ) -> Recommendation:
-    """The model is its configuration's first repeat. Under ε, the choice reads no other repeat."""
+    """Return the recommendation among `candidates`, whose results are in `trial_table`.
+
+    The recommended model is the first repeat of its configuration. If a configuration's figures
+    have an ε, the selection reads none of its other repeats.
+    """
     trials = trial_table[trial_table["configuration"].isin(candidates)]
     is_noised = trials["configuration"].isin(
-        [name for name, each in candidates.items() if each.privacy.covers_figures]
+        [name for name, record in candidates.items() if record.privacy.covers_figures]
     )
-    read = trials[trials["repeat"].eq(0) | ~is_noised]
+    considered = trials[trials["repeat"].eq(0) | ~is_noised]
     recommendation = _define_recommendation(
         subject,
-        [each.fairness for each in candidates.values()],
-        read[is_noised[read.index]] if is_noised.any() else read,
+        [record.fairness for record in candidates.values()],
+        considered[is_noised[considered.index]] if is_noised.any() else considered,
         acceptable_gap,
     )
     recommendation = _choose_configuration(
-        recommendation, _score_on_validation(read, recommendation, candidates), candidates
+        recommendation, _score_on_validation(considered, recommendation, candidates), candidates
     )
     if not recommendation.closest:
         return recommendation
     chosen = candidates[recommendation.closest]
     if recommendation.name:
-        first = trials[trials["configuration"] == recommendation.name].iloc[0]
+        first_repeat = trials[trials["configuration"] == recommendation.name].iloc[0]
         recommendation = replace(
             recommendation,
-            model=None if chosen.is_existing else first["model"],
+            model=None if chosen.is_existing else first_repeat["model"],
             warnings=[
-                *_list_test_warnings(recommendation, first, chosen.fairness),
+                *_list_test_warnings(recommendation, first_repeat, chosen.fairness),
                 *recommendation.warnings,
             ],
         )
@@ -149,7 +160,7 @@ def select_model(
     )
     scored = [candidates[other] for other in means.dropna(subset="accuracy").index]
     if chosen not in scored or not (
-        recommendation.name or any(each.is_existing for each in scored)
+        recommendation.name or any(record.is_existing for record in scored)
     ):
         return recommendation
     comparison, costs = compare_costs(
@@ -165,7 +176,10 @@ def _choose_configuration(
     scores: pd.DataFrame,
     candidates: Mapping[str, ConfigurationRecord],
 ) -> Recommendation:
-    """By the validation `scores`. A usable private model rules out the new ones that are not."""
+    """Return `recommendation` completed with the best configuration by the validation `scores`.
+
+    If a private model is usable, only private models and the user's existing model are eligible.
+    """
     usable = scores[scores["is_usable"]]
     if usable.empty:
         reason = (
@@ -175,36 +189,41 @@ def _choose_configuration(
         )
         return replace(recommendation, reasons=[reason])
     is_private = usable["epsilon"].notna()
-    pool, qualifier = usable, ""
+    eligible, qualifier = usable, ""
     if is_private.any():
-        pool = usable[is_private | usable["is_existing"]]
-        qualifier = "existing or " * bool(pool["is_existing"].any()) + "differentially private "
-    within = pool[pool["excess"] <= 0]
-    if within.empty:
-        name = pool["excess"].idxmin()
+        eligible = usable[is_private | usable["is_existing"]]
+        qualifier = "differentially private "
+        if eligible["is_existing"].any():
+            qualifier = f"existing or {qualifier}"
+    within_bound = eligible[eligible["excess"] <= 0]
+    if within_bound.empty:
+        name = eligible["excess"].idxmin()
     else:
-        close = within[within["score"] >= within["score"].max() - ACCURACY_TOLERANCE]
-        name = close.sort_values(
+        near_best = within_bound[
+            within_bound["score"] >= within_bound["score"].max() - ACCURACY_TOLERANCE
+        ]
+        name = near_best.sort_values(
             ["epsilon", "is_plaintext", "score"], ascending=[True, True, False]
         ).index[0]
     chosen, recommendation = scores.loc[name], replace(recommendation, closest=name)
     metric_name, condition = recommendation.metric.replace("_", " "), recommendation.condition
     measured = f"{metric_name} {chosen['score']:.3f}, {recommendation.gap} {chosen['gap']:.3f}"
     if chosen["gap_error"] > MAX_ERROR_RATIO * chosen["bound"]:
+        epsilon_hint = " or epsilon" if candidates[name].privacy.covers_figures else ""
         reason = (
             f"The validation rows are too few to judge {condition}: that allows a gap of "
             f"{chosen['bound']:.3f}, and the gap of {name} has a standard error of "
             f"{chosen['gap_error']:.3f}. Add rows, raise data.validation_share"
-            f"{' or epsilon' * candidates[name].privacy.covers_figures}, or loosen the bound."
+            f"{epsilon_hint}, or loosen the bound."
         )
         return replace(recommendation, reasons=[reason])
-    if within.empty:
+    if within_bound.empty:
         reason = (
             f"No useful {qualifier}configuration has {condition} on the validation rows. "
             f"Closest is {name} ({measured}). Try method.max_gap or a larger "
             "method.fairness_weight, or set acceptable_gap."
         )
-        if len(pool) < len(usable):
+        if len(eligible) < len(usable):
             reason += " Models without an ε are not recommended over a useful private one."
         return replace(recommendation, reasons=[reason])
 
@@ -218,7 +237,7 @@ def _choose_configuration(
             "or was stopped early."
         )
     warnings = []
-    if not is_private[name] and any(each.privacy.covers_model for each in candidates.values()):
+    if not is_private[name] and any(record.privacy.covers_model for record in candidates.values()):
         warnings.append(
             "This study gives it no differential privacy."
             if is_private.any()
@@ -233,9 +252,9 @@ def _list_test_warnings(
 ) -> Iterator[str]:
     gap, ratio = trial.get(recommendation.gap, 0), trial.get("selection_rate_ratio", 1)
     if gap > (recommendation.max_gap or 1) or ratio < (recommendation.min_ratio or 0):
-        measured = f"{recommendation.gap} is {gap:.3f}" + f" and its ratio {ratio:.2f}" * bool(
-            recommendation.min_ratio
-        )
+        measured = f"{recommendation.gap} is {gap:.3f}"
+        if recommendation.min_ratio:
+            measured += f" and its ratio {ratio:.2f}"
         yield f"On the test rows its {measured}, which misses {recommendation.condition}."
     rate = trial.get("positive_rate", goal.selection_rate)
     if goal.selection_rate and abs(rate - goal.selection_rate) > MAX_RATE_ERROR:
@@ -247,13 +266,14 @@ def _list_test_warnings(
 def _define_recommendation(
     subject: str, goals: list[FairnessGoal], trials: pd.DataFrame, acceptable_gap: float | None
 ) -> Recommendation:
-    min_ratio = max((each.min_ratio for each in goals if each.min_ratio), default=None)
-    has_gap = acceptable_gap or not min_ratio or any(each.max_gap for each in goals)
+    """Return a `Recommendation` that has its metric and bounds, and no configuration yet."""
+    min_ratio = max((goal.min_ratio for goal in goals if goal.min_ratio), default=None)
+    has_gap = acceptable_gap or not min_ratio or any(goal.max_gap for goal in goals)
     thresholds = trials.reindex(columns=["threshold"])["threshold"].dropna()
     return Recommendation(
         subject,
         "balanced_accuracy" if thresholds.ne(DEFAULT_THRESHOLD).any() else "accuracy",
-        GAP_NAMES[next((each.criterion for each in goals if each.criterion), "parity")],
+        GAP_NAMES[next((goal.criterion for goal in goals if goal.criterion), "parity")],
         get_acceptable_gap(acceptable_gap, goals) if has_gap else None,
         min_ratio,
     )
@@ -264,7 +284,11 @@ def _score_on_validation(
     recommendation: Recommendation,
     candidates: Mapping[str, ConfigurationRecord],
 ) -> pd.DataFrame:
-    """One row a configuration. It reads no test metric."""
+    """Return each configuration's mean validation scores. No test metric is read.
+
+    The column `bound` is the largest gap that `recommendation` allows, and `excess` is the amount
+    by which the configuration's gap exceeds it.
+    """
     columns = {
         f"validation_{recommendation.metric}": "score",
         f"validation_{recommendation.gap}": "gap",
@@ -282,12 +306,12 @@ def _score_on_validation(
         scores["gap"] - (recommendation.max_gap or 1),
     )
     if recommendation.min_ratio:
-        highest = scores.get("parity_gap", scores["gap"]) / (1 - scores["ratio"]).clip(1e-9)
+        highest_rate = scores.get("parity_gap", scores["gap"]) / (1 - scores["ratio"]).clip(1e-9)
         scores["bound"] = scores["bound"].clip(
-            upper=((1 - recommendation.min_ratio) * highest).mask(highest == 0)
+            upper=((1 - recommendation.min_ratio) * highest_rate).mask(highest_rate == 0)
         )
         scores["excess"] = scores["excess"].clip(
-            lower=(recommendation.min_ratio - scores["ratio"]) * highest
+            lower=(recommendation.min_ratio - scores["ratio"]) * highest_rate
         )
     return scores.assign(
         is_usable=scores["useful"].eq(1) & scores[["score", "gap"]].notna().all(axis=1),
@@ -301,16 +325,19 @@ def _add_selection_cost(
     candidates: Mapping[str, ConfigurationRecord],
     results: StudyResults,
 ) -> Recommendation:
-    """The choice is a function of the noised trials that it read, and costs their total."""
+    """Return `recommendation` with the privacy cost of publishing its model, if that is private.
+
+    The selection is a function of the noised trials that it read, so it costs their total.
+    """
     manifest = results.manifest
     if not (recommendation.name and candidates[recommendation.name].privacy.covers_model):
         return recommendation
     indices = {
-        t.index
-        for t in results.trials
-        if t.repeat == 0
-        and t.configuration.name in candidates
-        and t.configuration.privacy.covers_figures
+        trial.index
+        for trial in results.trials
+        if trial.repeat == 0
+        and trial.configuration.name in candidates
+        and trial.configuration.privacy.covers_figures
     }
     total = compute_total_privacy(manifest, results.records, results.attempt_counts, indices)
     subject = f"its selection among {len(indices)} configurations" if len(indices) > 1 else ""

@@ -15,13 +15,13 @@ TEST_COLUMNS = [
     *("metric", "a", "b", "test", "mean_a", "mean_b", "difference"),
     *("t", "df", "p", "p_holm", "effect_size", "collapsed", "p_rows", "p_rows_holm"),
 ]
-# For each configuration: what identifies its test rows, and `Evaluation.errors` of its first
-# repeat.
+# Maps a configuration's name to a key that identifies its test rows, and to the
+# `Evaluation.errors` of its first repeat.
 RowErrors = Mapping[str, tuple[object, Mapping[str, Sequence[float]]]]
 
 
 def summarize_metrics(results: pd.DataFrame, metrics: Sequence[str]) -> pd.DataFrame:
-    """One row for each configuration and metric, with Student's interval of the mean."""
+    """Return one row for each configuration and metric, with Student's interval of the mean."""
     long = results.melt("configuration", list(metrics), "metric", "value").dropna()
     values = long.astype({"value": float}).groupby(["configuration", "metric"], sort=False)["value"]
     table = values.agg(n="count", mean="mean", sd="std", min="min", max="max").reset_index()
@@ -39,10 +39,10 @@ def run_t_tests(
     pairing: Mapping[str, object],
     row_errors: RowErrors,
 ) -> pd.DataFrame:
-    """Two-sided tests of every pair of configurations. Holm's correction runs over each metric.
+    """Run two-sided tests of every pair of configurations, with Holm's correction for each metric.
 
-    Two configurations with equal values in `pairing` are paired by repeat: their repeats used the
-    same splits, each a different one.
+    Two configurations with equal values in `pairing` get a test that is paired by repeat: they used
+    the same sequence of splits, with a different split for each repeat.
     """
     collapsed = results.loc[results["collapsed"].eq(True), "configuration"]
     tables = [pd.DataFrame(columns=TEST_COLUMNS)]
@@ -60,28 +60,33 @@ def run_t_tests(
             b=names[b],
             collapsed=names.isin(collapsed)[a] | names.isin(collapsed)[b],
         )
-        table["p_rows"] = _test_over_rows(
+        table["p_rows"] = _compute_row_p_values(
             table["difference"].to_numpy(), by_repeat, metric, row_errors, a, b
         )
         tables.append(
             table.assign(
-                p_holm=adjust_by_holm(table["p"]), p_rows_holm=adjust_by_holm(table["p_rows"])
+                p_holm=apply_holm_correction(table["p"]),
+                p_rows_holm=apply_holm_correction(table["p_rows"]),
             )
         )
     return pd.concat(tables[1:] or tables, ignore_index=True)[TEST_COLUMNS]
 
 
-def adjust_by_holm(p: pd.Series) -> pd.Series:
-    """Holm's step-down correction, over the tests that have a p-value."""
-    ordered = p.dropna().sort_values()
-    return (ordered * np.arange(len(ordered), 0, -1)).cummax().clip(upper=1).reindex(p.index)
+def apply_holm_correction(p_values: pd.Series) -> pd.Series:
+    """Apply Holm's step-down correction to `p_values`, ignoring those that are missing."""
+    ordered = p_values.dropna().sort_values()
+    return (ordered * np.arange(len(ordered), 0, -1)).cummax().clip(upper=1).reindex(p_values.index)
 
 
 @np.errstate(invalid="ignore", divide="ignore")
 def _compare_repeats(
     by_repeat: pd.DataFrame, a: np.ndarray, b: np.ndarray, is_paired: np.ndarray
 ) -> pd.DataFrame:
-    """The statistic, its degrees of freedom, and Cohen's d (of the differences, when paired)."""
+    """Run a t-test over the repeats for each pair of rows `a[i]` and `b[i]` of `by_repeat`.
+
+    The test is paired where `is_paired` is true, and Welch's otherwise. The effect size is Cohen's
+    d, which a paired test computes from the differences.
+    """
     means, variances, sizes = (
         getattr(by_repeat, name)(axis=1).to_numpy() for name in ("mean", "var", "count")
     )
@@ -121,7 +126,7 @@ def _compare_repeats(
 
 
 @np.errstate(invalid="ignore", divide="ignore")
-def _test_over_rows(
+def _compute_row_p_values(
     differences: np.ndarray,
     by_repeat: pd.DataFrame,
     metric: str,
@@ -129,9 +134,10 @@ def _test_over_rows(
     a: np.ndarray,
     b: np.ndarray,
 ) -> np.ndarray:
-    """The variance is that of sampling the test rows, plus that of the repeats' mean.
+    """Return the p-value of each of `differences`, with the test rows treated as a sample.
 
-    It is paired by the jackknife where both have exact figures on the same rows.
+    The variance is that of sampling the test rows, plus that of the mean over the repeats. If both
+    configurations have exact figures on the same rows, the jackknife pairs their errors.
     """
     entries = [row_errors.get(name, (None, {})) for name in by_repeat.index]
     vectors = [errors.get(metric, [np.nan]) for _, errors in entries]
@@ -147,8 +153,10 @@ def _test_over_rows(
             dtype=object,
         )
     )[0]
-    covariance, between = folds @ folds.T, by_repeat.sem(axis=1).fillna(0).to_numpy() ** 2
-    own = covariance.diagonal() + between
-    variance = own[a] + own[b] - 2 * covariance[a, b] * ((keys[a] == keys[b]) & (keys[a] >= 0))
+    covariance, repeat_variances = folds @ folds.T, by_repeat.sem(axis=1).fillna(0).to_numpy() ** 2
+    variances = covariance.diagonal() + repeat_variances
+    variance = (
+        variances[a] + variances[b] - 2 * covariance[a, b] * ((keys[a] == keys[b]) & (keys[a] >= 0))
+    )
     t = np.where(differences == 0, 0 * variance, differences / np.sqrt(variance.clip(0)))
     return 2 * stats.t.sf(np.abs(t), FOLD_COUNT - 1)

@@ -18,7 +18,10 @@ GROUP_COLUMNS = ["positive_rate", "accuracy", "precision", "tpr", "fpr", "auc"]
 def render_audit_report(
     evaluations: Mapping[str, Evaluation], subject: str, privacy: str
 ) -> tuple[str, list[str]]:
-    """The first of `evaluations` is that of all rows, and any others are of single owners."""
+    """Return the HTML page of an audit, and its findings for all rows together.
+
+    The first entry of `evaluations` covers all rows, and each other entry covers one owner's rows.
+    """
     (_, evaluation), *owners = evaluations.items()
     findings, metrics = list_findings(evaluation), evaluation.metrics
     names = [
@@ -40,7 +43,10 @@ def render_audit_report(
         "audit.html",
         subject=subject,
         privacy=privacy,
-        owners=[(name, list_findings(each), format_groups(each)) for name, each in owners],
+        owners=[
+            (name, list_findings(owner_evaluation), format_groups(owner_evaluation))
+            for name, owner_evaluation in owners
+        ],
         findings=findings,
         overall=pd.DataFrame(overall, columns=["figure", "value"]),
         groups=format_groups(evaluation),
@@ -54,9 +60,9 @@ def render_audit_report(
 def list_findings(evaluation: Evaluation) -> list[str]:
     metrics = evaluation.metrics
     rates = {
-        group: each["positive_rate"]
-        for group, each in evaluation.group_rates.items()
-        if each["rows"]
+        group: group_metrics["positive_rate"]
+        for group, group_metrics in evaluation.group_rates.items()
+        if group_metrics["rows"]
     }
     findings = [
         f"It is right for {metrics['accuracy']:.1%} of the rows, where always giving the majority "

@@ -13,11 +13,14 @@ MAX_PANEL_COUNT = 3
 
 @use_report_style
 def plot_calibration(evaluations: Mapping[str, Evaluation]) -> list[Plot]:
-    """One plot of the first few models that have probabilities, or none."""
+    """Plot the calibration of the first `MAX_PANEL_COUNT` models that have probabilities.
+
+    The result has one plot, or none if no model has probabilities.
+    """
     shown = [
-        (name, each.calibration_curves)
-        for name, each in evaluations.items()
-        if each.calibration_curves
+        (name, evaluation.calibration_curves)
+        for name, evaluation in evaluations.items()
+        if evaluation.calibration_curves
     ][:MAX_PANEL_COUNT]
     if not shown:
         return []

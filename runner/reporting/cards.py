@@ -1,4 +1,4 @@
-"""Add to each model's card the privacy totals, which the whole study decides."""
+"""Add to each model's card the privacy totals, which depend on the whole study."""
 
 from fairveil.core.system.atomic import write_atomic
 from fairveil.runner.analysis.privacy import TotalPrivacy
@@ -14,7 +14,10 @@ def update_model_cards(results: StudyResults) -> None:
     total, key_holder_total = results.total_privacy, results.describe_key_holder_cost()
     if not (total or key_holder_total):
         return
-    recommended = {choice.model: choice.privacy for choice in list_recommendations(results)}
+    recommended = {
+        recommendation.model: recommendation.privacy
+        for recommendation in list_recommendations(results)
+    }
     for trial, _ in results.finished:
         model, lines = get_model_path(trial.index), []
         if total and trial.configuration.privacy.covers_model:

@@ -22,7 +22,7 @@ AXIS_NAMES = {
     "acc_fair_dp": "accuracy / (1 + ΔDP)",
     "acc_fair_eo": "accuracy / (1 + ΔEOD)",
 }
-MIN_AXIS_SPAN = 0.02  # of accuracy, so that near ties look like ties
+MIN_AXIS_SPAN = 0.02  # the accuracy axis spans at least this, so that near ties look like ties
 RATIO = "selection_rate_ratio"
 EPSILON = "method.epsilon"
 MAX_SERIES_COUNT = 16
@@ -45,14 +45,14 @@ def plot_comparisons(results: StudyResults, recommendation: Recommendation) -> l
 
 
 def plot_frontier(results: StudyResults, recommendation: Recommendation) -> Plot:
-    """Accuracy against each gap, with a line through the values of the bound, of λ, or of ε."""
+    """Plot accuracy against each gap, with a line through the values of the bound, λ or ε."""
     sweep = next((key for key in SWEEPS if len(_list_values(results, key)) > 1), EPSILON)
     lines, line_style = _group_into_series(results, sweep), "-"
     if len(lines) > MAX_SERIES_COUNT:  # as in a search: one series of points for each kind
         members = [member for series in lines.values() for member in series]
         lines = {
-            kind: [m for m in members if m.kind == kind]
-            for kind in dict.fromkeys(m.kind for m in members)
+            kind: [member for member in members if member.kind == kind]
+            for kind in dict.fromkeys(member.kind for member in members)
         }
         sweep, line_style = "", "none"
     collapsed = set(
@@ -66,7 +66,7 @@ def plot_frontier(results: StudyResults, recommendation: Recommendation) -> Plot
     for axes, gap in zip(figure.subplots(1, 2, sharey=True), gaps, strict=True):
         for index, (label, members) in enumerate(lines.items()):
             (x, x_error), (y, y_error) = (
-                _get_means(results, members, m) for m in (gap, recommendation.metric)
+                _get_means(results, members, metric) for metric in (gap, recommendation.metric)
             )
             axes.errorbar(
                 x,
@@ -86,7 +86,8 @@ def plot_frontier(results: StudyResults, recommendation: Recommendation) -> Plot
                 annotations = (
                     [f"{SWEEPS[sweep]}{value:g}"] if value is not None and len(lines) < 5 else []
                 )
-                annotations += ["collapsed"] * (member.name in collapsed and line_style == "-")
+                if member.name in collapsed and line_style == "-":
+                    annotations.append("collapsed")
                 if not annotations:
                     continue
                 axes.annotate(
@@ -115,27 +116,37 @@ def plot_frontier(results: StudyResults, recommendation: Recommendation) -> Plot
         loc="outside lower center",
         ncols=2,
     )
+    has_repeats = results.manifest.repeats > 1
+    interval_note = ", and its bars are 95% intervals over the repeats" if has_repeats else ""
     caption = (
         "Up is more accurate, and left is fairer. Each point is a configuration's mean on the test "
-        "rows"
-        + ", and its bars are 95% intervals over the repeats" * (results.manifest.repeats > 1)
-        + "."
+        f"rows{interval_note}."
     )
     return render_plot("accuracy-against-gap", caption, figure)
 
 
 def plot_against_epsilon(results: StudyResults, prefix: str) -> Plot:
-    """Each score at each ε. With the prefix `probe_`, those of the regression on the latent."""
+    """Plot each metric at each ε.
+
+    With an empty `prefix`, the metrics are those of the saved model. With "probe_", they are those
+    of a logistic regression on its latent representation.
+    """
     series = _group_into_series(results, EPSILON)
     baselines = [
-        series.pop(s) for s, (first, *_) in [*series.items()] if first.tags.role == "baseline"
+        series.pop(label)
+        for label, (first, *_) in [*series.items()]
+        if first.tags.role == "baseline"
     ]
-    levels = sorted({c.varied[EPSILON] or np.inf for members in series.values() for c in members})
+    levels = sorted(
+        {member.varied[EPSILON] or np.inf for members in series.values() for member in members}
+    )
     metrics = [metric for metric in AXIS_NAMES if metric not in ("eo_gap", "tpr_gap")]
     figure, width = Figure(figsize=(7.5, 8.5 + 0.1 * len(series))), 0.8 / max(1, len(series))
     for axes, metric in zip(figure.subplots(len(metrics), sharex=True), metrics, strict=True):
         for index, (label, members) in enumerate(series.items()):
-            positions = np.searchsorted(levels, [c.varied[EPSILON] or np.inf for c in members])
+            positions = np.searchsorted(
+                levels, [member.varied[EPSILON] or np.inf for member in members]
+            )
             means, errors = _get_means(results, members, prefix + metric)
             style = {
                 "color": get_series_style(index)["color"],
@@ -159,7 +170,8 @@ def plot_against_epsilon(results: StudyResults, prefix: str) -> Plot:
             axes.set_ylim(bottom=0)
         axes.set_ylabel(AXIS_NAMES[metric])
     axes.set_xticks(
-        range(len(levels)), [f"ε = {e:g}" if e < np.inf else "no privacy" for e in levels]
+        range(len(levels)),
+        [f"ε = {level:g}" if level < np.inf else "no privacy" for level in levels],
     )
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2)
     subject = "a logistic regression on the latent" if prefix else "the saved model"
@@ -172,11 +184,15 @@ def plot_against_epsilon(results: StudyResults, prefix: str) -> Plot:
 
 
 def _list_values(results: StudyResults, key: str) -> set[float]:
-    return {c.varied[key] for c in results.manifest.configurations if c.varied.get(key) is not None}
+    return {
+        record.varied[key]
+        for record in results.manifest.configurations
+        if record.varied.get(key) is not None
+    }
 
 
 def _group_into_series(results: StudyResults, sweep: str) -> dict[str, list[ConfigurationRecord]]:
-    """The configurations that have results, grouped by everything but the `sweep` key."""
+    """Group the configurations that have results by all varied keys except `sweep`."""
     series, finished = defaultdict(list), set(results.summary["configuration"])
     for configuration in results.manifest.configurations:
         if configuration.name in finished:
@@ -185,14 +201,16 @@ def _group_into_series(results: StudyResults, sweep: str) -> dict[str, list[Conf
             }
             series[format_settings(other_settings) or configuration.kind].append(configuration)
     for members in series.values():
-        members.sort(key=lambda c: np.inf if c.varied.get(sweep) is None else c.varied[sweep])
+        members.sort(
+            key=lambda member: np.inf if member.varied.get(sweep) is None else member.varied[sweep]
+        )
     return series
 
 
 def _get_means(
     results: StudyResults, members: list[ConfigurationRecord], metric: str
 ) -> tuple[pd.Series, pd.Series]:
-    """Each member's mean, and the half-width of its interval."""
+    """Return each member's mean of `metric`, and the half-width of its confidence interval."""
     rows = results.summary[results.summary["metric"] == metric].set_index("configuration")
     rows = rows.reindex([member.name for member in members])
     return rows["mean"], (rows["ci_high"] - rows["mean"]).fillna(0)

@@ -15,7 +15,7 @@ SUMMARY_METRICS = ["auc", "dp_gap", "eo_gap", "leak_auc", "epsilon_spent", "fit_
 
 
 def create_console() -> Console:
-    """It prints users' text as it is."""
+    """Create a console that prints users' text unchanged, with no markup or highlighting."""
     return Console(markup=False, emoji=False, highlight=False, soft_wrap=True, force_jupyter=False)
 
 
@@ -46,16 +46,16 @@ def print_summary(results: StudyResults, console: Console) -> None:
         ((_, output),) = results.finished
         console.print(*output.guarantees, output.verdict, sep="\n")
     if results.finished:
-        for each in recommendations:
+        for recommendation in recommendations:
             if len(recommendations) > 1:
-                console.print(f"For {each.subject}:")
-            model = [f"Model:   {directory / each.model}"] if each.model else []
+                console.print(f"For {recommendation.subject}:")
+            model = [f"Model:   {directory / recommendation.model}"] if recommendation.model else []
             console.print(
-                each.headline,
-                *filter(None, [each.privacy]),
-                *([] if each.name else each.reasons),
-                *each.costs,
-                *each.warnings,
+                recommendation.headline,
+                *filter(None, [recommendation.privacy]),
+                *([] if recommendation.name else recommendation.reasons),
+                *recommendation.costs,
+                *recommendation.warnings,
                 *model,
                 sep="\n",
             )

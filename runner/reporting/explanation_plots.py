@@ -22,19 +22,26 @@ MAX_COLUMN_COUNT = 10
 
 @use_report_style
 def plot_explanations(explanations: Mapping[str, Explanation]) -> list[Plot]:
-    """Up to three plots for every few configurations, keyed by name."""
+    """Plot `explanations`, which are keyed by configuration name.
+
+    Every `PANELS_PER_PLOT` configurations share up to three plots: decisions, averages and t-SNE.
+    """
     names, plots = list(explanations), []
     for page, first in enumerate(range(0, len(names), PANELS_PER_PLOT), 1):
         shown = {
             fill(name, 30): explanations[name] for name in names[first : first + PANELS_PER_PLOT]
         }
-        suffix = f"-{page}" * (page > 1)
+        suffix = f"-{page}" if page > 1 else ""
         for title, field, draw in [
             ("decisions", "examples", _draw_decisions),
             ("averages", "averages", _draw_averages),
             ("t-sne", "embeddings", _draw_embeddings),
         ]:
-            if present := {name: each for name, each in shown.items() if getattr(each, field)}:
+            if present := {
+                name: explanation
+                for name, explanation in shown.items()
+                if getattr(explanation, field)
+            }:
                 plots.append(render_plot(title + suffix, *draw(present)))
     return plots
 
@@ -84,9 +91,13 @@ def _draw_decisions(shown: Mapping[str, Explanation]) -> tuple[str, Figure]:
 
 
 def _draw_averages(shown: Mapping[str, Explanation]) -> tuple[str, Figure]:
-    row_count = max(1 if e.columns else len(e.averages) for e in shown.values())
+    row_count = max(
+        1 if explanation.columns else len(explanation.averages) for explanation in shown.values()
+    )
     figure = Figure(figsize=(2.7 * len(shown) + 1, max(4, 2.2 * row_count + 0.8)))
-    peak = max(mean.max() for e in shown.values() for mean in e.averages.values())
+    peak = max(
+        mean.max() for explanation in shown.values() for mean in explanation.averages.values()
+    )
     for panel, (name, explanation) in zip(
         _create_panels(figure, shown), shown.items(), strict=True
     ):
@@ -112,13 +123,14 @@ def _draw_averages(shown: Mapping[str, Explanation]) -> tuple[str, Figure]:
             drawn = axes.imshow(mean, cmap="inferno", vmin=0, vmax=peak)
             axes.set(title=group, xticks=[], yticks=[])
         panel.colorbar(drawn, ax=grid, shrink=0.5)
-    return (
+    caption = (
         "Each group's average explanation: where the model looks, or how far each "
         "column moves the score. fro is the largest distance between two groups' averages; lower "
         "means that the model treats them more alike. A group with too few test rows is omitted."
-        + " Under ε, the averages carry privacy noise, which raises fro."
-        * any(e.is_noised for e in shown.values())
-    ), figure
+    )
+    if any(explanation.is_noised for explanation in shown.values()):
+        caption += " Under ε, the averages carry privacy noise, which raises fro."
+    return caption, figure
 
 
 def _draw_embeddings(shown: Mapping[str, Explanation]) -> tuple[str, Figure]:

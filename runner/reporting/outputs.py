@@ -13,7 +13,10 @@ from fairveil.runner.storage.record_store import RecordStore
 
 
 def write_outputs(results: StudyResults) -> None:
-    """Replace each file atomically, and remove those that the study no longer has."""
+    """Write the study's tables, figures and report, and remove any that it no longer has.
+
+    Each file is replaced atomically.
+    """
     directory, tables, files = results.directory, {}, {}
     if results.trials:
         tables["results.csv"] = build_results_table(results)
@@ -42,7 +45,10 @@ def write_outputs(results: StudyResults) -> None:
 
 
 def rebuild_outputs(directory: Path) -> StudyResults:
-    """From the records alone: it reads no data, imports no plug-in, and leaves MLflow as it is."""
+    """Rewrite the outputs in `directory` from its records alone, and return the results.
+
+    This reads no data, imports no plug-in, and does not change MLflow's store.
+    """
     store = RecordStore(directory)
     store.read_manifest()  # rejects a directory that holds no study, before the lock is created
     with store.lock():

@@ -8,7 +8,7 @@ import jinja2
 import pandas as pd
 from markupsafe import Markup
 
-# Each term, the pattern that finds it, and its definition.
+# Each entry has a term, the regular expression that finds it, and its definition.
 TERMS = [
     (
         "validation rows",
@@ -130,7 +130,7 @@ def render_page(template: str, **values: Any) -> str:
     return environment.get_template(template).render(values)
 
 
-def _format_cell(cell: object) -> object:
-    if isinstance(cell, float):
-        return "" if pd.isna(cell) else f"{cell:.3f}"
-    return cell
+def _format_cell(value: object) -> object:
+    if isinstance(value, float):
+        return "" if pd.isna(value) else f"{value:.3f}"
+    return value

@@ -17,7 +17,7 @@ from fairveil.runner.storage.records import ConfigurationRecord, DatasetRecord
 from fairveil.tasks.artifacts.model_card import describe_key_holder
 from fairveil.tasks.output import TrialOutput
 
-MAX_DETAILED_COUNT = 9  # configurations that get explanations and a row in each matrix
+MAX_DETAILED_COUNT = 9  # how many configurations get explanations and a row in each matrix
 MAX_GROUP_TABLE_COUNT, MAX_FAILURE_COUNT = 3, 20
 OVERVIEW_METRICS = [
     "auc",
@@ -31,22 +31,24 @@ OVERVIEW_METRICS = [
 
 
 def render_report(results: StudyResults) -> tuple[str, list[Plot]]:
-    """The page, and the plots that it embeds."""
+    """Return the report's HTML page, and the plots that it embeds."""
     manifest = results.manifest
     dataset = results.trials[0].dataset
     recommendations = list_recommendations(results)
     outputs: dict[str, TrialOutput] = {}
     for trial, output in results.finished:
         outputs.setdefault(trial.configuration.name, output)
-    configurations = {each.name: each for each in manifest.configurations}
+    configurations = {record.name: record for record in manifest.configurations}
     existing = [name for name in outputs if configurations[name].is_existing]
     compared = (
         name
-        for each in recommendations
-        if each.comparison is not None
-        for name in each.comparison["configuration"]
+        for recommendation in recommendations
+        if recommendation.comparison is not None
+        for name in recommendation.comparison["configuration"]
     )
-    closest = (each.closest for each in recommendations if each.closest)
+    closest = (
+        recommendation.closest for recommendation in recommendations if recommendation.closest
+    )
     ranked = list(dict.fromkeys([*closest, *existing, *compared, *outputs]))
     names = [name for name in outputs if name in ranked[:MAX_DETAILED_COUNT]]
     plots = []
@@ -55,7 +57,7 @@ def render_report(results: StudyResults) -> tuple[str, list[Plot]]:
             {name: outputs[name].evaluation for name in ranked}
         )
     explanation_plots = plot_explanations(
-        {name: each for name in names if (each := outputs[name].explanation)}
+        {name: explanation for name in names if (explanation := outputs[name].explanation)}
     )
     page = render_page(
         "report.html",
@@ -63,13 +65,20 @@ def render_report(results: StudyResults) -> tuple[str, list[Plot]]:
         dataset=dataset,
         recommendations=[
             (
-                each,
-                _list_guarantees(each, configurations[each.name], outputs[each.name], dataset),
-                list_findings(outputs[each.name].evaluation) if dataset.test_count else [],
+                recommendation,
+                _list_guarantees(
+                    recommendation,
+                    configurations[recommendation.name],
+                    outputs[recommendation.name],
+                    dataset,
+                ),
+                list_findings(outputs[recommendation.name].evaluation)
+                if dataset.test_count
+                else [],
             )
-            if each.name
-            else (each, [], [])
-            for each in recommendations
+            if recommendation.name
+            else (recommendation, [], [])
+            for recommendation in recommendations
         ],
         audits=[(name, list_findings(outputs[name].evaluation)) for name in existing],
         overview=results.format_overview(
@@ -106,7 +115,7 @@ def _list_guarantees(
     output: TrialOutput,
     dataset: DatasetRecord,
 ) -> list[str]:
-    """In plain words, those that it lacks too."""
+    """Describe the model's privacy, encryption and fairness guarantees, or their absence."""
     privacy = (
         "Privacy: none. Whoever gets the model may learn about the people that it was trained on."
     )
@@ -137,7 +146,7 @@ def _list_guarantees(
 
 
 def _group_guarantees(outputs: dict[str, TrialOutput]) -> dict[str, list[str]]:
-    """Each statement once, with the configurations that it is true of."""
+    """Map each distinct guarantee statement to the names of the configurations that have it."""
     names_by_statement = defaultdict(list)
     for name, output in outputs.items():
         for statement in output.guarantees:
@@ -156,7 +165,7 @@ def _format_costs(summary: pd.DataFrame) -> pd.DataFrame:
 def _build_matrices(
     tests: pd.DataFrame, names: list[str], first_metric: str
 ) -> dict[str, dict[tuple[str, str], tuple[float, float]]]:
-    """For each metric and ordered pair of configurations: their difference, and its p-value."""
+    """Map each metric and ordered pair of configurations to their difference and its p-value."""
     shown = tests[tests["a"].isin(names) & tests["b"].isin(names)].dropna(subset="p_rows_holm")
     return {
         metric: {

@@ -1,4 +1,4 @@
-"""What all plots share. The colors are Okabe and Ito's, for color-blind readers."""
+"""The style and rendering of all plots. The colors are Okabe and Ito's, for color-blind readers."""
 
 import io
 import warnings
@@ -17,7 +17,7 @@ MARKERS = "os^DvPX<>"
 # A decorator, so that the caller's own Matplotlib settings are restored.
 use_report_style = mpl.rc_context(
     {
-        "text.parse_math": False,  # users' names stay text
+        "text.parse_math": False,  # a name with $ in it is not parsed as a formula
         "text.usetex": False,
         "axes.spines.top": False,
         "axes.spines.right": False,
@@ -49,17 +49,25 @@ def render_plot(name: str, caption: str, figure: Figure) -> Plot:
 
 
 def get_series_style(index: int) -> dict[str, Any]:
-    """A series differs from the others in both color and marker."""
+    """Return the color and marker of series `index`. Neighboring series differ in both."""
     return {"color": COLORS[index % len(COLORS)], "marker": MARKERS[index % len(MARKERS)]}
 
 
 def _add_fallback_fonts(figure: Figure) -> set[str]:
-    """Give the text fonts for the characters that the default lacks. Returns those that none has.
+    """Add fonts to `figure` for the characters that the default font lacks.
 
     Noto Sans CJK has Chinese, Japanese and Korean. Other scripts come from the system's fonts.
+
+    Returns:
+        The characters that no font has.
     """
     texts = figure.findobj(Text)
-    missing = {c for text in texts for c in text.get_text() if c.isprintable() and not c.isascii()}
+    missing = {
+        character
+        for text in texts
+        for character in text.get_text()
+        if character.isprintable() and not character.isascii()
+    }
     missing -= _find_glyphs(font_manager.findfont(font_manager.FontProperties()), missing)
     if not missing:
         return missing
