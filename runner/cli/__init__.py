@@ -1,1 +1,1 @@
-"""The command line. Commands import slow libraries on use, so that help and errors are prompt."""
+"""The command line. Commands import slow libraries on use, so help and errors appear quickly."""

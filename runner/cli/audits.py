@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from fairveil.tasks.config import DataConfig
 
 
-def _declare_encrypted(description: str) -> Any:
+def _declare_encrypted_option(description: str) -> Any:
     return typer.Option(help=description, rich_help_panel="Encrypted files")
 
 
@@ -29,7 +29,8 @@ def audit(
         ),
     ] = None,
     target: Annotated[
-        str | None, typer.Option(help="The column of true labels, or a threshold.")
+        str | None,
+        typer.Option(help="The column of true labels, or a threshold: 'income > 50000'."),
     ] = None,
     sensitive: Annotated[
         list[str] | None, typer.Option(help="The column of groups. Repeat it to cross several.")
@@ -48,18 +49,23 @@ def audit(
     positive: Annotated[
         str | None, typer.Option(help="The positive label, or several: [early, late].")
     ] = None,
-    sample_weight: Annotated[str | None, typer.Option(help="A column of weights.")] = None,
+    sample_weight: Annotated[str | None, typer.Option(help="The column of row weights.")] = None,
     groups: Annotated[
-        str | None, typer.Option(help="Those to keep or merge: F,M or {Other: [X, Y], F: F}.")
+        str | None, typer.Option(help="The groups to keep or merge: F,M or {Other: [X, Y], F: F}.")
     ] = None,
     drop_incomplete: Annotated[
-        bool, typer.Option("--drop-incomplete", help="Leave out rows that lack any of those cells.")
+        bool,
+        typer.Option("--drop-incomplete", help="Omit rows that lack a value in an audited column."),
     ] = False,
-    key: Annotated[Path | None, _declare_encrypted("The secret key.")] = None,
-    cluster: Annotated[str | None, _declare_encrypted("The address of `fairveil serve`.")] = None,
-    certificate: Annotated[Path | None, _declare_encrypted("That cluster's.")] = None,
+    key: Annotated[Path | None, _declare_encrypted_option("The secret key.")] = None,
+    cluster: Annotated[
+        str | None, _declare_encrypted_option("The address of `fairveil serve`.")
+    ] = None,
+    certificate: Annotated[
+        Path | None, _declare_encrypted_option("The certificate of --cluster.")
+    ] = None,
     key_holder_epsilon: Annotated[
-        str | None, _declare_encrypted("The ε of the cluster's noise: 8, or `none`.")
+        str | None, _declare_encrypted_option("The ε of the cluster's noise: 8, or `none`.")
     ] = None,
     overwrite: Overwrite = False,
     *,
@@ -72,7 +78,11 @@ def audit(
         if not key:
             raise UserError("an audit of encrypted files needs --key secret.key.")
         if any([target, sensitive, prediction, score, threshold, positive, sample_weight, groups]):
-            raise UserError("the key and the owners have chosen the columns. Remove those options.")
+            raise UserError(
+                "the key and the owners' files determine the columns of an encrypted audit. Remove "
+                "--target, --sensitive, --prediction, --score, --threshold, --positive, "
+                "--sample-weight and --groups."
+            )
         findings = _audit_encrypted_files(
             out,
             overwrite,
@@ -86,7 +96,7 @@ def audit(
         from fairveil.runner.audit import AuditRequest, run_audit
         from fairveil.tasks.splits.extra_columns import OutputColumns
 
-        data = _parse_roles(tables[0], positive, groups)
+        data = _parse_data_options(tables[0], positive, groups)
         request = AuditRequest(
             table=tables[0],
             target=target,
@@ -100,7 +110,7 @@ def audit(
         )
         findings = run_audit(request, out, overwrite=overwrite)
     else:
-        raise UserError("give one TABLE, with its columns in --target and --sensitive.")
+        raise UserError("audit requires one TABLE, and column names in --target and --sensitive.")
     console.print(*findings, f"Report:  {out / 'report.html'}", sep="\n")
 
 
@@ -114,7 +124,7 @@ def _audit_encrypted_files(out: Path, overwrite: bool, **data_keys: Any) -> Sequ
     return run_encrypted_audit(data, out, overwrite=overwrite)
 
 
-def _parse_roles(path: Path, positive: str | None, groups: str | None) -> DataConfig:
+def _parse_data_options(path: Path, positive: str | None, groups: str | None) -> DataConfig:
     """Parse --positive and --groups as a study's `data` section would."""
     from fairveil.core.settings import validate_settings
     from fairveil.tasks.config import DataConfig

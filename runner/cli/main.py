@@ -25,17 +25,23 @@ for command in (*parties.COMMANDS, *owners.COMMANDS):
     app.command(rich_help_panel="Separate parties")(command)
 
 
-def _skip_last_collection() -> None:
-    """It takes a second once PyTorch is imported. Without it, Triton's bindings report leaks."""
+def _skip_final_garbage_collection() -> None:
+    """Skip the garbage collection at exit, which takes a second once PyTorch is imported.
+
+    The collection still runs if Triton is imported, because its bindings report leaks otherwise.
+    """
     if "triton" not in sys.modules:
         gc.freeze()
 
 
 def main(setup: Callable[[], None] = lambda: None) -> None:
+    """Call `setup`, and then run the command in `sys.argv`. A user's error exits with code 2."""
     configure_process()
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a table's text may be beyond the locale's
+    if isinstance(
+        sys.stdout, io.TextIOWrapper
+    ):  # the locale may be unable to encode a table's text
         sys.stdout.reconfigure(errors="replace")
-    atexit.register(_skip_last_collection)
+    atexit.register(_skip_final_garbage_collection)
     try:
         setup()
         app()

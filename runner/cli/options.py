@@ -1,4 +1,4 @@
-"""What several commands share."""
+"""The options, the console and the validation that several commands share."""
 
 import inspect
 from annotationlib import Format
@@ -13,7 +13,9 @@ from fairveil.runner.reporting.console import create_console
 
 console = create_console()
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what is already in --out.")]
-PublicKeyPath = Annotated[Path, typer.Argument(metavar="public.key", help="From the key holder.")]
+PublicKeyPath = Annotated[
+    Path, typer.Argument(metavar="public.key", help="The key holder's public key.")
+]
 
 
 def _declare_option(value_type: Any, description: str, *flags: str) -> Any:
@@ -21,14 +23,16 @@ def _declare_option(value_type: Any, description: str, *flags: str) -> Any:
     return Annotated[value_type | None, option]
 
 
-# One for each field of `ParserOptions`.
+# One command-line option for each field of `ParserOptions`.
 READER_OPTIONS = {
     "encoding": _declare_option(str, "The text encoding, such as cp1251."),
     "separator": _declare_option(str, "tab, space or one character."),
-    "quoted": _declare_option(bool, "Whether quotes enclose cells.", "--quoted/--no-quoted"),
+    "quoted": _declare_option(bool, "Whether quotes enclose values.", "--quoted/--no-quoted"),
     "header_row": _declare_option(int, "The header's row number; 0 if there is none."),
     "columns": _declare_option(str, "The names of all columns: a,b,c."),
-    "missing_values": _declare_option(str, "Further codes: -9,refused or {income: [999]}."),
+    "missing_values": _declare_option(
+        str, "More codes for a missing value: -9,refused or {income: [999]}."
+    ),
     "literal_values": _declare_option(str, "Values that are not missing, such as NA."),
     "ignore_labels": _declare_option(str, "Columns whose value labels are not applied: a,b."),
     "decimal": _declare_option(Literal["point", "comma"], "The decimal mark."),
@@ -55,8 +59,8 @@ def add_reader_options(command: Callable[..., None]) -> Callable[..., None]:
             values[name] = parse_collection(values[name], f"--{name.replace('_', '-')}")
         command(**arguments, parser_options=validate_settings(ParserOptions, values, "--"))
 
-    own = inspect.signature(command, annotation_format=Format.FORWARDREF).parameters
-    parameters = [parameter for name, parameter in own.items() if name != "parser_options"] + [
+    declared = inspect.signature(command, annotation_format=Format.FORWARDREF).parameters
+    parameters = [parameter for name, parameter in declared.items() if name != "parser_options"] + [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
         for name, annotation in READER_OPTIONS.items()
     ]
@@ -67,7 +71,10 @@ def add_reader_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def parse_collection(text: str | None, option: str) -> Any:
-    """A YAML list or mapping, as a study has it, or else values with commas between them."""
+    """Parse `text` as a YAML list or mapping if it starts like one, or else split it at commas.
+
+    `option` names the command-line option in an error message.
+    """
     if text is None or not text.startswith(("[", "{")):
         return text and [value.strip() for value in text.split(",")]
     from fairveil.runner.config.yaml_files import parse_yaml
@@ -76,6 +83,7 @@ def parse_collection(text: str | None, option: str) -> Any:
 
 
 def validate_output_path(out: Path, overwrite: bool, source: Path) -> None:
+    """Refuse an `out` that is the file `source` or a secret key, or exists without `overwrite`."""
     from fairveil.tasks.io.container import detect_kind
 
     if out.exists() and source.exists() and out.samefile(source):

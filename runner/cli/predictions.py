@@ -37,11 +37,15 @@ def predict(
     table: Annotated[Path, typer.Argument(help="Rows with the model's input columns.")],
     out: Annotated[Path, typer.Option(help="The file to write: NAME.csv, .tsv or .parquet.")],
     encrypted: Annotated[bool, typer.Option("--encrypted", help="Compute under CKKS.")] = False,
-    latent: Annotated[bool, typer.Option("--latent", help="Add the representation.")] = False,
+    latent: Annotated[
+        bool, typer.Option("--latent", help="Add the model's latent representation.")
+    ] = False,
     keep: Annotated[
         list[str] | None, typer.Option(help="A column to copy, such as an id. Repeatable.")
     ] = None,
-    reasons: Annotated[int, typer.Option(min=0, max=100, help="Add this many main reasons.")] = 0,
+    reasons: Annotated[
+        int, typer.Option(min=0, max=100, help="The number of reason columns to add.")
+    ] = 0,
     key: Annotated[Path | None, typer.Option(help="The secret key, for encrypted rows.")] = None,
     trust: Trust = None,
     overwrite: Overwrite = False,
@@ -61,7 +65,7 @@ def predict(
         if keep or latent or reasons:
             raise UserError(
                 f"--keep, --latent and --reasons need a plain table, and {table} is encrypted. "
-                "Remove them."
+                "Remove those options."
             )
         predictions, kept = predict_encrypted_rows(saved, table, key), {}
     else:
@@ -87,7 +91,7 @@ def explain(
     model: ModelPath,
     case: Annotated[Path, typer.Argument(metavar="IMAGE_OR_TABLE")],
     out: Annotated[Path, typer.Option(help="The PNG file to write.")],
-    row: Annotated[int, typer.Option(min=1, help="Which row of a table, from 1.")] = 1,
+    row: Annotated[int, typer.Option(min=1, help="The row of a table, counted from 1.")] = 1,
     trust: Trust = None,
     overwrite: Overwrite = False,
     *,
@@ -113,7 +117,10 @@ def explain(
 
 
 def _reject_formulas(file: TableFile, path: Path) -> None:
-    """Refuse a kept cell that would run from a CSV file, as escaping it would change it."""
+    """Refuse a kept value that a spreadsheet would run as a formula from a CSV file.
+
+    Escaping is no alternative, because a kept value must be written unchanged.
+    """
     from fairveil.runner.storage.directory import find_formulas
     from fairveil.tasks.io.writing import format_values
 

@@ -15,7 +15,7 @@ from fairveil.runner.cli.options import Overwrite, console, validate_output_path
 
 def ui(
     port: Annotated[
-        int, typer.Option(min=0, max=65535, help="The port, on this machine only; 0 for any.")
+        int, typer.Option(min=0, max=65535, help="The port on 127.0.0.1; 0 for any free port.")
     ] = 5000,
 ) -> None:
     """Serve the MLflow UI for the studies that were run from this directory.
@@ -28,7 +28,8 @@ def ui(
         return
     if not store and not Path("mlflow.db").exists():
         raise UserError(
-            "there is no mlflow.db here. Run this in the directory where the study ran."
+            f"there is no mlflow.db in {Path.cwd()}. Run `fairveil ui` in the directory where the "
+            "study ran."
         )
     try:
         listener = socket.create_server(("127.0.0.1", port))
@@ -48,7 +49,7 @@ def fetch(
     out: Annotated[Path, typer.Option(help="The directory for the results and the MLflow store.")],
     overwrite: Overwrite = False,
 ) -> None:
-    """Copy all that `ray submit` has produced on a cluster's head."""
+    """Copy everything that `ray submit` has produced from a cluster's head node."""
     validate_output_path(out, overwrite, cluster_file)
 
     from fairveil.runner.storage.fetching import fetch_results
@@ -58,7 +59,9 @@ def fetch(
 
 
 def migrate(
-    directory: Annotated[Path, typer.Argument(metavar="DIR", help="It is searched recursively.")],
+    directory: Annotated[
+        Path, typer.Argument(metavar="DIR", help="The directory to search recursively for models.")
+    ],
 ) -> None:
     """Update fairveil 0.1's models, in results and in MLflow stores, so that MLflow loads them."""
     from fairveil.runner.storage.migration import migrate_directory

@@ -20,10 +20,12 @@ OutputDirectory = Annotated[
 
 
 def init(
-    table: Annotated[Path, typer.Argument(help="CSV, TSV, Excel or Parquet.")],
+    table: Annotated[Path, typer.Argument(help="A CSV, TSV, Excel or Parquet file.")],
     overrides: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[KEY=VALUE]...", help="In place of a guess: data.target=approved."),
+        typer.Argument(
+            metavar="[KEY=VALUE]...", help="Set keys that init would guess: data.target=approved."
+        ),
     ] = None,
     out: Annotated[Path, typer.Option(help="The study file to write.")] = Path("study.yaml"),
     overwrite: Overwrite = False,

@@ -1,4 +1,4 @@
-"""On the head, for `ray submit`: describe the cluster, and then run the command."""
+"""The entry point of `ray submit` on the head node: describe the cluster, then run the command."""
 
 import os
 import sys
@@ -25,7 +25,7 @@ def main() -> None:
     try:
         cli.main(setup=_prepare_head)
     except SystemExit as exit_request:
-        if exit_request.code:  # Ray turns every code into 1, and prints its own message after ours
+        if exit_request.code:  # Ray reports every code as 1, in a message that follows this one
             print(f"FAILED: fairveil ended with exit code {exit_request.code}.", file=sys.stderr)
         raise
 
@@ -53,7 +53,10 @@ def _prepare_head() -> None:
 
 
 def _wait_for_nodes(session: RaySession, config: Path) -> None:
-    """Workers join a while after `ray up` has returned, or never, and Ray reports neither."""
+    """Wait up to `JOIN_TIMEOUT_SECONDS` for the worker nodes that `config` requires.
+
+    Workers join some time after `ray up` has returned, or never, and Ray reports neither case.
+    """
     settings = YAML(typ="safe").load(config) if config.exists() else {}
     node_types = settings.get("available_node_types", {}).values()
     expected = sum(node_type.get("min_workers", 0) for node_type in node_types)
@@ -67,7 +70,7 @@ def _wait_for_nodes(session: RaySession, config: Path) -> None:
         "cores in all."
     )
     if joined < expected:
-        print("WARNING: going on without the others. To see why: ray monitor cluster.yaml")
+        print("WARNING: continuing without the other nodes. To see why: ray monitor cluster.yaml")
 
 
 def _warn_without_tls() -> None:
@@ -86,17 +89,20 @@ def _warn_of_stale_code(session: RaySession, source: Path) -> None:
     digests = ray.get(
         [task.options(scheduling_strategy=strategy).remote() for strategy in strategies]
     )
-    stale = [
-        n["NodeManagerAddress"] for n, d in zip(nodes, digests, strict=True) if d != local_digest
+    stale_hosts = [
+        node["NodeManagerAddress"]
+        for node, digest in zip(nodes, digests, strict=True)
+        if digest != local_digest
     ]
     if source.is_dir() and compute_code_digest(source) != local_digest:
-        stale.insert(0, "the head")
-    if stale:
-        print(f"WARNING: stale code on {', '.join(stale)}. To install yours: ray up cluster.yaml")
+        stale_hosts.insert(0, "the head")
+    if stale_hosts:
+        hosts = ", ".join(stale_hosts)
+        print(f"WARNING: stale code on {hosts}. To install yours: ray up cluster.yaml")
 
 
 def compute_code_digest(root: Path | None = None) -> str:
-    """Digest the source tree at `root`, or else the installed code."""
+    """Return the digest of the source tree at `root`, or else of the installed code."""
     installed = Path(__file__).parents[2]
     core = root / "fairveil" / "core" if root else installed / "core"
     packages = [core, *((root or installed) / name for name in ("runner", "tasks", "models"))]

@@ -14,17 +14,20 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 class GpuSupport(NamedTuple):
     gpu_count: int = 0
-    can_compile: bool = True  # Triton's kernels
+    can_compile: bool = True  # whether Triton can compile its kernels
 
 
 def probe_local_gpus() -> GpuSupport:
-    """Before Ray starts. On a machine without a GPU, this does not import PyTorch."""
+    """Return this machine's GPU support, without needing Ray to be started.
+
+    PyTorch is not imported on a machine without a GPU.
+    """
     has_gpus = NvidiaGPUAcceleratorManager.get_current_node_num_accelerators()
     return _probe_with_pytorch() if has_gpus else GpuSupport()
 
 
 def probe_node_gpus(node: dict[str, Any]) -> GpuSupport:
-    """For an entry of `ray.nodes()`."""
+    """Return the GPU support of `node`, which is an entry of `ray.nodes()`."""
     declared_count = int(node["Resources"].get("GPU", 0))
     support = _probe_node(node["NodeID"]) if declared_count else GpuSupport()
     return support._replace(gpu_count=declared_count) if support.gpu_count else support
@@ -39,7 +42,7 @@ def _probe_node(node_id: str) -> GpuSupport:
 
 
 def _probe_all_gpus() -> GpuSupport:
-    os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray may hide them from a task that requests none
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray may hide GPUs from a task that requests none
     return _probe_with_pytorch()
 
 

@@ -1,4 +1,4 @@
-"""Start Ray on this machine, or use a cluster, and report what its nodes have."""
+"""Start Ray on this machine, or join a cluster, and report the resources of its nodes."""
 
 import gc
 import logging
@@ -37,7 +37,10 @@ _UNUSED_SERVICES = ["start_api_server", "start_monitor", "start_log_monitor"]
 
 
 class RaySession(ExitStack):
-    """Ray, from `start` until this closes. A Ray that was already running is left running."""
+    """A connection to Ray that lasts from `start` until the session is closed.
+
+    A Ray instance that was already running is left running.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -51,11 +54,11 @@ class RaySession(ExitStack):
 
     @property
     def is_local(self) -> bool:
-        """Whether this session starts a Ray of its own."""
+        """Whether this session starts its own Ray instance."""
         return not (self._was_running or self._address)
 
     def start(self) -> Path:
-        """Connect if need be. Returns a private directory that lasts as long as the session."""
+        """Start or join Ray if necessary, and return the session's private scratch directory."""
         if not self._scratch_directory:
             parent = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir())
             directory = self.enter_context(open_private_directory(parent))
@@ -66,7 +69,7 @@ class RaySession(ExitStack):
         return self._scratch_directory
 
     def get_resources(self) -> ComputeResources:
-        """What the cluster has, or what a local Ray will find within a container's limits."""
+        """Return the resources of the cluster, or of this machine within its container's limits."""
         disk_bytes = shutil.disk_usage(tempfile.gettempdir()).free
         if self.is_local:
             gpu_count, can_compile = probe_local_gpus()
@@ -93,12 +96,16 @@ class RaySession(ExitStack):
         )
 
     def list_other_nodes(self) -> list[dict[str, Any]]:
-        """The live nodes of the cluster, except the one that this process is on."""
+        """List the live nodes of the cluster, except the one that this process is on."""
         nodes = [] if self.is_local else self._list_nodes()
         return [node for node in nodes if node["NodeID"] != ray.get_runtime_context().get_node_id()]
 
     def validate_no_uploads(self) -> None:
-        """Ray sends a job's directories to every node before the job can be refused."""
+        """Refuse a job that has a `working_dir` or `py_modules`, as either may contain a key.
+
+        Ray sends those directories to every node before the job can be refused, so the error tells
+        the user to replace the key.
+        """
         runtime_env = ray.get_runtime_context().runtime_env
         if uploaded := [key for key in ("working_dir", "py_modules") if runtime_env.get(key)]:
             raise UserError(
@@ -108,7 +115,7 @@ class RaySession(ExitStack):
             )
 
     def close_during(self, function: Callable[[], None]) -> None:
-        """Run `function`, which must not use Ray, while this thread waits for Ray to stop."""
+        """Close the session while another thread runs `function`, which must not use Ray."""
         was_collecting = gc.isenabled()
         gc.disable()  # a thread that collects Ray's objects as Ray stops kills the process
         with ThreadPoolExecutor(1) as executor:
@@ -125,7 +132,10 @@ class RaySession(ExitStack):
         return [node for node in ray.nodes() if node["Alive"]]
 
     def _restore_process_on_exit(self) -> None:
-        """`ray.init` replaces these, and `ray.shutdown` does not restore them."""
+        """Register callbacks that restore the hooks, log level and SIGTERM handler of the process.
+
+        `ray.init` replaces them, and `ray.shutdown` does not restore them.
+        """
         self.callback(setattr, sys, "excepthook", sys.excepthook)
         breakpoint_hook = os.environ.get("PYTHONBREAKPOINT", "")  # empty means the default
         self.enter_context(override_environment({"PYTHONBREAKPOINT": breakpoint_hook}))
@@ -181,17 +191,17 @@ class RaySession(ExitStack):
             patch.multiple(Node, **dict.fromkeys(_UNUSED_SERVICES, DEFAULT)),
         ):
             try:
-                # Ray opens its directory to every user, and its sockets' paths must be short.
+                # Ray makes `_temp_dir` world-accessible, and its sockets' paths must be short.
                 ray.init(
                     address="local",
                     include_dashboard=False,
                     _temp_dir=str(home / "r"),
                     **_LOGGING_OPTIONS,
                 )
-            except Exception as error:  # Ray raises a bare one when its processes time out
+            except Exception as error:  # Ray raises `Exception` itself on a process's timeout
                 raise OSError(f"Ray did not start; is the machine overloaded? {error}") from None
 
 
 def get_driver_node_resource() -> dict[str, float]:
-    """The resource that keeps a task or a trial, and so its arguments, on this process's node."""
+    """Return the Ray resource that pins a task or a trial, and so its arguments, to this node."""
     return {f"node:{ray.util.get_node_ip_address()}": 0.001}

@@ -21,7 +21,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 
 from fairveil.core.system.atomic import PRIVATE_MODE, write_atomic
 
-# Both are relative to the home directory. cluster.yaml names the files in the second.
+# Both are relative to the home directory. cluster.yaml names the files in `CREDENTIALS_DIRECTORY`.
 TOKEN_PATH, CREDENTIALS_DIRECTORY = ".ray/auth_token", ".fairveil-tls"
 _CA_NAME = x509.Name.from_rfc4514_string("CN=fairveil cluster CA")
 _NODE_NAME = x509.Name.from_rfc4514_string("CN=fairveil node")
@@ -65,7 +65,7 @@ def _sign_certificate(
     public_key: ec.EllipticCurvePublicKey,
     extension: x509.ExtensionType,
 ) -> bytes:
-    """Return a PEM certificate that is valid until the token changes, whatever the clocks say."""
+    """Return a PEM certificate that is valid until the token changes, regardless of clock skew."""
     return (
         x509.CertificateBuilder(_CA_NAME, subject, public_key, x509.random_serial_number())
         .not_valid_before(datetime(1970, 1, 1, tzinfo=UTC))

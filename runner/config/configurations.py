@@ -25,21 +25,21 @@ class Configuration:
     """One point of the grid or of the search."""
 
     name: str
-    varied: dict[str, Any]  # the value here of each key that the study varies
+    varied: dict[str, Any]  # this configuration's value of each key that the study varies
     data: DataConfig
     method: Method
     search_point: Point | None = None
 
     @cached_property
     def key(self) -> str:
-        """Identifies the configuration in every run of a study, whatever else is varied."""
+        """A digest that identifies the configuration in every run, whichever keys are varied."""
         settings = [self.data.model_dump(mode="json"), to_jsonable_python(self.method.settings)]
         return sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
 class ConfigurationFactory:
-    """Applies points to a study's `data` and `method` sections."""
+    """A factory that applies grid and search points to a study's `data` and `method` sections."""
 
     data: dict[str, Any]
     method: dict[str, Any]
@@ -52,7 +52,7 @@ class ConfigurationFactory:
         if "method.epsilon" not in self.varied_keys:
             method.privacy.validate_delta()
         if raw["data"].get("key_holder_epsilon", "") is None:
-            raw["data"]["key_holder_epsilon"] = "none"  # null turns it off
+            raw["data"]["key_holder_epsilon"] = "none"  # null turns off the cluster's noise
         data = validate_settings(DataConfig, raw["data"], "data.")
         sections = to_jsonable_python(
             {"data": data, "method": get_values(method.image_config) | method.settings}
@@ -73,8 +73,8 @@ class ConfigurationFactory:
     ) -> Iterator[Configuration]:
         """Configure the user's own model for each `data` section and operating point of `grids`.
 
-        Its own decisions take no threshold. If all the `others` have an ε, it takes one too, since
-        its exact figures would void the study's guarantee.
+        The decisions in `data.baseline_prediction` take no threshold. If all `others` have an ε,
+        the existing model gets one too, since its exact figures would void the study's guarantee.
         """
         fixed: Point = {"method.kind": "existing"}
         varied_prefixes: tuple[str, ...] = ("data.", "method.threshold", "method.selection_rate")
@@ -89,7 +89,7 @@ class ConfigurationFactory:
             yield from (self.create_configuration(point | fixed) for point in _list_points(varied))
 
     def validate_method_keys(self) -> None:
-        """Report an unknown key against the file's own kind, before a grid changes that."""
+        """Refuse a `method` key that the file's `kind` lacks, before a grid changes the kind."""
         kind, keys = self.method.get("kind"), self.method.keys() - IMAGE_KEYS - {"kind"}
         if kind in list(METHODS) and keys - list_method_keys(kind, self.plugins):
             create_method(self.method, self.plugins)
@@ -100,7 +100,7 @@ def _list_points(grid: Mapping[str, list[Any]]) -> list[Point]:
 
 
 def format_settings(varied: Mapping[str, Any]) -> str:
-    """A short name for these settings."""
+    """Return a short name for the `varied` settings, such as `laftr epsilon=3`."""
     return " ".join(
         format_kind(value)
         if key == "method.kind"
@@ -111,7 +111,7 @@ def format_settings(varied: Mapping[str, Any]) -> str:
 
 
 def format_kind(kind: str) -> str:
-    """A plug-in is named by its class, after its top-level package."""
+    """Return the display name of `kind`. A plug-in's module is cut to its top-level package."""
     module, separator, name = kind.partition(":")
     return module.partition(".")[0] + separator + name
 
@@ -126,7 +126,10 @@ def _format_value(value: Any) -> str:
 def apply_changes(
     raw: dict[str, Any], changes: Mapping[str, Any], plugins: PluginLoader
 ) -> dict[str, Any]:
-    """A copy with dotted keys set. A change of `method.kind` drops the keys that it lacks."""
+    """Return a copy of `raw` in which each dotted key of `changes` is set.
+
+    A change of `method.kind` drops the `method` keys that the new kind does not accept.
+    """
     raw = copy.deepcopy(raw)
     if "method.kind" in changes and isinstance(method := raw.get("method"), dict):
         kinds = [method["kind"]] if method.get("kind") else METHODS
@@ -151,7 +154,10 @@ def apply_changes(
 
 
 def _split_key(dotted: str) -> list[str]:
-    """The keys of a grid and of a search space, and the names of columns, contain dots."""
+    """Split a dotted key into its path within the study file.
+
+    The last part may keep dots, because grid keys, search keys and column names contain them.
+    """
     max_splits = {"grid": 1, "method": -1}.get(dotted.partition(".")[0], 2)
     return dotted.split(".", max_splits)
 

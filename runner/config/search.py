@@ -60,7 +60,7 @@ class SearchConfig(ConfigSection):
         return self.algorithm != "random"
 
     def list_scheduler_epochs(self) -> tuple[int, ...]:
-        """The first rungs of ASHA. Under ε, it decides at these alone."""
+        """List the epochs of ASHA's first rungs. A trial with an ε can be stopped only at these."""
         rungs = (
             self.grace_period * self.reduction_factor**index for index in range(PRIVATE_RUNG_COUNT)
         )
@@ -89,7 +89,7 @@ class SearchConfig(ConfigSection):
         return domains
 
     def sample_points(self, seed: int) -> Iterator[Point]:
-        """The points of a random search. More samples give the same points first."""
+        """Yield the points of a random search. Raising `num_samples` only appends points."""
         import numpy as np
 
         domains, rng = self.build_domains(), np.random.default_rng(seed)
@@ -99,7 +99,10 @@ class SearchConfig(ConfigSection):
             )
 
     def list_extreme_points(self, seed: int) -> list[Point]:
-        """A sample with each key in turn at each of its choices or bounds, for validation."""
+        """List the points at which to validate the search space.
+
+        They are one sample, and its copies with each key in turn at each of its choices or bounds.
+        """
         sample = next(self.sample_points(seed))
         points = [sample]
         for key, distribution in self.space.items():
@@ -113,7 +116,10 @@ class SearchConfig(ConfigSection):
         return points
 
     def round_point(self, point: Mapping[str, Any]) -> Point:
-        """Python values, with a continuous one rounded to three digits so that names are short."""
+        """Return `point` as Python values, with continuous ones rounded to keep names short.
+
+        They keep three significant digits, unless their distribution is quantized.
+        """
         rounded = {}
         for key, distribution in self.space.items():
             ((name, arguments),) = distribution.items()
@@ -128,7 +134,7 @@ class SearchConfig(ConfigSection):
 
 
 def convert_domain(domain: Domain) -> dict[str, list[Any]]:
-    """The entry of `search.space` for one of Tune's distribution objects."""
+    """Return the entry of `search.space` for one of Tune's distribution objects."""
     from ray.tune.search import sample
 
     if isinstance(domain, sample.Categorical):
@@ -143,6 +149,7 @@ def convert_domain(domain: Domain) -> dict[str, list[Any]]:
         sampler, prefix, step = sampler.get_sampler(), "q", [sampler.q]
     if isinstance(sampler, sample.Normal):
         return {f"{prefix}randn": [sampler.mean, sampler.sd, *step]}
-    prefix += "log" * isinstance(sampler, sample.LogUniform)
+    if isinstance(sampler, sample.LogUniform):
+        prefix += "log"
     name = "uniform" if isinstance(domain, sample.Float) else "randint"
     return {prefix + name: [domain.lower, domain.upper, *step]}

@@ -32,8 +32,8 @@ MAX_TRIAL_COUNT = 10_000
 Grid = dict[str, Annotated[list[Any], Field(min_length=1)]]
 
 
-def _name_metrics(paths: object) -> object:
-    """A list of import paths takes its functions' names."""
+def _convert_metric_paths(paths: object) -> object:
+    """Convert one or several import paths to a mapping from each function's name to its path."""
     if not isinstance(paths, list | str):
         return paths
     paths = [paths] if isinstance(paths, str) else paths
@@ -49,7 +49,7 @@ class StudyFile(ConfigSection):
     method: dict[str, Any] = {}
     grid: list[Grid] = []
     search: dict[str, Any] | None = None
-    metrics: Annotated[dict[str, str], BeforeValidator(_name_metrics)] = {}
+    metrics: Annotated[dict[str, str], BeforeValidator(_convert_metric_paths)] = {}
     acceptable_gap: GapBound | None = None
     repeats: Count = 1
     resplit: bool = False
@@ -68,7 +68,7 @@ class StudyFile(ConfigSection):
         return self.grid or ([] if self.search else [{}])
 
     def list_varied_keys(self) -> list[str]:
-        """List the dotted keys that differ between configurations, in the order of their names."""
+        """List the dotted keys that differ between configurations, in the order that names show."""
         search = self.create_search()
         keys = list(dict.fromkeys(itertools.chain(*self.grid, search.space if search else ())))
         if invalid := [key for key in keys if not key.startswith(("data.", "method."))]:
@@ -88,7 +88,11 @@ class StudyFile(ConfigSection):
             )
 
     def apply_default_validation_share(self) -> Self:
-        """Hold out more rows, in every configuration, if any fits a bound or a rate to them."""
+        """Return the file with a larger default `data.validation_share`, if a method needs it.
+
+        A method needs it if it fits a bound or a selection rate to the validation rows. The share
+        then applies to every configuration.
+        """
         varied_keys = self.list_varied_keys()
         keys = "max_gap", "min_ratio", "selection_rate"
         if not any(self.method.get(key) or f"method.{key}" in varied_keys for key in keys):
@@ -137,7 +141,7 @@ class Study:
         for point in search.sample_points(file.seed) if search and not search.is_adaptive else ():
             configurations.append(self.factory.create_configuration(point, is_searched=True))
         for configuration in configurations:
-            self._add(configuration)
+            self._add_configuration(configuration)
 
     @property
     def configurations(self) -> list[Configuration]:
@@ -156,13 +160,13 @@ class Study:
 
     @property
     def privacy(self) -> PrivacyGoal:
-        """The goal of any configuration with an ε, by which all shared output must abide."""
+        """The goal of a configuration that has an ε, if any. It governs all shared output."""
         goals = (configuration.method.privacy for configuration in self.distinct_configurations)
         return max(goals, key=lambda goal: bool(goal.epsilon))
 
     @property
     def trials(self) -> list[Trial]:
-        """Repeat by repeat, so that an interrupted study still covers its grid."""
+        """The trials, ordered by repeat, so that an interrupted study still covers its grid."""
         return self._list_trials(self.configurations)
 
     @property
@@ -179,10 +183,10 @@ class Study:
         return self.file.repeats * (len(self._by_key) + self.remaining_proposal_count)
 
     def add_proposal(self, point: Point) -> list[Trial]:
-        """The new trials for a point of an adaptive search: none if the point is a duplicate."""
+        """Add a point of an adaptive search, and return its trials, or none for a duplicate."""
         configuration = self.factory.create_configuration(point, is_searched=True)
         self.proposed_points.append(point)
-        return self._list_trials([configuration]) if self._add(configuration) else []
+        return self._list_trials([configuration]) if self._add_configuration(configuration) else []
 
     def restore_trials(
         self, proposed_points: Iterable[Point], indices: Mapping[tuple[str, int], int]
@@ -195,7 +199,8 @@ class Study:
     def to_yaml(self) -> str:
         return format_yaml(self.file.model_dump())
 
-    def _add(self, configuration: Configuration) -> bool:
+    def _add_configuration(self, configuration: Configuration) -> bool:
+        """Add `configuration` unless it is a duplicate, and return whether it was added."""
         if configuration.key in self._by_key:
             return False
         if any(other.name == configuration.name for other in self._by_key.values()):
@@ -210,9 +215,8 @@ class Study:
         seed, resplit, trials = self.file.seed, self.file.resplit, []
         for repeat, configuration in itertools.product(range(self.file.repeats), configurations):
             index = self._indices.setdefault((configuration.key, repeat), len(self._indices))
-            trials.append(
-                Trial(index, configuration, repeat, seed + repeat, seed + repeat * resplit)
-            )
+            split_seed = seed + repeat if resplit else seed
+            trials.append(Trial(index, configuration, repeat, seed + repeat, split_seed))
         return trials
 
 
@@ -227,7 +231,11 @@ def read_study_file(path: Path) -> dict[str, Any]:
 
 
 def load_study(path: Path, overrides: Iterable[str] = ()) -> Study:
-    """Paths in the file are relative to it, and those in overrides to the working directory."""
+    """Read the study file at `path`, and apply the KEY=VALUE `overrides`.
+
+    Paths in the file are relative to its directory, and paths in `overrides` are relative to the
+    working directory.
+    """
     raw, changes = read_study_file(path), parse_overrides(overrides)
     try:
         return create_study(raw, changes, path.parent)
@@ -241,7 +249,11 @@ def create_study(
     directory: Path,
     frames: Mapping[str, pd.DataFrame] | None = None,
 ) -> Study:
-    """An override of a key that the study varies removes that key from the grid and the search."""
+    """Create a study from the keys of a study file, with paths relative to `directory`.
+
+    An override of a key that the study varies removes that key from the grid and the search.
+    `frames` maps `path` or `test_path` to the DataFrame that replaces that file.
+    """
     plugins = PluginLoader([directory.resolve(), Path.cwd()])
     raw = resolve_paths("", apply_changes(raw, overrides, plugins), directory)
     grids = raw.get("grid") or []

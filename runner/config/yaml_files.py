@@ -18,17 +18,18 @@ from fairveil.core.settings import validate_settings
 from fairveil.runner.config.search import convert_domain
 from fairveil.tasks.config import IN_MEMORY_PATH
 
-MAX_BYTES, MAX_DEPTH, MAX_NODE_COUNT = 2**20, 32, 200_000  # of a file, with its aliases expanded
+# The limits of a YAML file. Its depth and its nodes are counted with its aliases expanded.
+MAX_BYTES, MAX_DEPTH, MAX_NODE_COUNT = 2**20, 32, 200_000
 PATH_KEYS = {
     *("data.path", "data.test_path", "data.attention_path", "data.pretrain_path"),
     *("data.encrypted", "data.scores", "data.certificate", "data.secret_key", "data.holdout"),
     "method.backbone_weights",
-    *("like", "bottleneck"),  # of a schema file
+    *("like", "bottleneck"),  # the path keys of a schema file
 }
 
 
 def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
-    """Paths in the values are relative to the working directory."""
+    """Parse KEY=VALUE arguments. Paths in the values are relative to the working directory."""
     changes = {}
     for override in overrides:
         key, separator, text = override.partition("=")
@@ -39,7 +40,7 @@ def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
 
 
 def load_settings[Settings](path: Path, settings_class: type[Settings]) -> Settings:
-    """Paths in the file are relative to it."""
+    """Read the YAML file at `path` as `settings_class`. Its paths are relative to its directory."""
     raw = read_yaml(path)
     try:
         return validate_settings(
@@ -50,7 +51,7 @@ def load_settings[Settings](path: Path, settings_class: type[Settings]) -> Setti
 
 
 def resolve_paths(key: str, value: Any, directory: Path) -> Any:
-    """Make the paths within `value` absolute. `key` is its dotted name."""
+    """Return `value` with its paths resolved against `directory`. `key` is its dotted name."""
     if isinstance(value, dict):
         return {
             name: resolve_paths(f"{key}.{name}".lstrip("."), item, directory)
@@ -65,7 +66,7 @@ def resolve_paths(key: str, value: Any, directory: Path) -> Any:
 
 
 def convert_to_plain(value: Any) -> Any:
-    """A study that Python code built, as the values that its YAML file would give."""
+    """Convert a study that Python code built to the values that its YAML file would give."""
     if isinstance(value, Mapping):
         return {convert_to_plain(key): convert_to_plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple | range):
@@ -137,12 +138,12 @@ class _Representer(RoundTripRepresenter):
     def represent_scalar(
         self, tag: Any, value: Any, style: Any = None, anchor: Any = None
     ) -> ScalarNode:
-        """Only double quotes preserve a character such as U+0085."""
+        """Write unprintable text in double quotes, as no other style preserves U+0085."""
         return super().represent_scalar(tag, value, style if value.isprintable() else '"', anchor)
 
 
 def format_yaml(value: Any) -> str:
-    """YAML 1.2, with the comments that a `CommentedMap` has."""
+    """Return `value` as YAML 1.2, including the comments of any `CommentedMap`."""
     yaml, text = YAML(), io.StringIO()
     yaml.indent(mapping=2, sequence=4, offset=2)
     yaml.width = MAX_BYTES
@@ -152,7 +153,10 @@ def format_yaml(value: Any) -> str:
 
 
 def _validate_expansion(root: Node, source: str) -> None:
-    """Aliases share nodes, so a few lines can stand for billions of values, or for a cycle."""
+    """Refuse a document that exceeds `MAX_DEPTH` or `MAX_NODE_COUNT` once aliases are expanded.
+
+    Aliases share nodes, so a few lines can stand for billions of values, or for a cycle.
+    """
     pending, node_count = [(root, 1)], 0
     while pending:
         node, depth = pending.pop()
@@ -160,7 +164,7 @@ def _validate_expansion(root: Node, source: str) -> None:
             raise _create_depth_error(source)
         if isinstance(node, CollectionNode):
             is_mapping = isinstance(node, MappingNode)
-            children = [each for pair in node.value for each in pair] if is_mapping else node.value
+            children = [item for pair in node.value for item in pair] if is_mapping else node.value
             pending += [(child, depth + 1) for child in children]
             if (node_count := node_count + len(children)) > MAX_NODE_COUNT:
                 raise UserError(

@@ -1,1 +1,1 @@
-"""What comes before a run: drafting a study, and checking it."""
+"""The steps before a run: drafting a study, and checking it."""

@@ -1,4 +1,4 @@
-"""`fairveil check`: what a study would do, without training, and without starting Ray or MLflow."""
+"""`fairveil check`: describe a study, without training, and without starting Ray or MLflow."""
 
 import os
 from collections.abc import Mapping
@@ -67,7 +67,11 @@ def check_study(study: Study, console: Console) -> None:
 
 
 def _plan_trials(study: Study, tables: Mapping[str, LabeledTable]) -> None:
-    """Validate the trials as `run` does. That is slow to import, so plain studies skip it."""
+    """Validate the trials as `run` does, if the study has anything that planning could refuse.
+
+    The planner is slow to import, so it is skipped for unweighted tables with methods that have no
+    ε, no encryption and no request for a GPU.
+    """
     methods = [configuration.method for configuration in study.distinct_configurations]
     has_plain_tables = tables and all(
         table.weights is None and not table.image_files for table in tables.values()
@@ -88,7 +92,11 @@ def _check_data(
     console: Console,
     tables: dict[str, LabeledTable],
 ) -> DatasetSplits | None:
-    """Describe one `data` section. It joins `tables`, and only a plain table gives splits."""
+    """Print a description of one `data` section, and add its plaintext table to `tables`.
+
+    Returns:
+        Splits that have the right sizes and no features, or None for images and owners' files.
+    """
     if data.has_owners:
         from fairveil.runner.backends.owner_rows import open_owner_rows  # slow to import
 
@@ -120,8 +128,12 @@ def _check_data(
     splits = create_splits(table, partition, schema, np.empty((len(table), 0)))  # only sizes matter
     reports = inspect_columns(table, partition, splits.schema)
     rows = [
-        [r.name, r.read_as, f"{r.missing_fraction:.1%}" if r.missing_fraction else ""]
-        for r in reports
+        [
+            report.name,
+            report.read_as,
+            f"{report.missing_fraction:.1%}" if report.missing_fraction else "",
+        ]
+        for report in reports
     ]
     _print_table(console, ["column", "read as", "missing"], rows)
     for report in filter(lambda report: report.advice, reports):
@@ -131,10 +143,10 @@ def _check_data(
 
 
 def _describe_groups(table: LabeledTable, partition: Partition) -> list[list[str]]:
-    """Each group's size and base rate. The test rows' labels are not read."""
+    """Return a table row with each group's sizes and base rate. No test label is read."""
     names, groups = table.metadata.group_names, table.sensitive_features
     sizes, test_sizes = (
-        np.bincount(g, minlength=len(names)) for g in (groups, groups[partition.test])
+        np.bincount(part, minlength=len(names)) for part in (groups, groups[partition.test])
     )
     groups, labels = groups[partition.train], table.labels[partition.train]
     return [

@@ -60,19 +60,22 @@ explain: true
 
 
 def draft_study(table: Path, output_path: Path, overrides: Sequence[str]) -> str:
-    """The text of a study file at `output_path`. Overrides replace the guesses."""
+    """Return the text of a study file for `table`, with paths relative to `output_path`.
+
+    The KEY=VALUE `overrides` replace the guessed `data` keys.
+    """
     changes = parse_overrides(overrides)
     if invalid := [key for key in changes if not key.startswith("data.")]:
         raise UserError(f"init takes only `data.` keys. Set {format_names(invalid)} in the file.")
     raw = {"name": "draft", "data": {"path": str(table)}, "method": {"kind": "logistic"}}
     data = create_study(raw, changes, Path.cwd()).configurations[0].data
     source = load_source(data)
-    guessed = _guess_roles(source.table, data, table.name)
+    guessed = _guess_target_and_sensitive(source.table, data, table.name)
     data = data.model_copy(update=guessed)
     if not data.subject_id and (name := _guess_subject_column(source.table, data)):
         guessed["subject_id"] = (name,)
         data = data.model_copy(update=guessed)
-        source = load_source(data)  # with the identifiers as they are written
+        source = load_source(data)  # again, to read the identifiers as unchanged text
     labeled = extract_labels_and_groups(source, data.model_copy(update={"drop_incomplete": True}))
     partition = partition_rows(labeled, data, 0)
     reports = (
@@ -123,8 +126,10 @@ def draft_study(table: Path, output_path: Path, overrides: Sequence[str]) -> str
 
 
 def _guess_subject_column(table: pd.DataFrame, data: DataConfig) -> str | None:
-    dropped = set(map(normalize_label, data.drop))
-    columns = (values for name, values in table.items() if normalize_label(name) not in dropped)
+    dropped_names = set(map(normalize_label, data.drop))
+    columns = (
+        values for name, values in table.items() if normalize_label(name) not in dropped_names
+    )
     return next((str(values.name) for values in columns if is_subject_column(values)), None)
 
 
@@ -159,7 +164,10 @@ def _build_data_section(
 
 
 def _quote_text(value: Any) -> Any:
-    """Text is quoted, so that it stays text when it is edited. A collection takes one line."""
+    """Return `value` with its text in double quotes and its collections in YAML's flow style.
+
+    Quoted text stays text when the user edits it, and a flow collection takes one line.
+    """
     if isinstance(value, str):
         return DoubleQuotedScalarString(value)
     if not isinstance(value, list | dict):
@@ -173,41 +181,48 @@ def _quote_text(value: Any) -> Any:
     return collection
 
 
-def _guess_roles(table: pd.DataFrame, data: DataConfig, source: str) -> dict[str, Any]:
-    """Guess from the columns' names, and else from their values."""
+def _guess_target_and_sensitive(
+    table: pd.DataFrame, data: DataConfig, source: str
+) -> dict[str, Any]:
+    """Guess those of `sensitive`, `target` and `positive` that `data` does not set.
+
+    The guesses come from the columns' names, or else from their values.
+    """
     labels = {
         str(name): set(map(normalize_label, counts.index))
-        for name, cells in table.items()
-        if 2 <= len(counts := cells.value_counts()) <= 4 * MAX_GROUP_COUNT
+        for name, values in table.items()
+        if 2 <= len(counts := values.value_counts()) <= 4 * MAX_GROUP_COUNT
         and counts.iloc[1:].sum() >= MIN_LABEL_COUNT
     }
     guessed: dict[str, Any] = {}
     sensitive = data.sensitive
     if sensitive is None:
-        for name in _filter_by_words(SENSITIVE_WORDS, [c for c in table if c != data.target]):
+        for name in _filter_by_words(
+            SENSITIVE_WORDS, [column for column in table if column != data.target]
+        ):
             if 2 <= len(labels.get(name, ())) <= 8:
                 sensitive = guessed["sensitive"] = name
                 break
             if normalize_label(name) == "age" and (parse_numeric(table[name]) < 30).any():
                 sensitive = guessed["sensitive"] = f"{name} >= 30"
                 break
-    labels = {name: each for name, each in labels.items() if name != sensitive}
+    labels = {name: column_labels for name, column_labels in labels.items() if name != sensitive}
     if data.target is None and (candidates := _list_target_candidates(labels, data)):
         guessed["target"] = candidates[0]
     target = data.target or guessed.get("target")
     if not (target and sensitive):
-        key, role_name = ("sensitive", "sensitive attribute") if target else ("target", "target")
+        key, description = ("sensitive", "sensitive attribute") if target else ("target", "target")
         raise UserError(
-            f"{source}: cannot tell the {role_name}. Add data.{key}=COLUMN, or a "
+            f"{source}: cannot tell the {description}. Add data.{key}=COLUMN, or a "
             f"threshold such as 'data.{key}=COLUMN >= 30'. It has "
             f"{format_names(table.columns, 30)}."
         )
-    role = evaluate_expression(table, target, f"{source}, data.target")
-    counts = normalize_labels(role.cells.dropna()).value_counts()
+    expression = evaluate_expression(table, target, f"{source}, data.target")
+    counts = normalize_labels(expression.cells.dropna()).value_counts()
     if (
         data.positive is None
         and len(counts) == 2
-        and not role.satisfied_label
+        and not expression.satisfied_label
         and set(counts.index) not in CONVENTIONAL_LABELS
     ):
         rarest_first = list(counts.index[::-1])
@@ -217,7 +232,10 @@ def _guess_roles(table: pd.DataFrame, data: DataConfig, source: str) -> dict[str
 
 
 def _list_target_candidates(labels: dict[str, set[str]], data: DataConfig) -> list[str]:
-    """The columns, the likeliest first. `labels` has each one's normalized values."""
+    """List the columns that may be the target, the most likely first.
+
+    `labels` maps each column's name to its normalized values.
+    """
     protected = set(_filter_by_words(PROTECTED_WORDS, list(labels)))
     names = [
         name
@@ -225,8 +243,10 @@ def _list_target_candidates(labels: dict[str, set[str]], data: DataConfig) -> li
         if 2 <= len(labels[name]) <= MAX_GROUP_COUNT and name not in protected
     ]
     positives = data.positive if isinstance(data.positive, tuple) else [data.positive]
-    forms = set(map(normalize_label, positives))
-    matching = [name for name in names if data.positive is not None and forms < labels[name]]
+    positive_labels = set(map(normalize_label, positives))
+    matching = [
+        name for name in names if data.positive is not None and positive_labels < labels[name]
+    ]
     binary = [name for name in matching or names if len(labels[name]) == 2]
     return [
         *_filter_by_words(TARGET_WORDS, binary),
@@ -237,8 +257,11 @@ def _list_target_candidates(labels: dict[str, set[str]], data: DataConfig) -> li
 
 
 def _filter_by_words(words: str, names: Sequence[str]) -> list[str]:
-    """The names that hold one of these words and no "not", in the order of the words."""
+    """Return the `names` that contain one of `words` and no "not", in the order of `words`."""
     tokens = {name: split_words(name) for name in names}
     return [
-        n for word in words.split() for n in names if word in tokens[n] and "not" not in tokens[n]
+        name
+        for word in words.split()
+        for name in names
+        if word in tokens[name] and "not" not in tokens[name]
     ]

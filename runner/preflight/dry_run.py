@@ -9,7 +9,10 @@ from fairveil.runner.execution.preparation import DatasetPreparer, SourceCatalog
 
 
 def plan_without_running(study: Study, load_table: TableLoader) -> None:
-    """Raise the `UserError` that `run` would. With `RAY_ADDRESS`, ask that cluster's resources."""
+    """Plan the trials of `study`, and raise any `UserError` that `run` would raise for them.
+
+    If `RAY_ADDRESS` is set, the plan uses the resources of that cluster.
+    """
     configurations, file = study.distinct_configurations, study.file
     with RaySession() as session:
         available = session.get_resources()
