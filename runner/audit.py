@@ -50,7 +50,7 @@ class AuditRequest:
 
 
 def run_audit(request: AuditRequest, directory: Path, *, overwrite: bool) -> list[str]:
-    """Write `AUDIT_FILES`. Returns the findings in words."""
+    """Audit the table of `request`, write `AUDIT_FILES`, and return the findings as sentences."""
     validate_audit_directory(directory, [request.table], overwrite=overwrite)
     measurement, label_names, group_names = _read_measurement(request)
     name = request.outputs.prediction or request.outputs.score
@@ -66,6 +66,10 @@ def run_audit(request: AuditRequest, directory: Path, *, overwrite: bool) -> lis
 
 
 def validate_audit_directory(directory: Path, inputs: Sequence[Path], *, overwrite: bool) -> None:
+    """Refuse a `directory` in which the audit would replace a study's file or one of `inputs`.
+
+    Any other existing audit file is refused unless `overwrite` is set.
+    """
     if (directory / STUDY_FILE).exists():
         raise UserError(f"{directory} holds a study. Choose another --out.")
     existing = [directory / name for name in AUDIT_FILES if (directory / name).exists()]
@@ -79,7 +83,11 @@ def validate_audit_directory(directory: Path, inputs: Sequence[Path], *, overwri
 def write_audit(
     evaluations: Mapping[str, Evaluation], subject: str, privacy: str, directory: Path
 ) -> list[str]:
-    """The first of `evaluations` is that of all rows. Returns the findings on it."""
+    """Write `AUDIT_FILES` to `directory`, and return the findings for all rows together.
+
+    The first entry of `evaluations` must cover all rows. `subject` says what was audited, and
+    `privacy` states the guarantee of the figures.
+    """
     page, findings = render_audit_report(evaluations, subject, privacy)
     results, groups = [], []
     for name, evaluation in evaluations.items():
@@ -96,6 +104,7 @@ def write_audit(
 def _read_measurement(
     request: AuditRequest,
 ) -> tuple[Measurement, tuple[str, ...], tuple[str, ...]]:
+    """Read the table of `request`, and return its measurement, label names and group names."""
     source = request.table.name
     names = list_role_columns(
         request.target,
@@ -104,11 +113,11 @@ def _read_measurement(
         request.outputs.score,
         request.sample_weight,
     )
-    forms = set(map(normalize_label, names))
+    normalized_names = set(map(normalize_label, names))
     table = read_table(
         request.table,
         request.parser_options,
-        lambda n: normalize_label(n) in forms,
+        lambda name: normalize_label(name) in normalized_names,
         expected=names,
         settings=[
             *list_thresholds(request.target, request.sensitive),
@@ -117,7 +126,9 @@ def _read_measurement(
         ],
     )
     if request.drop_incomplete:
-        table = table.dropna(subset=[name for name in table if normalize_label(name) in forms])
+        table = table.dropna(
+            subset=[name for name in table if normalize_label(name) in normalized_names]
+        )
     sensitive, is_listed = merge_groups(
         evaluate_expression(table, request.sensitive, f"{source}, --sensitive"),
         request.groups,

@@ -23,14 +23,17 @@ from fairveil.tasks.multiparty.row_files import AUDIT_COLUMN_SET
 
 
 def run_encrypted_audit(data: DataConfig, directory: Path, *, overwrite: bool) -> list[str]:
-    """The owners' people are disjoint, so each owner's totals have the whole ε."""
+    """Audit the owners' encrypted decisions, write the audit's files, and return the findings.
+
+    No person belongs to two owners, so each owner's totals may spend the whole ε.
+    """
     validate_audit_directory(directory, data.encrypted, overwrite=overwrite)
     location = open_owner_location(data, verify=False)
     schema, log_path = location.keys.public_bundle.schema, directory / NOISE_LOG_FILE
     if not (files := [file for file in location.files if file.content == "audit"]):
         raise UserError(
             f"{location.files[0].name} holds no decisions, and no other file does. An owner "
-            "encrypts them with `fairveil encrypt --prediction COLUMN`."
+            "encrypts decisions with `fairveil encrypt --prediction COLUMN`."
         )
     row_count = sum(file.row_count for file in files)
     log_path.parent.mkdir(parents=True, exist_ok=True)
@@ -48,15 +51,16 @@ def run_encrypted_audit(data: DataConfig, directory: Path, *, overwrite: bool) -
         overall = _add_sums(all_decisions), _add_sums(all_scores) if all(all_scores) else None
         totals = {"all owners": overall} | totals
     measurements = {name: decode_measurement(*pair) for name, pair in totals.items()}
-    measurement = next(iter(measurements.values()))
-    validate_group_sizes(measurement, schema.groups, "the audited decisions")
+    overall_measurement = next(iter(measurements.values()))
+    validate_group_sizes(overall_measurement, schema.groups, "the audited decisions")
     evaluations = {
-        name: evaluate_measurement(each, schema.groups) for name, each in measurements.items()
+        name: evaluate_measurement(measurement, schema.groups)
+        for name, measurement in measurements.items()
     }
     subject = (
         f"the encrypted decisions in {', '.join(Path(file.name).name for file in files)}, for "
-        f"{schema.target} = {schema.labels[1]!r}, on {'about ' * bool(noise)}"
-        f"{measurement.counts.sum():,.0f} rows, by {schema.sensitive}"
+        f"{schema.target} = {schema.labels[1]!r}, on {'about ' if noise else ''}"
+        f"{overall_measurement.counts.sum():,.0f} rows, by {schema.sensitive}"
     )
     privacy = "The counts are exact, and have no privacy guarantee."
     if noise and (cost := compute_logged_epsilon(log_path, has_one_split=True)):
@@ -73,5 +77,6 @@ def run_encrypted_audit(data: DataConfig, directory: Path, *, overwrite: bool) -
 
 
 def _add_sums(terms: Sequence[NoisedSums]) -> NoisedSums:
+    """Add independently noised sums. The variances of their noise add up too."""
     sums, stds = zip(*terms, strict=True)
     return NoisedSums(np.sum(sums, axis=0), float(np.linalg.norm(stds)))

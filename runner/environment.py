@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 
-# Where cluster.yaml puts the working directory and the source, under the home directory.
+# The head node's directories, relative to its home directory, as cluster.yaml creates them.
 HEAD_WORKING_DIRECTORY, HEAD_SOURCE_DIRECTORY = "fairveil", "fairveil-source"
 NO_TELEMETRY = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -16,6 +16,7 @@ NO_TELEMETRY = {
 
 
 def get_cluster_address() -> str | None:
+    """Return `RAY_ADDRESS`, or None if it is unset or asks for a local Ray."""
     address = os.environ.get("RAY_ADDRESS")
     return address if address and address != "local" else None
 
@@ -35,14 +36,20 @@ def override_environment(values: Mapping[str, str]) -> Iterator[None]:
 
 
 def disable_telemetry() -> AbstractContextManager[None]:
-    """Enter this before Ray or MLflow is imported, as both read the environment then."""
+    """Return a context manager that sets the `NO_TELEMETRY` variables.
+
+    Enter it before Ray or MLflow is imported, because both read the environment on import.
+    """
     return override_environment(NO_TELEMETRY)
 
 
 def configure_process() -> None:
-    """For a process that is fairveil's own, before it imports any library."""
+    """Disable telemetry, limit threads and slow garbage collection, for the rest of the process.
+
+    Call this only in a process that fairveil owns, and before it imports any library.
+    """
     os.environ.update(NO_TELEMETRY)
-    # Processes share the cores, so threads within each would only spin while they wait for one.
+    # The processes already occupy every core, so more OpenMP threads would only busy-wait.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-    # Collections at their default rate slow down the import of PyTorch and Ray.
+    # Garbage collections at the default rate slow down the import of PyTorch and Ray.
     gc.set_threshold(50_000, 10, 100)

@@ -23,7 +23,11 @@ SLOW_MODULES = ["pandas", "torch", "scipy.stats", "sklearn.base"]
 def launch_study(
     study: Study, directory: Path | None, console: Console, *, overwrite: bool
 ) -> StudyResults:
-    """Raises `UserError` if every trial failed because of the study or its data."""
+    """Run `study`, print its summary, and return its results.
+
+    Raises:
+        UserError: If every trial failed because of the study or its data.
+    """
     if directory:
         validate_output_directory(directory, overwrite)
     with RaySession() as session:
@@ -44,8 +48,10 @@ def launch_study(
 
 
 def _prestart_ray(study: Study, session: RaySession) -> None:
+    """Start Ray while a thread imports `SLOW_MODULES`, if `study` is going to need Ray."""
     has_actors = any(
-        c.method.tags.is_encrypted and not c.data.cluster for c in study.configurations
+        configuration.method.tags.is_encrypted and not configuration.data.cluster
+        for configuration in study.configurations
     )
     if has_actors or study.planned_trial_count > 1:
         with ThreadPoolExecutor(1) as importer:

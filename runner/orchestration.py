@@ -1,4 +1,4 @@
-"""A study from its plan to its report."""
+"""Run a study: plan its trials, execute them, and write its report."""
 
 from functools import partial
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from rich.console import Console
 
 from fairveil.runner.analysis.results import StudyResults
-from fairveil.runner.analysis.selection import list_recommendations
+from fairveil.runner.analysis.selection import Recommendation, list_recommendations
 from fairveil.runner.cluster.session import RaySession
 from fairveil.runner.config.study import Study, Trial
 from fairveil.runner.execution.attempts import TrialAttempt, TrialCallbacks, TrialSettings
@@ -39,7 +39,7 @@ def run_study(
 ) -> StudyResults:
     """Run the trials that have no stored result, and write the outputs and MLflow's runs.
 
-    If it is interrupted, the trials that have finished are still written.
+    If the study is interrupted, the trials that have finished are still written.
     """
     available, configurations = session.get_resources(), study.distinct_configurations
     device = select_backbone_device(configurations, available)
@@ -131,7 +131,7 @@ def _run_queue(
     objective = SearchObjective.from_study(study) if study.search else None
 
     def on_result(trial: Trial, attempt: TrialAttempt) -> None:
-        if attempt.is_infrastructure_fault:  # the other trials would meet it too
+        if attempt.is_infrastructure_fault:  # it would fail the other trials too
             writer.abort(OSError(attempt.record.error))
         writer.add_result(trial, attempt.record, attempt.model_files)
         display.on_result(trial, attempt.record)
@@ -160,12 +160,7 @@ def _render_figures(name: str, explanation: Explanation) -> dict[str, bytes]:
 
 def _summarize_study(results: StudyResults) -> StudySummary:
     total, recommendations = results.total_privacy, list_recommendations(results)
-    paragraphs = (
-        " ".join(
-            [f"For {each.subject}:", each.headline, *each.reasons, each.privacy, *each.warnings]
-        ).strip()
-        for each in recommendations
-    )
+    paragraphs = map(_format_recommendation, recommendations)
     first_indices = {trial.configuration.name: trial.index for trial in reversed(results.trials)}
     metrics = {"total_epsilon": total.epsilon, "total_delta": total.delta} if total else {}
     if key_holder_cost := results.key_holder_cost:
@@ -173,8 +168,23 @@ def _summarize_study(results: StudyResults) -> StudySummary:
     return StudySummary(
         metrics,
         "\n\n".join(paragraphs),
-        [first_indices[each.name] for each in recommendations if each.name],
+        [
+            first_indices[recommendation.name]
+            for recommendation in recommendations
+            if recommendation.name
+        ],
     )
+
+
+def _format_recommendation(recommendation: Recommendation) -> str:
+    sentences = [
+        f"For {recommendation.subject}:",
+        recommendation.headline,
+        *recommendation.reasons,
+        recommendation.privacy,
+        *recommendation.warnings,
+    ]
+    return " ".join(sentences).strip()
 
 
 def _write_outputs(results: StudyResults) -> None:

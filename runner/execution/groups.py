@@ -27,10 +27,11 @@ from fairveil.tasks.trial import TrialOptions
 def open_group(
     group: TrialGroup, session: RaySession, steps_root: Path, callbacks: TrialCallbacks
 ) -> Iterator[tuple[KeyHolder | None, TrialCallbacks]]:
-    """Start the workers of a group that is encrypted, and compute the moments that it shares.
+    """Start the workers of an encrypted group, and compute the moments that its trials share.
 
     Yields:
-        The key holder, and callbacks that add the time of this set-up to each encrypted trial.
+        The key holder, and callbacks that add the time of this set-up to each encrypted trial. For
+        a group without encryption, None and the unchanged `callbacks`.
     """
     if not (encryption := group.encryption):
         yield None, callbacks
@@ -39,7 +40,7 @@ def open_group(
     start, dataset = time.perf_counter(), encryption.dataset
     rows = dataset.source.encrypted_rows
     with rows.open_key_holder(dataset.splits, encryption.plan, steps_root) as key_holder:
-        import_module("fairveil.runner.reporting.outputs")  # slow, and the actors are starting
+        import_module("fairveil.runner.reporting.outputs")  # slow, so overlap the actors' start-up
         for planned in group.pending:
             rows.precompute_moments(
                 key_holder, planned.trial.configuration.method.config, steps_root
@@ -53,7 +54,7 @@ def run_in_process(
     settings: TrialSettings,
     callbacks: TrialCallbacks,
 ) -> None:
-    """Run a study's only trial here, as Tune would add only its start-up."""
+    """Run a study's only trial in this process, which avoids Tune's start-up time."""
     trial, epochs = planned.trial, count(1)
     callbacks.on_start(trial)
     options = TrialOptions(

@@ -27,14 +27,17 @@ PROGRESS_STEP_COUNT = 10
 
 @dataclass(frozen=True)
 class BackboneRunner:
-    """Runs the frozen layers in Ray tasks on this node, which has the images and the cache."""
+    """A runner of a backbone's frozen layers, in Ray tasks on this node.
+
+    Only this node has the images and the feature cache.
+    """
 
     session: RaySession
     device: str
     log: Callable[[str], None]
 
     def extract_features(self, caches: list[CachedFeatures]) -> None:
-        """Fill `caches`. The progress is logged in tenths, which do not show a count of images."""
+        """Fill `caches`. Progress is logged in tenths, so that it reveals no count of images."""
         from fairveil.models.vision.feature_cache import (
             fill_chunk,
             list_missing_chunks,
@@ -65,7 +68,11 @@ class BackboneRunner:
 
 @dataclass(frozen=True, eq=False)
 class ImageSource:
-    """A `DataSource`. A method reads the frozen layers' outputs if it can, or else a bottleneck."""
+    """The `DataSource` of a table of images.
+
+    A method that accepts images reads the outputs of the backbone's frozen layers. Any other method
+    reads the outputs of a bottleneck.
+    """
 
     data: DataConfig
     table: LabeledTable
@@ -128,7 +135,7 @@ class ImageSource:
         return images.apply_bottleneck(splits, network)
 
     def _can_pretrain(self, method: Method) -> bool:
-        """Tell whether there are images that pretraining, which adds no noise, may read."""
+        """Return whether there are images that pretraining, which adds no noise, may read."""
         readable = get_policy(self, method).filter_auxiliary_rows(self.table.labels)
         return bool(len(readable) or self.table.file_rows.pretrain_row_count)
 

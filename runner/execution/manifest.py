@@ -45,23 +45,25 @@ def build_manifest(
         )
     configurations = [
         ConfigurationRecord(
-            key=each.key,
-            name=each.name,
-            varied=each.varied,
-            data=each.data.model_dump(mode="json"),
-            method=to_jsonable_python(each.method.settings),
-            tags=each.method.tags,
-            fairness=each.method.fairness,
-            privacy=each.method.privacy,
-            source_digest=each.method.source_digest,
-            data_fingerprint=checkpoint.protect_fingerprint(catalog.compute_fingerprint(each.data)),
+            key=configuration.key,
+            name=configuration.name,
+            varied=configuration.varied,
+            data=configuration.data.model_dump(mode="json"),
+            method=to_jsonable_python(configuration.method.settings),
+            tags=configuration.method.tags,
+            fairness=configuration.method.fairness,
+            privacy=configuration.method.privacy,
+            source_digest=configuration.method.source_digest,
+            data_fingerprint=checkpoint.protect_fingerprint(
+                catalog.compute_fingerprint(configuration.data)
+            ),
         )
-        for each in study.configurations
+        for configuration in study.configurations
     ]
     private_keys = {
-        catalog.get_partition_key(t)
-        for t in study.trials
-        if t.configuration.method.privacy.covers_figures
+        catalog.get_partition_key(trial)
+        for trial in study.trials
+        if trial.configuration.method.privacy.covers_figures
     }
     return StudyManifest(
         version=version("fairveil"),
@@ -106,13 +108,16 @@ def _describe_dataset(source: DataSource, partition: Partition) -> DatasetRecord
 
 
 def _have_one_split(partitions: list[tuple[DataSource, Partition]]) -> bool:
-    """Whether each row is in the same part in all of them. Another file may reorder the rows."""
+    """Return whether all `partitions` assign each row to the same part of the split.
+
+    Different files count as different splits, because another file may reorder the rows.
+    """
     keys = {
         (
             _identify_rows(source),
-            *(each.positions[name].tobytes() for name in ("validation", "test")),
+            *(partition.positions[name].tobytes() for name in ("validation", "test")),
         )
-        for source, each in partitions
+        for source, partition in partitions
     }
     return len(keys) <= 1
 

@@ -35,7 +35,7 @@ class _Cache(dict[Hashable, Any]):
 
 
 class SourceCatalog:
-    """Loads each `data` section once, and draws each of its partitions once.
+    """A cache that loads each `data` section once, and draws each of its partitions once.
 
     `study_goal` is the strictest guarantee in the study, since all trials share the labels' names.
     """
@@ -64,9 +64,9 @@ class SourceCatalog:
         )
 
     def get_fingerprint_tags(self, trial: Trial, *, resplit: bool) -> dict[str, str]:
-        """Digest the training and the test rows for MLflow, where they may be read exactly.
+        """Return MLflow tags with digests of the training and test rows that may be read exactly.
 
-        Under `resplit`, the test rows are other trials' training rows, and get no digest.
+        With `resplit`, the test rows are other trials' training rows, and get no digest.
         """
 
         def compute_tags() -> dict[str, str]:
@@ -94,10 +94,10 @@ class SourceCatalog:
 
 
 class DatasetPreparer:
-    """Gives the same `PreparedDataset` to the trials that can share their encoded rows.
+    """A cache that gives one `PreparedDataset` to all trials that can share their encoded rows.
 
-    A schema that is in `schemas` is used again, since under ε a second estimate would be a release
-    that no budget covers. New schemas are added to it.
+    A schema that is in `schemas` is reused, since under ε a second estimate would be a release that
+    no budget covers. New schemas are added to `schemas`.
     """
 
     def __init__(self, catalog: SourceCatalog, schemas: MutableMapping[str, Schema]) -> None:

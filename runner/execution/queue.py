@@ -9,7 +9,10 @@ from fairveil.runner.storage.checkpoint import StudyCheckpoint
 
 
 class TrialQueue:
-    """Plans every known trial at once, so that an invalid one is rejected before any runs."""
+    """A queue of planned trials, in groups that share their set-up.
+
+    Every known trial is planned at once, so that an invalid one is rejected before any runs.
+    """
 
     def __init__(
         self,
@@ -18,7 +21,7 @@ class TrialQueue:
         checkpoint: StudyCheckpoint,
         on_proposal: Callable[[], None],
     ) -> None:
-        """`on_proposal` is called whenever `pop_trial` adds trials to the study."""
+        """Plan the remaining trials. `pop_trial` calls `on_proposal` when it adds trials."""
         self._study, self._planner, self._checkpoint = study, planner, checkpoint
         self._on_proposal = on_proposal
         remaining = (trial for trial in study.trials if not checkpoint.is_terminal(trial.index))
@@ -39,7 +42,11 @@ class TrialQueue:
             yield self._groups.pop(0)
 
     def pop_trial(self, group: TrialGroup) -> PlannedTrial | None:
-        """None ends the group. A proposal that it cannot accept starts the next one."""
+        """Remove and return the next trial of `group`, or return None if the group is finished.
+
+        If the queue is empty, an adaptive search proposes more trials. A proposal that `group`
+        cannot accept starts the next group.
+        """
         if not (group.pending or self._groups) and self._study.remaining_proposal_count:
             proposed = self._propose_trials()
             self._on_proposal()

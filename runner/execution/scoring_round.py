@@ -15,7 +15,10 @@ from fairveil.tasks.multiparty.scoring_requests import write_scoring_request
 
 
 def update_scoring_request(trials: Sequence[Trial], checkpoint: StudyCheckpoint) -> list[str]:
-    """Write the request, or remove one that is answered. Returns the instructions."""
+    """Write the scoring request for the waiting trials, and return the instructions for the user.
+
+    If no trial is waiting, remove the answered request and return no instructions.
+    """
     path, records = checkpoint.directory / SCORING_REQUEST_FILE, checkpoint.records
     waiting = [
         trial
@@ -27,13 +30,17 @@ def update_scoring_request(trials: Sequence[Trial], checkpoint: StudyCheckpoint)
         return []
     data = waiting[0].configuration.data
     assert data.secret_key
-    directories = (get_steps_directory(checkpoint.steps_root, trial.index) for trial in waiting)
-    contents = dict.fromkeys((each / CANDIDATES_FILE).read_bytes() for each in directories)
+    contents = dict.fromkeys(
+        (get_steps_directory(checkpoint.steps_root, trial.index) / CANDIDATES_FILE).read_bytes()
+        for trial in waiting
+    )
     write_scoring_request(
         path, read_secret_bundle(data.secret_key).public_bundle.key_id, list(contents)
     )
     directory = checkpoint.directory
-    shown = directory.relative_to(Path.cwd()) if directory.is_relative_to(Path.cwd()) else directory
+    display_path = (
+        directory.relative_to(Path.cwd()) if directory.is_relative_to(Path.cwd()) else directory
+    )
     last_step = (
         "Once the cluster serves their files too, run this study again with"
         if data.cluster
@@ -41,8 +48,8 @@ def update_scoring_request(trials: Sequence[Trial], checkpoint: StudyCheckpoint)
     )
     return [
         f"{len(waiting)} trial(s) are trained, and {records[waiting[0].index].error}.",
-        f"Send {shown / SCORING_REQUEST_FILE} to each of them, who runs:",
+        f"Send {display_path / SCORING_REQUEST_FILE} to each of them, who runs:",
         f"  fairveil score public.key TABLE {SCORING_REQUEST_FILE} --id COLUMN --index INDEX "
         "--out OWNER.scores",
-        f"{last_step} --out {shlex.quote(str(shown))}",
+        f"{last_step} --out {shlex.quote(str(display_path))}",
     ]

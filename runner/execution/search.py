@@ -32,7 +32,7 @@ class SearchObjective:
         return cls(study.search, get_acceptable_gap(study.file.acceptable_gap, goals))
 
     def evaluate(self, metrics: Mapping[str, float], goal: FairnessGoal) -> float | None:
-        """Higher is better. None if `metrics` lacks what it needs."""
+        """Return the objective to maximize, or None if `metrics` lacks the searched metric."""
         value = metrics.get(self.search.metric, math.nan) * (
             -1 if self.search.metric.endswith("gap") else 1
         )
@@ -48,9 +48,11 @@ class SearchObjective:
 
 
 def propose_point(study: Study, records: Mapping[int, TrialRecord]) -> Point:
-    """The searcher is rebuilt from the records each time, so a resumed study needs no other state.
+    """Return Optuna's next point, given the `records` of the study's trials so far.
 
-    A configuration's value is the mean over its repeats. A stopped trial counts by its last epoch.
+    The searcher is rebuilt from `records` on each call, so a resumed study needs no other state. A
+    configuration's value is the mean over its repeats, and a stopped trial contributes the metrics
+    of its last epoch.
     """
     from ray.tune.search.optuna import OptunaSearch
 

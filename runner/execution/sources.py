@@ -23,15 +23,15 @@ NO_COLUMNS = Schema(columns=())
 
 
 class DataSource(Protocol):
-    """The rows of one `data` section, and how they become a trial's splits."""
+    """The rows of one `data` section, and the steps that turn them into a trial's splits."""
 
     @property
     def data(self) -> DataConfig:
-        """The section."""
+        """The study's `data` section that describes these rows."""
 
     @property
     def table(self) -> LabeledTable:
-        """The rows that are in plaintext here."""
+        """The rows that this process has in plaintext."""
 
     @property
     def fingerprint(self) -> str:
@@ -39,7 +39,7 @@ class DataSource(Protocol):
 
     @property
     def encrypted_rows(self) -> EncryptedRows:
-        """How an encrypted trial reaches the training rows."""
+        """The interface through which an encrypted trial reaches the training rows."""
 
     @property
     def is_local_only(self) -> bool:
@@ -52,11 +52,11 @@ class DataSource(Protocol):
             method: The configured method.
 
         Raises:
-            UserError: If it cannot.
+            UserError: If `method` does not support these rows or a key of their `data` section.
         """
 
     def get_partition_key(self, method: Method) -> object:
-        """Identify what `partition` and `encode` read of a method.
+        """Return a key for the settings of a method that `partition` and `encode` read.
 
         Args:
             method: The configured method.
@@ -73,11 +73,14 @@ class DataSource(Protocol):
             seed: The seed of the split.
 
         Returns:
-            The partition.
+            The indices of the rows in each part.
+
+        Raises:
+            UserError: If a part would have too few rows, or only one label.
         """
 
     def count_split_rows(self, partition: Partition) -> tuple[int, int, int]:
-        """Count the rows of each part, wherever they are.
+        """Count the rows of each part, including those that only owners have.
 
         Args:
             partition: The partition of the plaintext rows.
@@ -87,7 +90,7 @@ class DataSource(Protocol):
         """
 
     def fit_schema(self, partition: Partition, method: Method) -> Schema:
-        """Fit the encoding of the columns. Under ε, each call spends budget again.
+        """Fit the encoding of the columns. If `method` has an ε, each call spends budget again.
 
         Args:
             partition: The partition of the plaintext rows.
@@ -95,21 +98,27 @@ class DataSource(Protocol):
 
         Returns:
             The schema, which has no columns if the method reads none.
+
+        Raises:
+            UserError: If the rows give no valid schema, such as when no column is usable.
         """
 
     def encode(
         self, partition: Partition, schema: Schema, method: Method, seed: int
     ) -> DatasetSplits:
-        """Encode the plaintext rows as a method reads them.
+        """Encode the plaintext rows as the features that a method reads.
 
         Args:
-            partition: The partition of those rows.
+            partition: The partition of the plaintext rows.
             schema: The result of `fit_schema`.
             method: The configured method.
-            seed: The seed of any encoder that is trained or drawn.
+            seed: The seed of any encoder that is trained or drawn at random.
 
         Returns:
-            The splits.
+            The encoded training, validation and test rows.
+
+        Raises:
+            UserError: If a value or an image cannot be encoded.
         """
 
 
@@ -163,7 +172,8 @@ def validate_columns(table: LabeledTable, method: Method) -> None:
         table.metadata.create_policy(method.privacy).validate_weights()
         if not method.tags.accepts_weights:
             raise UserError(
-                f"kind {method.kind} cannot use data.sample_weight. Remove one of the two."
+                f"kind {method.kind} cannot use data.sample_weight. Remove data.sample_weight, or "
+                "choose another method.kind."
             )
     if "scores" in method.tags.input_types and table.baseline is None:
         raise UserError(

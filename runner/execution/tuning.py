@@ -39,11 +39,11 @@ from fairveil.tasks.methods import create_method
 from fairveil.tasks.output import TrainingProgress
 from fairveil.tasks.trial import TrialOptions
 
-MAX_RESTART_COUNT = 2  # of a trial whose process or node dies
-MAX_TRIALS_PER_GPU = 4  # each has a CUDA context of its own
+MAX_RESTART_COUNT = 2  # how often a trial is restarted when its process or node dies
+MAX_TRIALS_PER_GPU = 4  # each trial has its own CUDA context
 MAX_EPOCH_COUNT = 10**6  # ASHA needs a limit, and a method ends its own training
 TUNE_SETTINGS = {
-    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # MLflow has the record
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # results are logged to MLflow instead
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # the first Ctrl-C stops the study
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # only a searched trial's epochs have an objective
     "TUNE_GLOBAL_CHECKPOINT_S": "86400",
@@ -54,17 +54,20 @@ TUNE_SETTINGS = {
 
 @dataclass(frozen=True)
 class _SharedInputs:
-    """What every trial of a group reads from Ray's object store."""
+    """The inputs that every trial of a group reads from Ray's object store."""
 
     datasets: list[ray.ObjectRef]
     key_holder: KeyHolder | None
-    settings: bytes  # `TrialSettings`, pickled here so that a plug-in's error is the driver's
+    settings: bytes  # `TrialSettings`, pickled so that a plug-in's error is raised in the driver
     objective: SearchObjective | None
     device: str
 
 
 class _TrialStopped(BaseException):
-    """The scheduler has ended the trial. A `SystemExit` would be recorded as its failure."""
+    """The signal that the scheduler has ended a trial.
+
+    It replaces Tune's `SystemExit`, which would be recorded as the trial's failure.
+    """
 
 
 def run_with_tune(
@@ -76,7 +79,7 @@ def run_with_tune(
     session: RaySession,
     callbacks: TrialCallbacks,
 ) -> None:
-    """Run the trials that `pop_trial` gives. `objective` is that of the study's search."""
+    """Run the trials that `pop_trial` returns. `objective` is None if the study has no search."""
     storage_path, scheduler = session.start(), _FifoScheduler()
     search = objective.search if objective else None
     if search and search.scheduler:
@@ -93,7 +96,7 @@ def run_with_tune(
         # Without a scheduler, a trial need not wait for the driver after each epoch.
         "TUNE_RESULT_BUFFER_LENGTH": "1" if search and search.scheduler else "1000",
         "TUNE_RESULT_BUFFER_MIN_TIME_S": "2",
-        "TUNE_MAX_PENDING_TRIALS_PG": str(MAX_TRIAL_COUNT),  # the searcher limits them
+        "TUNE_MAX_PENDING_TRIALS_PG": str(MAX_TRIAL_COUNT),  # the searcher sets the real limit
     }
     with override_environment(TUNE_SETTINGS | settings), share_secret_key(key_holder) as shared_key:
         shared = _SharedInputs(
@@ -124,7 +127,7 @@ def run_with_tune(
 
 
 def _get_trial_resources(group: TrialGroup, session: RaySession) -> dict[str, float]:
-    """A core for each trial, and a fraction of a GPU on the nodes where it may run."""
+    """Return one trial's Ray resources: a core, any GPU fraction, and any pin to this node."""
     gpu_fraction = 0.0
     if group.device == "cuda":
         available = session.get_resources()
@@ -147,7 +150,10 @@ def _count_trial_slots(resources: dict[str, float]) -> int:
 def _train_trial(config: dict[str, Any], shared: _SharedInputs) -> None:
     settings, epoch = pickle.loads(shared.settings), 0
     objective = shared.objective if config["is_searched"] else None
-    section = {k: dict(v) if isinstance(v, UserDict) else v for k, v in config["method"].items()}
+    section = {
+        key: dict(value) if isinstance(value, UserDict) else value
+        for key, value in config["method"].items()
+    }
     method = create_method(section, settings.plugins)
 
     def on_epoch(metrics: dict[str, float], ledger: PrivacyLedger | None) -> None:
@@ -184,10 +190,10 @@ def _train_trial(config: dict[str, Any], shared: _SharedInputs) -> None:
 
 
 class _FifoScheduler(FIFOScheduler):
-    """Gives a free actor to the newest waiting trial.
+    """A scheduler that gives a free actor to the newest waiting trial.
 
-    Tune would give it to the oldest, and kill the actor that is starting for that trial. Where a
-    start takes longer than a trial, one actor would then run them all.
+    Tune would give it to the oldest, and kill the actor that is starting for that trial. If an
+    actor takes longer to start than a trial takes to run, one actor would then run all trials.
     """
 
     def choose_trial_to_run(self, tune_controller: Any) -> TuneTrial | None:
@@ -196,14 +202,14 @@ class _FifoScheduler(FIFOScheduler):
 
 
 class _AshaScheduler(_FifoScheduler, ASHAScheduler):
-    """ASHA, with that assignment of actors."""
+    """ASHA, with the assignment of actors that `_FifoScheduler` makes."""
 
 
 class _QueueSearcher(Searcher):
-    """Suggests the study's next trial, whether a grid, a sampler or Optuna chose it.
+    """A searcher that suggests the study's next trial, from a grid, a sampler or Optuna.
 
-    It suggests one only when a slot is free. So each older waiting trial has an actor starting,
-    and an adaptive search bases each proposal on all the results that there can be.
+    It suggests a trial only when a slot is free. So each older waiting trial has an actor starting,
+    and an adaptive search bases each proposal on as many results as possible.
     """
 
     def __init__(
@@ -219,11 +225,11 @@ class _QueueSearcher(Searcher):
         self.trials: dict[int, Trial] = {}
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        """Tune pickles its searcher to disk, and this one holds the rows."""
+        """Pickle as an empty searcher: Tune writes it to disk, and this one holds the rows."""
         return Searcher, ()
 
     def save_to_dir(self, checkpoint_dir: str, session_str: str = "default") -> None:
-        """The study's checkpoint has the state."""
+        """Save nothing, because the study's checkpoint has the state."""
 
     def suggest(self, trial_id: str) -> Any:
         if len(self._live_ids) >= self._count_slots():
@@ -240,8 +246,8 @@ class _QueueSearcher(Searcher):
         return {
             # Tune flattens nested dicts, and fails on a key that is not text.
             "method": {
-                k: UserDict(v) if isinstance(v, dict) else v
-                for k, v in configuration.method.settings.items()
+                key: UserDict(value) if isinstance(value, dict) else value
+                for key, value in configuration.method.settings.items()
             },
             "repeat": trial.repeat,
             "seed": trial.seed,
@@ -253,7 +259,7 @@ class _QueueSearcher(Searcher):
     def on_trial_complete(
         self, trial_id: str, result: dict | None = None, error: bool = False
     ) -> None:
-        """An adaptive search reads its results from the study's checkpoint."""
+        """Free the trial's slot. An adaptive search reads `result` from the checkpoint instead."""
         self._live_ids.discard(trial_id)
 
     def raise_error(self) -> None:
@@ -279,14 +285,17 @@ class _RunningTrial:
 
 @dataclass
 class TuneResultCallback(tune.Callback):
-    """Removes each attempt from Tune's result, so that Tune neither keeps nor writes it."""
+    """A Tune callback that forwards each trial's events to `callbacks`.
+
+    It removes each attempt from Tune's result, so that Tune neither keeps nor writes the attempt.
+    """
 
     trials: dict[int, Trial]
     callbacks: TrialCallbacks
     _running: dict[str, _RunningTrial] = field(default_factory=dict)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        """Tune pickles its callbacks to disk, and this one holds the rows."""
+        """Pickle as an empty callback: Tune writes it to disk, and this one holds the rows."""
         return tune.Callback, ()
 
     def on_trial_start(

@@ -1,7 +1,8 @@
 """A running study's state in its output directory, so that the same command resumes or extends it.
 
-Besides the records, `.unfinished/` holds encrypted fits' steps and the schemas, which under ε
-are releases. Only its owner can open it, and it is removed once every trial is terminal.
+The state consists of the records and `.unfinished/`. That directory holds the steps of encrypted
+fits and the schemas, which are noised releases if a trial has an ε. Only the user who owns it can
+open it, and it is removed once every trial is terminal.
 """
 
 import hmac
@@ -39,14 +40,21 @@ Fingerprinter = Callable[[DataConfig], str]
 
 
 class StudyCheckpoint:
-    """It changes nothing in `directory` until `save_manifest`."""
+    """The stored state of a study in its output directory.
+
+    The files of a stored study are not replaced until `save_manifest` is called.
+    """
 
     manifest: StudyManifest
 
     def __init__(
         self, directory: Path, study: Study, overwrite: bool, compute_fingerprint: Fingerprinter
     ) -> None:
-        """Raises `UserError` unless `study` extends the stored one, whose indices it adopts."""
+        """Load the study in `directory`, if it is resumed, and give `study` its trial indices.
+
+        Raises:
+            UserError: If `overwrite` is false and `study` does not extend the stored study.
+        """
         validate_output_directory(directory, overwrite)
         self.directory, self._store = directory.resolve(), RecordStore(directory.resolve())
         self.steps_root = self.directory / UNFINISHED_DIRECTORY
@@ -55,11 +63,11 @@ class StudyCheckpoint:
             uuid.uuid4().hex,
             DisclosurePolicy(study.privacy).protects_people,
         )
-        self.overwritten_study_id: str | None = None  # of the study that this one overwrites
+        self.overwritten_study_id: str | None = None
         self.records: dict[int, TrialRecord] = {}
         self.attempt_counts: dict[int, int] = {}
         self.schemas: dict[str, Schema] = {}
-        self._extensions: dict[int, int] = {}  # of the stored trials
+        self._extensions: dict[int, int] = {}  # each stored trial's extension number, by index
         self._needs_clearing = not self.is_resumed
         if self.is_resumed:
             self._resume(study, compute_fingerprint)
@@ -67,7 +75,7 @@ class StudyCheckpoint:
             with suppress(UserError):
                 overwritten = self._store.read_manifest()
                 self.overwritten_study_id = overwritten.study_id
-                # Format 2 did not log them, and its manifest is about to be deleted.
+                # Format 2 noted exact decryptions only in the manifest, which will be deleted.
                 if overwritten.format == 2 and overwritten.has_exact_decryptions:
                     record_exact_decryption(self.directory / NOISE_LOG_FILE)
 
@@ -76,6 +84,7 @@ class StudyCheckpoint:
         return self.protect_fingerprint("")[:16] if self._is_keyed else None
 
     def protect_fingerprint(self, fingerprint: str) -> str:
+        """Return the HMAC of `fingerprint` if the study has an ε, or else `fingerprint` itself."""
         if not self._is_keyed:
             return fingerprint
         return hmac.new(
@@ -83,6 +92,7 @@ class StudyCheckpoint:
         ).hexdigest()
 
     def get_extension(self, trial_index: int) -> int:
+        """Return how often the study had been extended when it gained the trial `trial_index`."""
         if trial_index in self._extensions:
             return self._extensions[trial_index]
         return max(self._extensions.values(), default=-1) + 1
@@ -102,7 +112,7 @@ class StudyCheckpoint:
                 write_atomic(path, schema.model_dump_json().encode())
 
     def record_attempt(self, trial_index: int) -> None:
-        """A trial that waited goes on with the same attempt."""
+        """Count a new attempt of a trial. A trial that waited for scores continues its attempt."""
         if trial_index in self.records and self.records[trial_index].status == TrialStatus.WAITING:
             self._store.delete_record(trial_index)
             del self.records[trial_index]
@@ -120,7 +130,10 @@ class StudyCheckpoint:
         self.records[trial_index] = record
 
     def finish_study(self) -> None:
-        """If every trial is terminal, each schema is charged to one, and can join the records."""
+        """Move the schemas to the records and remove `.unfinished/`, if every trial is terminal.
+
+        Each schema has then been charged to a trial, so the study's total ε covers it.
+        """
         if all(self.is_terminal(entry.index) for entry in self.manifest.trials):
             for path in self.steps_root.glob("schema-*.json"):
                 path.replace(self.directory / "records" / path.name)
@@ -135,13 +148,14 @@ class StudyCheckpoint:
         self.study_id, self._is_keyed = stored.study_id, stored.fingerprint_key_id is not None
         self.records, self.attempt_counts = self._store.read_trials(stored)
         finished_keys = {
-            t.configuration
-            for t in stored.trials
-            if t.index in self.records and self.records[t.index].output
+            entry.configuration
+            for entry in stored.trials
+            if entry.index in self.records and self.records[entry.index].output
         }
         if stored.fingerprint_key_id != self.fingerprint_key_id:
             conflict: str | None = (
-                "it has an epsilon, and only the user and machine that began it can verify its data"
+                "it has a method.epsilon, so only the user and machine that started it can verify "
+                "its data"
             )
         else:
             conflict = find_conflict(
@@ -162,7 +176,8 @@ class StudyCheckpoint:
                 "the change, choose another --out, or add --overwrite."
             )
         study.restore_trials(
-            stored.proposed_points, {(t.configuration, t.repeat): t.index for t in stored.trials}
+            stored.proposed_points,
+            {(entry.configuration, entry.repeat): entry.index for entry in stored.trials},
         )
         for path in (
             *self.directory.glob("records/schema-*.json"),
@@ -177,7 +192,10 @@ class StudyCheckpoint:
 def open_checkpoint(
     study: Study, directory: Path | None, overwrite: bool, compute_fingerprint: Fingerprinter
 ) -> Iterator[StudyCheckpoint]:
-    """Lock `directory`, or else this study's latest unfinished directory, or else a new one."""
+    """Lock an output directory, and yield the checkpoint of `study` in it.
+
+    If `directory` is None, use the latest unfinished directory of this study, or else a new one.
+    """
     for candidate in [directory] if directory else _list_default_directories(study, overwrite):
         with ExitStack() as stack:
             is_new = not candidate.exists()

@@ -1,4 +1,4 @@
-"""Create MLflow's SQLite database whole or not at all.
+"""Create MLflow's SQLite database atomically.
 
 MLflow creates a database by running all its migrations on the file, in many transactions. A kill
 between two of them leaves a file that MLflow can neither use nor complete.
@@ -28,10 +28,13 @@ def get_database_uri(directory: Path) -> str:
 
 @contextmanager
 def prepare_database(uri: str) -> Iterator[None]:
-    """Create the SQLite database at `uri` if need be, and lock it while the caller opens it.
+    """Create the SQLite database at `uri` if necessary, and lock it while the caller opens it.
 
     A database whose creation was interrupted holds no data, and is created again. Other kinds of
-    store are left to MLflow. Raises `UserError` for a database error, the caller's included.
+    store are left to MLflow.
+
+    Raises:
+        UserError: If a database error occurs, here or in the caller's `with` block.
     """
     path = _get_sqlite_path(uri)
     try:

@@ -35,7 +35,7 @@ _MODEL_PATTERN = (
 )
 # `NOISE_LOG_FILE` is never deleted, since the key holder has seen the replies that it lists.
 _RECORD_PATTERN = r"records/(study\.json|trial-\d+\.(json|attempts)|schema-\w+\.json)"
-# Text that starts with a sign and has only numbers, as +49 30 1234 has, can call and read nothing.
+# Signed text with only numbers, such as +49 30 1234, does not match: it can call and read nothing.
 _FORMULA = re.compile(
     r"""(?sx) \s* (?:
         [=＝]+ \s* [^=\s]
@@ -48,7 +48,7 @@ _FORMULA = re.compile(
 
 
 def slugify(text: str) -> str:
-    """Text as a file name, or as a name that MLflow accepts."""
+    """Convert `text` to a form that is valid as a file name and as a name in MLflow."""
     return re.sub(r"[^\w-]+", "_", text).strip("_")[:60] or "_"
 
 
@@ -65,14 +65,14 @@ def has_study(directory: Path) -> bool:
 
 
 def list_report_files(directory: Path) -> list[Path]:
-    """The existing tables, figures and report: all that `fairveil report` rebuilds."""
+    """List the existing files that `fairveil report` rebuilds: tables, figures and the report."""
     tables = [directory / name for name in REPORT_FILES if (directory / name).exists()]
     return tables + _find_files(directory, "figures/*", _FIGURE_PATTERN)
 
 
 def validate_output_directory(directory: Path, overwrite: bool) -> None:
     if directory.exists() and not directory.is_dir():
-        raise UserError(f"--out {directory} is a file. Name a directory.")
+        raise UserError(f"--out {directory} is a file. Expected a directory.")
     if (directory / STUDY_FILE).exists():
         if not (overwrite or has_study(directory)):
             raise UserError(
@@ -89,7 +89,11 @@ def validate_output_directory(directory: Path, overwrite: bool) -> None:
 
 
 def clear_outputs(directory: Path) -> None:
-    """The study file goes last, so an interrupted call leaves a directory that is recognized."""
+    """Delete a study's files from `directory`, except the noise log.
+
+    `STUDY_FILE` is deleted last, so that an interrupted call leaves a directory that is still
+    recognized as fairveil's.
+    """
     (directory / MANIFEST_FILE).unlink(missing_ok=True)
     shutil.rmtree(directory / UNFINISHED_DIRECTORY, ignore_errors=True)
     for path in (
@@ -100,18 +104,18 @@ def clear_outputs(directory: Path) -> None:
     ):
         path.unlink(missing_ok=True)
         for parent in path.relative_to(directory).parents[:-1]:
-            with suppress(OSError):  # it is not empty
+            with suppress(OSError):  # the directory is not empty
                 (directory / parent).rmdir()
 
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:
-    """Replace the file atomically."""
+    """Write `table` to `path` atomically, with spreadsheet formulas escaped."""
     with open_atomic(path) as file:
         escape_formulas(table).to_csv(file, index=False)
 
 
 def write_long_csv(table: pd.DataFrame, path: Path) -> None:
-    """A faster `write_csv`, for a table in which each column has one type."""
+    """Write `table` as `write_csv` does, but faster. Each column must have a single type."""
     from fairveil.tasks.io.writing import write_delimited  # pandas is slow to import
 
     boolean_names = table.select_dtypes("bool").columns  # Arrow would write them in lowercase

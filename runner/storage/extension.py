@@ -1,7 +1,7 @@
 """Decide whether a study extends the one that an output directory holds.
 
-It may add repeats, grid values and search samples, and change `acceptable_gap`. Any other change
-would put results of different settings in one table.
+An extension may add repeats, grid values and search samples, and change `acceptable_gap`. Any other
+change would put results of different settings in one table.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -25,7 +25,10 @@ def find_conflict(
     finished_keys: Collection[str],
     compute_fingerprint: Callable[[DataConfig], str],
 ) -> str | None:
-    """The first difference that forbids the extension. `finished_keys` are of configurations."""
+    """Describe the first difference that keeps `study` from extending `manifest`, or return None.
+
+    `finished_keys` has the keys of the configurations that have a finished trial.
+    """
     if manifest.version != version("fairveil"):
         return f"it was run by fairveil {manifest.version}, and this is {version('fairveil')}"
     stored, current = parse_yaml(manifest.study_yaml, "the stored study"), study.file.model_dump()
@@ -34,12 +37,18 @@ def find_conflict(
     )
     if stored["search"]:
         searches = (
-            {f"search.{k}": v for k, v in (file["search"] or {}).items() if k != "num_samples"}
+            {
+                f"search.{key}": value
+                for key, value in (file["search"] or {}).items()
+                if key != "num_samples"
+            }
             for file in (stored, current)
         )
         differences += _list_differences(*searches)
     if current["repeats"] < stored["repeats"]:
-        differences.append(f"repeats was {stored['repeats']}, and can only grow")
+        differences.append(
+            f"repeats was {stored['repeats']}, and cannot decrease to {current['repeats']}"
+        )
     if finished_keys and not differences and manifest.metrics_digest != study.metrics_digest:
         differences.append("the code of a metric has changed")
     if differences:
@@ -57,9 +66,9 @@ def find_conflict(
             return f"its configuration {record.name!r} is not in this study ({'; '.join(closest)})"
         if compute_fingerprint(configuration.data) != record.data_fingerprint:
             name = next(
-                manifest.datasets[t.dataset].name
-                for t in manifest.trials
-                if t.configuration == record.key
+                manifest.datasets[entry.dataset].name
+                for entry in manifest.trials
+                if entry.configuration == record.key
             )
             return f"the data in {name} has changed"
         if (
@@ -71,16 +80,16 @@ def find_conflict(
 
 
 def _compare_configurations(record: ConfigurationRecord, configuration: Configuration) -> list[str]:
-    def flatten(data: Mapping[str, Any], method: Mapping[str, Any]) -> dict[str, Any]:
-        return {f"data.{k}": v for k, v in data.items()} | {
-            f"method.{k}": v for k, v in method.items()
+    def flatten_settings(data: Mapping[str, Any], method: Mapping[str, Any]) -> dict[str, Any]:
+        return {f"data.{key}": value for key, value in data.items()} | {
+            f"method.{key}": value for key, value in method.items()
         }
 
-    current = flatten(
+    current = flatten_settings(
         configuration.data.model_dump(mode="json"),
         to_jsonable_python(configuration.method.settings),
     )
-    return _list_differences(flatten(record.data, record.method), current)
+    return _list_differences(flatten_settings(record.data, record.method), current)
 
 
 def _list_differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:

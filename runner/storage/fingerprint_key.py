@@ -12,9 +12,12 @@ from fairveil.core.system.atomic import PRIVATE_MODE, open_atomic
 
 
 def load_fingerprint_key() -> bytes:
-    """This user's key, generated on first use. Without a writable home, a temporary one."""
+    """Return this user's key, which is generated on first use.
+
+    If the key cannot be stored, as in a read-only home directory, return a temporary key.
+    """
     path, key = user_state_path("fairveil") / "fingerprint.key", secrets.token_bytes(32)
-    with suppress(OSError):  # it exists, or cannot be written
+    with suppress(OSError):  # the key file exists, or cannot be written
         path.parent.mkdir(parents=True, exist_ok=True)
         with open_atomic(path, mode=PRIVATE_MODE, overwrite=False) as file:
             file.write(key)

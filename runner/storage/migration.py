@@ -16,10 +16,10 @@ _FORMAT_1_LOADER = re.compile(rb"^( +loader_module: )runner\.mlflow_model(?=\r?$
 
 
 def migrate_directory(directory: Path) -> list[Path]:
-    """Update every such file under `directory`, and return their paths.
+    """Update every `MLmodel` file of fairveil 0.1 under `directory`, and return their paths.
 
-    All are read and checked first, and each is replaced atomically. An interrupted call can be
-    repeated.
+    All files are read and checked first, and each is replaced atomically. An interrupted call can
+    be repeated.
     """
     if not directory.is_dir():
         raise UserError(f"{directory} is not a directory. Name one that holds results or mlruns/.")

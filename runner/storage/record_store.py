@@ -32,12 +32,12 @@ class RecordStore:
     def lock(self) -> Iterator[None]:
         """Lock the directory, and remove the temporary files that killed commands left in it."""
         try:
-            held = FileLock(self.directory / ".lock").acquire(blocking=False)
+            acquired_lock = FileLock(self.directory / ".lock").acquire(blocking=False)
         except Timeout:
             raise DirectoryLockedError(
                 f"another study is running in {self.directory}. Wait, or choose another --out."
             ) from None
-        with held:
+        with acquired_lock:
             for pattern in ("records/", "figures/", "models/trial-*/"):
                 for subdirectory in self.directory.glob(pattern):
                     remove_abandoned_files(subdirectory)
@@ -62,7 +62,7 @@ class RecordStore:
             return StudyManifest.model_validate_json(content)
 
     def read_trials(self, manifest: StudyManifest) -> tuple[dict[int, TrialRecord], dict[int, int]]:
-        """The records and the attempt counts that exist, by trial index."""
+        """Read the stored records and attempt counts, as two mappings by trial index."""
         records, attempt_counts = {}, {}
         for index in (entry.index for entry in manifest.trials):
             if (path := self._get_path(index, "json")).exists():

@@ -22,7 +22,7 @@ class TrialStatus(StrEnum):
 class TrialRecord(StoredModel):
     status: TrialStatus
     seconds: float
-    output: TrialOutput | None = None  # of a finished trial
+    output: TrialOutput | None = None  # set only for a finished trial
     progress: TrainingProgress = TrainingProgress()
     costs: dict[str, float] = {}
     error: str = ""
@@ -35,7 +35,7 @@ class TrialRecord(StoredModel):
 
     @property
     def metrics(self) -> dict[str, float]:
-        """Of a stopped trial: the validation metrics of its last epoch."""
+        """The metrics of a finished trial, or the last validation metrics of a stopped trial."""
         if self.output:
             return self.output.metrics
         if self.status != TrialStatus.STOPPED or not self.progress.curves:
@@ -97,17 +97,17 @@ class DatasetRecord(StoredModel):
     train_count: int
     validation_count: int
     test_count: int
-    test_key: str = ""  # equal where the test rows are the same
+    test_key: str = ""  # a digest that is equal for data sets with the same test rows
     has_public_holdout: bool
     is_public: bool
-    has_subjects: bool  # by `data.subject_id` or `data.copies`
+    has_subjects: bool  # whether `data.subject_id` or `data.copies` groups rows into people
     key_holder_epsilon: float | None = None
     is_remote: bool = False
 
 
 class TrialEntry(StoredModel):
     index: int
-    configuration: str  # its key
+    configuration: str  # the configuration's key
     repeat: int
     dataset: str
     extension: int  # how often the study had been extended when it gained this trial
@@ -115,7 +115,7 @@ class TrialEntry(StoredModel):
 
 class StudyManifest(StoredModel):
     format: int = FORMAT_VERSION
-    version: str  # of fairveil
+    version: str  # the version of fairveil
     date: str
     study_id: str
     fingerprint_key_id: str | None
@@ -128,8 +128,8 @@ class StudyManifest(StoredModel):
     metrics_digest: str | None
     uses_frames: bool
     has_scheduler: bool
-    proposed_points: list[dict[str, Any]]  # by an adaptive search, in order
-    has_one_split: bool  # among the trials that have an `epsilon`
+    proposed_points: list[dict[str, Any]]  # the proposals of an adaptive search, in order
+    has_one_split: bool  # whether all trials that have an `epsilon` share one split
     configurations: list[ConfigurationRecord]
     datasets: dict[str, DatasetRecord]
     trials: list[TrialEntry]

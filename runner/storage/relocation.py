@@ -13,9 +13,10 @@ _LOCATION_COLUMNS = {
 
 
 def relocate_artifacts(directory: Path) -> None:
-    """MLflow stores its artifacts' absolute paths, and has no call that changes them.
+    """Rewrite the artifact paths in the `mlflow.db` of `directory` to point into `directory`.
 
-    A path changes only if `directory` has that experiment's artifacts.
+    MLflow stores absolute paths, and has no call that changes them. A path is rewritten only if
+    `directory` has that experiment's artifacts.
     """
 
     def relocate_uri(location: str | None) -> str | None:

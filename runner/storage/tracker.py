@@ -1,4 +1,4 @@
-"""Record a study in MLflow: one parent run, and one child run a trial. Only the driver writes."""
+"""Record a study in MLflow, as a parent run with a child run per trial. Only the driver writes."""
 
 import logging
 import math
@@ -31,8 +31,8 @@ from fairveil.tasks.artifacts.model_card import CARD_FILE
 from fairveil.tasks.output import Explanation
 
 LIBRARIES = ["fairveil", "ray", "mlflow", "torch", "tenseal", "opacus", "scikit-learn", "numpy"]
-# MLflow cannot change a parameter, so the keys that may change as a study grows are tags.
-GROWING_KEYS = {"grid", "search", "repeats", "acceptable_gap"}
+# MLflow cannot change a parameter, so the keys that an extension may change are stored as tags.
+EXTENSIBLE_KEYS = {"grid", "search", "repeats", "acceptable_gap"}
 RUN_STATUSES = {
     TrialStatus.FINISHED: "FINISHED",
     TrialStatus.FAILED: "FAILED",
@@ -52,7 +52,7 @@ _MAX_VALUE_LENGTH = 4000
 
 @contextmanager
 def configure_mlflow() -> Iterator[None]:
-    """Fewer retries, since the default takes minutes, and no messages below warnings."""
+    """Limit MLflow's HTTP retries, which take minutes by default, and hide its info logs."""
     defaults = {
         "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
         "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
@@ -77,7 +77,10 @@ class StudySummary:
 
 
 class MlflowTracker:
-    """Runs are found again by their tags, so every call is idempotent."""
+    """A writer of one study's MLflow runs.
+
+    It finds existing runs by their tags, so every call is idempotent.
+    """
 
     def __init__(self, experiment_name: str, render_figures: FigureRenderer) -> None:
         self._render_figures = render_figures
@@ -103,7 +106,7 @@ class MlflowTracker:
                 self._client.set_terminated(run.info.run_id, "KILLED")
         self._directory, self._study_id, self._runs = directory, study_id, self._find_runs(study_id)
         settings = file.model_dump(mode="json")
-        tags = {key: str(value) for key in GROWING_KEYS if (value := settings.pop(key))}
+        tags = {key: str(value) for key in EXTENSIBLE_KEYS if (value := settings.pop(key))}
         parent = self._open_run(_PARENT, file.name, None, tags | {"results_folder": str(directory)})
         self._parent_id = parent.info.run_id
         self._client.update_run(self._parent_id, "RUNNING")
@@ -163,7 +166,7 @@ class MlflowTracker:
             if run.data.tags.get("recommended", "false") != value:
                 self._client.set_tag(run.info.run_id, "recommended", value)
         tags = self._runs[_PARENT].data.tags
-        if tags.get(MLFLOW_RUN_NOTE) == tags.get("recommendation"):  # else the user has edited it
+        if tags.get(MLFLOW_RUN_NOTE) == tags.get("recommendation"):  # else the user edited the note
             note = _escape_markdown(summary.recommendation)[:_MAX_VALUE_LENGTH]
             self._client.log_batch(
                 self._parent_id,
@@ -189,7 +192,7 @@ class MlflowTracker:
         self._client.set_terminated(self._parent_id, status)
 
     def _log_model(self, run_id: str, trial: Trial) -> None:
-        """As the run's artifact, and as a logged model, which the Models tab lists."""
+        """Log a trial's model as the run's artifact, and as a logged model for the Models tab."""
         directory = str(self._directory / get_model_path(trial.index))
         tags = self._runs[str(trial.index)].data.tags
         self._client.log_artifacts(run_id, directory, "model")
@@ -215,15 +218,15 @@ class MlflowTracker:
             try:
                 self._client.create_experiment(name, tags=tags)
             except MlflowException as error:
-                if error.error_code != "RESOURCE_ALREADY_EXISTS":  # by a concurrent study
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":  # a concurrent study created it
                     raise
         experiment = self._client.get_experiment_by_name(name)
         if not experiment or experiment.lifecycle_stage != "active":
-            raise MlflowException("The experiment of that name has been deleted.")
+            raise MlflowException(f"The experiment {name!r} has been deleted.")
         return experiment.experiment_id
 
     def _find_runs(self, study_id: str) -> dict[str, Run]:
-        """By their `trial` tag."""
+        """Return the runs of the study `study_id`, keyed by their `trial` tag."""
         query, page = f"tags.study_id = '{study_id}'", None
         runs: dict[str, Run] = {}
         while page is None or page.token:
@@ -243,17 +246,22 @@ class MlflowTracker:
             self._runs[key] = self._client.create_run(self._experiment_id, start_time, tags, name)
             return self._runs[key]
         # A note on a finished run may be the user's own.
-        kept = {MLFLOW_RUN_NOTE} if run.info.status == "FINISHED" else set()
+        preserved_keys = {MLFLOW_RUN_NOTE} if run.info.status == "FINISHED" else set()
         pairs = {**tags, MLFLOW_RUN_NAME: name}.items()
         if changed := [
-            RunTag(k, v) for k, v in pairs if k not in kept and run.data.tags.get(k) != v
+            RunTag(tag_key, value)
+            for tag_key, value in pairs
+            if tag_key not in preserved_keys and run.data.tags.get(tag_key) != value
         ]:
             self._client.log_batch(run.info.run_id, tags=changed)
             run.data.tags.update({tag.key: tag.value for tag in changed})
         return run
 
     def _log_batch(self, key: str, settings: Mapping[str, Any], metrics: list[Metric]) -> None:
-        """A parameter that an earlier attempt logged is skipped, however it was formatted."""
+        """Log `metrics` to the run `key`, and log `settings` as its parameters.
+
+        A parameter that an earlier attempt logged is skipped, even if it was formatted differently.
+        """
         run = self._runs[key]
         parameters = {
             name: str(value)[:_MAX_VALUE_LENGTH]
@@ -267,7 +275,10 @@ class MlflowTracker:
 
 
 def format_run_name(trial: Trial) -> str:
-    """The UI shows only the start of a name, so the keys are short and the kind is last."""
+    """Return the MLflow run name of `trial`.
+
+    The UI shows only the start of a name, so the keys are abbreviated and the kind comes last.
+    """
     words = trial.configuration.name.split(" ")
     words = words[1:] + words[:1] if "=" not in words[0] else words
     short = (
@@ -282,7 +293,10 @@ def _escape_markdown(text: str) -> str:
 
 
 def _list_metrics(record: TrialRecord, timestamp: int) -> list[Metric]:
-    """With the same `timestamp`, MLflow stores a value that is logged twice only once."""
+    """List the finite metrics of `record`, of its groups and of its epochs, for MLflow.
+
+    MLflow stores a value only once if it is logged twice with the same `timestamp`.
+    """
     values = [(name, value, 0) for name, value in (record.metrics | record.costs).items()]
     for index, (group, rates) in enumerate(
         record.output.evaluation.group_rates.items() if record.output else ()
@@ -302,10 +316,15 @@ def _list_metrics(record: TrialRecord, timestamp: int) -> list[Metric]:
 
 
 def _flatten_sections(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """One level only: deeper names are the user's, and MLflow may reject them."""
+    """Flatten one level of `settings` into dotted keys.
+
+    Deeper levels stay nested, because their names are the user's and MLflow may reject them.
+    """
     flat = {key: value for key, value in settings.items() if not isinstance(value, dict)}
     sections = ((key, value) for key, value in settings.items() if isinstance(value, dict))
-    return flat | {f"{key}.{k}": v for key, section in sections for k, v in section.items()}
+    return flat | {
+        f"{key}.{name}": item for key, section in sections for name, item in section.items()
+    }
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Store each result: first in the checkpoint, and then in MLflow, which can be written again."""
+"""Store each result in the checkpoint, and then in MLflow, where a failed write can be retried."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +16,10 @@ from fairveil.runner.storage.tracker import MlflowTracker, StudySummary
 
 
 class ResultWriter:
-    """A failure to write the checkpoint stops the study. A failure of MLflow does not."""
+    """A writer of trial results to the checkpoint and to MLflow.
+
+    A failure to write the checkpoint stops the study. A failure of MLflow does not.
+    """
 
     def __init__(
         self,
@@ -37,7 +40,7 @@ class ResultWriter:
 
     @contextmanager
     def write_in_background(self) -> Iterator[None]:
-        """A thread writes to MLflow, so Tune never waits and Ctrl-C never truncates a run."""
+        """Write to MLflow in a thread, so that Tune never waits and Ctrl-C truncates no run."""
         try:
             with self._executor:
                 yield
@@ -79,7 +82,7 @@ class ResultWriter:
             self._raise_first_error()
             raise UserError(
                 f"the results are in {checkpoint.directory}, but MLflow did not accept them: "
-                f"{error!s:.300}\nOnce it is back, the same command records them."
+                f"{error!s:.300}\nOnce MLflow is available, the same command records them."
             ) from None
 
     def _track_stored_records(self) -> None:
