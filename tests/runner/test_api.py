@@ -33,7 +33,7 @@ TEST_INDICES = np.random.default_rng(0).permutation(600)[:180]
 
 
 def make_typed_table():
-    """With each type that a DataFrame may hold, and missing values."""
+    """Return a table that has each type that a DataFrame may hold, and missing values."""
     table = generate_applicants(600).set_axis([f"case {n}" for n in range(600)])
     table["approved"] = np.where(table["approved"] == "yes", 1, -1)
     table["owns_home"] = table["owns_home"] == "yes"
@@ -86,8 +86,8 @@ def request_predictions(port, rows):
 
     wait_until(is_listening)
     body = f'{{"dataframe_records": {rows.to_json(orient="records", date_format="iso")}}}'
-    address, kind = f"http://127.0.0.1:{port}/invocations", {"Content-Type": "application/json"}
-    with build_opener(ProxyHandler({})).open(Request(address, body.encode(), kind)) as reply:
+    address, headers = f"http://127.0.0.1:{port}/invocations", {"Content-Type": "application/json"}
+    with build_opener(ProxyHandler({})).open(Request(address, body.encode(), headers)) as reply:
         return pd.DataFrame(json.load(reply)["predictions"], rows.index)
 
 
@@ -102,8 +102,10 @@ def test_predict_pyfunc_and_server_reproduce_the_accuracy(results, ports, kind):
     actual = actual.astype({"prediction": "str"})  # as the MLflow signature has it
     pd.testing.assert_frame_equal(mlflow.pyfunc.load_model(model).predict(NEW_ROWS), actual)
     pd.testing.assert_frame_equal(request_predictions(ports[kind], NEW_ROWS), actual)
-    alone = NEW_ROWS[NEW_ROWS["age"].isna()][:1]
-    pd.testing.assert_frame_equal(request_predictions(ports[kind], alone), actual.loc[alone.index])
+    single_row = NEW_ROWS[NEW_ROWS["age"].isna()][:1]
+    pd.testing.assert_frame_equal(
+        request_predictions(ports[kind], single_row), actual.loc[single_row.index]
+    )
 
 
 def test_invalid_study_raises_study_error(capsys):

@@ -39,7 +39,7 @@ def copy_source(directory):
 
 @pytest.fixture(scope="module")
 def python(tmp_path_factory):
-    """An environment that has the wheel, and borrows the dependencies."""
+    """Return the interpreter of an environment that has the wheel and this one's dependencies."""
     source = copy_source(tmp_path_factory.mktemp("source"))
     environment = tmp_path_factory.mktemp("venv")
     subprocess.run([*PIP, "wheel", *OFFLINE, "--wheel-dir", source / "dist", source], check=True)
@@ -50,13 +50,13 @@ def python(tmp_path_factory):
     )
     (packages,) = environment.glob("lib/*/site-packages")
     assert sorted(path.name.partition("-")[0] for path in packages.iterdir()) == ["fairveil"] * 2
-    (packages / "borrowed.pth").write_text("\n".join(LIBRARIES))
+    (packages / "dependencies.pth").write_text("\n".join(LIBRARIES))
     return interpreter
 
 
 @pytest.fixture
 def directory(tmp_path):
-    """It has the user's own models.py and tasks/."""
+    """Return a directory with the examples' files, and a user's own models.py and tasks/."""
     write_loans(tmp_path, "", row_count=3000)
     for block in read_blocks("extending.md", "(?:python|yaml)"):
         (tmp_path / block.partition("\n")[0].removeprefix("# ")).write_text(block)
@@ -78,7 +78,7 @@ def test_api_examples_run_without_starting_ray(python, directory):
 
 @pytest.mark.ray
 @pytest.mark.slow
-def test_extending_examples_compare_plugins_with_ours(python, directory):
+def test_extending_examples_compare_plugins_with_built_in_methods(python, directory):
     commands = re.findall(r"^    fairveil (.*)", (ROOT / "docs/extending.md").read_text(), re.M)
     for arguments in commands:
         command = [python.with_name("fairveil"), *shlex.split(arguments)]

@@ -1,4 +1,4 @@
-"""What importing and calling the library leaves of the caller's process."""
+"""Importing and calling the library leaves the state of the caller's process unchanged."""
 
 import pytest
 
@@ -63,7 +63,7 @@ print(len(before), {"runner", "tasks", "models"} & set(sys.modules))
 @pytest.mark.ray
 def test_run_restores_the_process_and_contacts_nobody(tmp_path, monkeypatch):
     for name in NO_TELEMETRY:
-        if TRACE_SOCKETS:  # which leaves it no route out
+        if TRACE_SOCKETS:  # the traced process has no route to any other host
             monkeypatch.delenv(name)
     script = """
 import ray, numba, sklearn, torch._dynamo

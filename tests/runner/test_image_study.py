@@ -58,11 +58,12 @@ def test_both_architectures_learn_and_are_explained(directory):
 
 
 @pytest.mark.parametrize("has_public_images", [False, True])
-def test_no_private_image_shapes_the_bottleneck_under_epsilon(directory, has_public_images):
+def test_no_private_image_affects_the_bottleneck_under_epsilon(directory, has_public_images):
     train = pd.read_csv(directory / "train.csv")
     train[10:40].to_csv(directory / "public.csv", index=False)
     overrides = ["grid=null", "method.kind=laftr", "method.epsilon=8", "data.attention_path=null"]
-    overrides += [f"data.pretrain_path={directory / 'public.csv'}"] * has_public_images
+    if has_public_images:
+        overrides.append(f"data.pretrain_path={directory / 'public.csv'}")
     splits = []
     for rows in (
         train[40:],
@@ -73,7 +74,7 @@ def test_no_private_image_shapes_the_bottleneck_under_epsilon(directory, has_pub
             directory / "study.yaml", [*overrides, f"data.path={directory / 'private.csv'}"]
         )
         splits.append(plan_groups(study)[0].pending[0].dataset.splits)
-    first, second = (each.images.network for each in splits)
+    first, second = (dataset_splits.images.network for dataset_splits in splits)
     assert all(tensor.equal(second.tensors[name]) for name, tensor in first.tensors.items())
     assert len(splits[0].train) == 63
     images = splits[0].images.test
@@ -104,16 +105,20 @@ def test_explain_draws_one_image(directory):
 
 
 def test_pretraining_reads_no_training_or_test_image(directory):
-    planned = (
-        each
+    planned_trials = (
+        planned
         for group in plan_groups(load_study(directory / "study.yaml"))
-        for each in group.pending
+        for planned in group.pending
     )
-    parts = next(
-        p.dataset.partition for p in planned if p.trial.configuration.method.kind == "encrypted"
+    partition = next(
+        planned.dataset.partition
+        for planned in planned_trials
+        if planned.trial.configuration.method.kind == "encrypted"
     )
-    used = np.concatenate([parts.pretrain, parts.train, parts.validation, parts.test])
-    assert len(parts.pretrain) > 40
+    used = np.concatenate(
+        [partition.pretrain, partition.train, partition.validation, partition.test]
+    )
+    assert len(partition.pretrain) > 40
     assert sorted(used) == list(range(1, 140))
 
 
@@ -138,7 +143,7 @@ def test_finetune_classifier_fits_paths_and_pickles(directory):
 
 @pytest.fixture
 def small_cache(tmp_path, monkeypatch):
-    """The root of an empty feature cache whose limit is 1 MB."""
+    """Return the root of an empty feature cache whose limit is 1 MB."""
     monkeypatch.setenv("HF_HOME", HF_HOME)  # by default it is under XDG_CACHE_HOME too
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("FAIRVEIL_CACHE_GB", "0.001")

@@ -75,7 +75,7 @@ def test_private_schema_is_noised_and_no_fingerprint_is_stored(directory, result
     )
     for run in get_mlflow_runs(directory)[2]:
         fingerprints = {"data_fingerprint", "test_fingerprint"} & run.data.tags.keys()
-        assert len(fingerprints) == 2 * ("method.epsilon" not in run.data.params)
+        assert len(fingerprints) == (0 if "method.epsilon" in run.data.params else 2)
     study = load_study(directory / "study.yaml")
     fingerprint = create_catalog(study).compute_fingerprint(study.configurations[0].data)
     assert fingerprint not in (directory / "out/records/study.json").read_text()

@@ -1,4 +1,4 @@
-"""What a whole study recommends, and what its report says of it."""
+"""The recommendation of a whole study, and its description in the report."""
 
 from contextlib import chdir
 
@@ -46,7 +46,7 @@ def test_existing_model_is_audited_and_compared_at_its_selection_rate(tmp_path):
     ("row_count", "is_random", "expected"),
     [(2000, True, "none is clearly better"), (150, False, "No configuration")],
 )
-def test_random_labels_or_too_few_rows_earn_no_recommendation(
+def test_random_labels_or_too_few_rows_give_no_recommendation(
     tmp_path, row_count, is_random, expected
 ):
     table = generate_applicants(row_count)

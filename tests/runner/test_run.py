@@ -36,14 +36,16 @@ grid:
 repeats: 2
 acceptable_gap: 0.3
 """
-HOSTILE = "=<script>alert(1)</script> [$x_$]"
+UNSAFE_GROUP_NAME = "=<script>alert(1)</script> [$x_$]"
 
 
 @pytest.fixture(scope="module")
 def directory(tmp_path_factory):
-    """One study, run beside a user's own models.py, with a group whose name is hostile."""
+    """Run one study beside a user's own models.py, with markup and a formula as a group's name."""
     directory = write_loans(tmp_path_factory.mktemp("run"), STUDY)
-    generate_applicants(1500).replace({"B": HOSTILE}).to_csv(directory / "loans.csv", index=False)
+    generate_applicants(1500).replace({"B": UNSAFE_GROUP_NAME}).to_csv(
+        directory / "loans.csv", index=False
+    )
     (directory / "models.py").write_text("raise SystemExit('shadowed')")
     result = run_fairveil(directory, "run", "study.yaml", "--out", "out", prefix=TRACE_SOCKETS)
     assert result.returncode == 1, result.stdout + result.stderr
@@ -93,10 +95,14 @@ def test_mlflow_records_the_study(directory, results):
     files = {file.path for file in client.list_artifacts(parent.info.run_id)}
     assert {"results.csv", "ttests.csv", "report.html", "figures"} <= files
     row = results[results["method.encryption"] == "ckks"].iloc[0]
-    (run,) = (r for r in trials if int(r.data.tags["trial"]) == int(row["model"][-4:]))
+    (run,) = (child for child in trials if int(child.data.tags["trial"]) == int(row["model"][-4:]))
     assert run.info.run_name == "λ=0 encryption=ckks encrypted #0"
     assert client.get_logged_model(run.data.tags["model_id"]).status == "READY"
-    tagged = [int(r.data.tags["trial"]) for r in trials if r.data.tags.get("recommended") == "true"]
+    tagged = [
+        int(child.data.tags["trial"])
+        for child in trials
+        if child.data.tags.get("recommended") == "true"
+    ]
     assert tagged == [int(model[-4:]) for model in results.loc[results["recommended"], "model"]]
     assert len(tagged) == 1
     assert "Take " in parent.data.tags["mlflow.note.content"]
@@ -135,7 +141,7 @@ def test_changed_study_does_not_overwrite_an_earlier_run(directory):
 
 
 def test_formulas_are_escaped_in_csv(directory):
-    assert f"'{HOSTILE}" in set(pd.read_csv(directory / "out" / "groups.csv")["group"])
+    assert f"'{UNSAFE_GROUP_NAME}" in set(pd.read_csv(directory / "out" / "groups.csv")["group"])
     write_csv(pd.DataFrame({"label": ["-1", "+", "-1+cmd", "@x(1)"]}), directory / "labels.csv")
     assert (directory / "labels.csv").read_text().split() == [
         "label",
@@ -149,7 +155,7 @@ def test_formulas_are_escaped_in_csv(directory):
 @pytest.mark.browser
 def test_report_renders_in_a_browser(directory, page):
     page.goto((directory / "out" / "report.html").as_uri())
-    expect(page.get_by_text(HOSTILE).first).to_be_visible()
+    expect(page.get_by_text(UNSAFE_GROUP_NAME).first).to_be_visible()
     assert page.locator("script").count() == 0
     assert page.locator("img").first.evaluate("image => image.naturalWidth") > 500
 
@@ -194,9 +200,8 @@ def test_mlflow_ui_renders_in_a_browser(directory, page):
 def test_ctrl_c_keeps_finished_trials_and_leaves_no_process(tmp_path):
     write_loans(tmp_path, "method: {kind: encrypted}\ngrid: {method.epochs: [1, 5000]}")
     command = [FAIRVEIL, "run", "study.yaml", "--out", "out"]
-    restore_sigint = partial(
-        signal.signal, signal.SIGINT, signal.SIG_DFL
-    )  # a background job ignores it
+    # A background job ignores SIGINT, and the study would inherit that.
+    restore_sigint = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(
         command, cwd=tmp_path, start_new_session=True, preexec_fn=restore_sigint
     ) as study:

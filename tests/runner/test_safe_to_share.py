@@ -1,4 +1,4 @@
-"""Under ε, the rows reach a study's outputs through its mechanisms alone.
+"""The rows of a study with an ε reach its outputs only through its noise mechanisms.
 
 A second run is given the first one's noised releases. So whatever else depends on a changed row
 shows as a difference in the output directory, the console or MLflow.
@@ -32,10 +32,10 @@ UNRELATED = r'(study_id|fingerprint_key_id|data_fingerprint|model_uuid|utc_time_
 
 @pytest.fixture
 def run_study(tmp_path_factory, monkeypatch, capsys):
-    """Returns all that a study wrote, by name."""
+    """Return a function that runs a study, and returns every output of that study by name."""
     releases, position = [], [0]
 
-    def replay(name):
+    def wrap_with_replay(name):
         method = getattr(GaussianMechanism, name)
 
         def release(*arguments, **keywords):
@@ -49,7 +49,7 @@ def run_study(tmp_path_factory, monkeypatch, capsys):
         return release
 
     select_keys = GaussianMechanism.select_keys
-    monkeypatch.setattr(GaussianMechanism, "release", replay("release"))
+    monkeypatch.setattr(GaussianMechanism, "release", wrap_with_replay("release"))
     # The keys of that histogram are private too, so the release within it is not replayed.
     exact = SimpleNamespace(release=lambda total, sensitivity: total)
     monkeypatch.setattr(
@@ -57,12 +57,12 @@ def run_study(tmp_path_factory, monkeypatch, capsys):
         "select_keys",
         lambda self, counts: select_keys(SimpleNamespace(event=self.event, **vars(exact)), counts),
     )
-    monkeypatch.setattr(GaussianMechanism, "select_keys", replay("select_keys"))
+    monkeypatch.setattr(GaussianMechanism, "select_keys", wrap_with_replay("select_keys"))
     monkeypatch.setattr(time, "perf_counter", lambda: 0.0)
     monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=0))
 
     def run(table, method, **data):
-        """A test's first call records the releases, and its later calls replay them."""
+        """Run a study. A test's first call records the releases, and later calls replay them."""
         position[0], directory = 0, tmp_path_factory.mktemp("study")
         study = {
             "name": "loans",
@@ -153,7 +153,7 @@ def test_public_holdout_exposes_the_held_out_rows_and_no_training_row(run_study)
 
 
 def exclude_groups(table):
-    """A tenth of the people are outside the kept groups, and the canaries join them."""
+    """Put a tenth of the people outside the kept groups, and in `changed` the canaries too."""
     table = table.assign(group=table["group"].mask(table.index % 10 == 7, "X"))
     changed = table.copy()
     changed.loc[list(CANARY_INDICES.values()), "group"] = "Y"
@@ -174,7 +174,11 @@ def copy_other_rows(table):
 
 
 def change_identified_people(table):
-    """People have three rows each. Some rows of one person, and all of another's, are excluded."""
+    """Give each person three rows, and change three people in `changed`.
+
+    One person's ID and values change. Some rows of a second person, and all of a third's, lose
+    their label.
+    """
     table = table.assign(person=[f"{4 * 10**15 + index // 3}" for index in table.index])
     changed = table.copy()
     changed.loc[:2, ["person", "sector", "income"]] = "12e45678", "astronaut", 9_999_999

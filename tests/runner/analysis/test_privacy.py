@@ -25,7 +25,7 @@ LEDGER = PrivacyLedger(training=(EVENT,), validation=(EVENT,), test=(EVENT,), de
 
 
 def compute_exact_epsilon(release_count):
-    """Balle and Wang (2018), Theorem 8."""
+    """Return the ε of `release_count` Gaussian releases, by Balle and Wang (2018), Theorem 8."""
     mu = math.sqrt(release_count) / EVENT.noise_multiplier
 
     def compute_delta(epsilon):
@@ -52,7 +52,7 @@ def compute_total(
             for index in range(len(attempt_counts))
         ],
         has_one_split=has_one_split,
-        proposed_points=[{}] * is_adaptive,
+        proposed_points=[{}] if is_adaptive else [],
     )
     records = [
         TrialRecord(status="stopped", seconds=0, progress=TrainingProgress(ledger=ledger))
@@ -97,7 +97,7 @@ def test_adaptive_search_is_charged_by_the_plain_sum():
 
 
 @pytest.mark.parametrize("resplit", [False, True])
-def test_manifest_knows_when_the_splits_differ(tmp_path, resplit):
+def test_manifest_records_whether_the_splits_differ(tmp_path, resplit):
     write_loans(tmp_path, f"method: {{kind: laftr, epsilon: 1}}\nrepeats: 2\nresplit: {resplit}")
     study = load_study(tmp_path / "study.yaml")
     catalog = create_catalog(study)

@@ -1,4 +1,4 @@
-"""Which configuration a study recommends."""
+"""The selection of the configuration that a study recommends."""
 
 from pathlib import Path
 
@@ -12,25 +12,29 @@ from fairveil.runner.storage.records import ConfigurationRecord
 
 def create_candidates(raw):
     return {
-        c.name: ConfigurationRecord(
-            key=c.key,
-            name=c.name,
+        configuration.name: ConfigurationRecord(
+            key=configuration.key,
+            name=configuration.name,
             varied={},
-            data=c.data.model_dump(),
-            method=c.method.settings,
-            tags=c.method.tags,
-            fairness=c.method.fairness,
-            privacy=c.method.privacy,
+            data=configuration.data.model_dump(),
+            method=configuration.method.settings,
+            tags=configuration.method.tags,
+            fairness=configuration.method.fairness,
+            privacy=configuration.method.privacy,
             source_digest=None,
             data_fingerprint="",
         )
-        for c in create_study(raw, {}, Path()).configurations
+        for configuration in create_study(raw, {}, Path()).configurations
     }
 
 
-def select_from(rows, acceptable_gap=None, second_repeat=(), gap_error=0.01):
-    """Each row: λ, ε, validation accuracy and gap, test accuracy and gap, and whether collapsed."""
-    grid = [{"method.fairness_weight": [r[0]], "method.epsilon": [r[1]]} for r in rows]
+def select_from_rows(rows, acceptable_gap=None, second_repeat=(), gap_error=0.01):
+    """Return the recommendation among configurations with the results in `rows`.
+
+    Each row has λ, ε, the validation accuracy and gap, the test accuracy and gap, and whether the
+    model collapsed.
+    """
+    grid = [{"method.fairness_weight": [row[0]], "method.epsilon": [row[1]]} for row in rows]
     raw = {"name": "s", "data": {"dataset": "adult"}, "method": {"kind": "laftr"}, "grid": grid}
     candidates = create_candidates(raw)
     columns = "weight epsilon_spent validation_accuracy validation_dp_gap accuracy dp_gap"
@@ -59,34 +63,34 @@ COLLAPSED = (9, None, 0.84, 0.0, 0.84, 0.0, True)
 
 
 def test_selection_uses_validation_rows_and_reports_test_rows():
-    actual = select_from([UNFAIR, FAIR, BEST_ON_TEST, COLLAPSED])
+    actual = select_from_rows([UNFAIR, FAIR, BEST_ON_TEST, COLLAPSED])
     assert (actual.headline, actual.model) == ("Take fairness_weight=1.", 1)
     assert actual.costs == (
         "Fairness costs 6.0 points of accuracy, and takes dp_gap from 0.190 to 0.080.",
     )
     assert "0.080, which misses dp_gap ≤ 0.05" in actual.warnings[0]
-    assert select_from([UNFAIR, FAIR, BEST_ON_TEST], acceptable_gap=0.03).model == 2
+    assert select_from_rows([UNFAIR, FAIR, BEST_ON_TEST], acceptable_gap=0.03).model == 2
 
 
 def test_collapsed_model_is_never_selected():
-    assert select_from([COLLAPSED]).model is None
-    actual = select_from([UNFAIR, COLLAPSED])
+    assert select_from_rows([COLLAPSED]).model is None
+    actual = select_from_rows([UNFAIR, COLLAPSED])
     assert (actual.headline, actual.model) == (NO_RECOMMENDATION, None)
     assert "Closest is fairness_weight=0" in actual.reasons[0]
 
 
-def test_gap_that_is_too_uncertain_earns_no_recommendation():
-    actual = select_from([FAIR], gap_error=0.2)
+def test_gap_that_is_too_uncertain_gives_no_recommendation():
+    actual = select_from_rows([FAIR], gap_error=0.2)
     assert actual.name is None
     assert "too few to judge" in actual.reasons[0]
 
 
 def test_most_private_of_the_nearly_best_is_selected():
     private = [
-        (1, e, accuracy, 0.03, 0.78, 0.03, False)
-        for e, accuracy in [(8, 0.8), (1, 0.795), (0.1, 0.7)]
+        (1, epsilon, accuracy, 0.03, 0.78, 0.03, False)
+        for epsilon, accuracy in [(8, 0.8), (1, 0.795), (0.1, 0.7)]
     ]
-    actual = select_from([FAIR, *private])
+    actual = select_from_rows([FAIR, *private])
     assert actual.model == 2
     assert "fairness is not measured" in actual.costs[0]
     assert actual.costs[1].startswith("Differential privacy costs 2.0 points")
@@ -98,7 +102,7 @@ def test_first_repeat_is_recommended_and_under_epsilon_no_other_is_read(epsilon,
         [(weight, epsilon, accuracy, 0, 0.8, 0, False) for weight, accuracy in enumerate(pair)]
         for pair in ([0.8, 0.75], [0.7, 0.9])
     )
-    assert select_from(first, second_repeat=second).model == expected
+    assert select_from_rows(first, second_repeat=second).model == expected
 
 
 @pytest.mark.parametrize(

@@ -56,29 +56,37 @@ def test_interval_is_students():
 
 
 def test_row_test_rejects_at_its_level_and_gains_power_from_pairing():
-    """Two models share most errors. Without an edge they are equally accurate."""
+    """Compare two models that share most errors, and differ only by `extra_error_rate`."""
     rng = np.random.default_rng(0)
 
-    def compute_p(edge, *, is_paired):
+    def compute_p_value(extra_error_rate, *, is_paired):
         labels, groups = rng.integers(2, size=(2, 2000))
         rows = EncodedDataset(np.zeros((2000, 0)), labels, groups, 2)
         is_hard = rng.random(2000) < 0.3
         evaluations = {}
-        for name, rate in [("a", 0.03), ("b", 0.03 + edge)]:
+        for name, rate in [("a", 0.03), ("b", 0.03 + extra_error_rate)]:
             decisions = (labels == 1) ^ (is_hard | (rng.random(2000) < rate))
             counts = compute_confusion_matrices(decisions, rows)
             evaluations[name] = evaluate_measurement(
                 Measurement(counts, Predictions(decisions), rows), "xy"
             )
         results = make_results(
-            **{name: [each.metrics["accuracy"]] for name, each in evaluations.items()}
+            **{name: [evaluation.metrics["accuracy"]] for name, evaluation in evaluations.items()}
         )
-        errors = {name: (is_paired or name, each.errors) for name, each in evaluations.items()}
+        errors = {
+            name: (is_paired or name, evaluation.errors) for name, evaluation in evaluations.items()
+        }
         return run_t_tests(results, ["accuracy"], {}, errors)["p_rows"].item()
 
     null, paired, unpaired = (
-        np.mean([compute_p(edge, is_paired=is_paired) < 0.05 for _ in range(count)])
-        for edge, is_paired, count in [(0, True, 60), (0.03, True, 15), (0.03, False, 15)]
+        np.mean(
+            [compute_p_value(extra_error_rate, is_paired=is_paired) < 0.05 for _ in range(count)]
+        )
+        for extra_error_rate, is_paired, count in [
+            (0, True, 60),
+            (0.03, True, 15),
+            (0.03, False, 15),
+        ]
     )
     assert null < 0.12
     assert paired > 0.8 > 0.5 > unpaired

@@ -10,7 +10,7 @@ from sklearn.calibration import calibration_curve
 from fairveil.core.errors import UserError
 from tests.support.commands import invoke_fairveil
 
-ROLES = ["--target", "repaid", "--sensitive", "region"]
+COLUMN_OPTIONS = ["--target", "repaid", "--sensitive", "region"]
 
 
 @pytest.fixture
@@ -32,13 +32,15 @@ def table(tmp_path):
 
 
 def run_audit(directory, *options):
-    invoke_fairveil("audit", directory / "t.csv", *ROLES, *options, "--out", directory / "out")
+    invoke_fairveil(
+        "audit", directory / "t.csv", *COLUMN_OPTIONS, *options, "--out", directory / "out"
+    )
     return (pd.read_csv(directory / "out" / name) for name in ("results.csv", "groups.csv"))
 
 
 @pytest.mark.parametrize("is_weighted", [False, True])
 def test_figures_equal_the_libraries(table, tmp_path, is_weighted):
-    weighting = ["--sample-weight", "weight"] * is_weighted
+    weighting = ["--sample-weight", "weight"] if is_weighted else []
     results, groups = run_audit(
         tmp_path, "--prediction", "decision", "--score", "score", *weighting
     )
@@ -92,7 +94,7 @@ def test_invalid_request_is_named(table, tmp_path, options, expected):
     assert not (tmp_path / "out").exists()
 
 
-def test_scores_that_fall_with_the_positive_label_are_pointed_out(table, tmp_path):
+def test_scores_that_fall_with_the_positive_label_are_reported(table, tmp_path):
     run_audit(tmp_path, "--score", "score", "--positive", "0")
     assert "higher scores go with the other label" in (tmp_path / "out/report.html").read_text()
 

@@ -38,16 +38,16 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def predict(model, tmp_path):
-    def run(table, *options, out="out.csv", model=model):
+    def run_predict(table, *options, out="out.csv", model=model):
         table.to_csv(tmp_path / "new.csv", index=False)
         return invoke_fairveil(
             "predict", model, tmp_path / "new.csv", "--out", tmp_path / out, *options
         )
 
-    return run
+    return run_predict
 
 
-def test_kept_columns_and_empty_rows_line_up_with_the_input(predict, tmp_path):
+def test_kept_columns_and_empty_rows_are_aligned_with_the_input(predict, tmp_path):
     table = add_skewed_column(NEW_ROWS).assign(
         score="high", prediction="maybe", input_score="x", **{"=1+1": "007"}
     )

@@ -1,4 +1,4 @@
-"""The study file, and what is refused before any work."""
+"""The study file, and the errors that are raised before any trial starts."""
 
 import pytest
 
@@ -35,7 +35,7 @@ def test_list_of_grids_is_their_union(study):
 def test_overrides(study):
     pinned = load_study(study, ["method.fairness_weight=7", "method.learning_rate=1e-2"])
     methods = [configuration.method.config for configuration in pinned.configurations[1:]]
-    assert [(m.fairness_weight, m.learning_rate) for m in methods] == [(7, 0.01)] * 2
+    assert [(method.fairness_weight, method.learning_rate) for method in methods] == [(7, 0.01)] * 2
     (off,) = load_study(study, ["grid=null", "method.fairness_weight=null"]).configurations
     assert off.method.config.fairness_weight == 0
     assert len(load_study(study, ["grid=null", "method.kind=logistic"]).trials) == 2
@@ -47,8 +47,8 @@ def test_saved_study_gives_the_same_trials(study):
     copy.parent.mkdir()
     copy.write_text(first.to_yaml())
     described = [
-        [(t.name, t.configuration.key, t.seed) for t in each.trials]
-        for each in (first, load_study(copy))
+        [(trial.name, trial.configuration.key, trial.seed) for trial in loaded.trials]
+        for loaded in (first, load_study(copy))
     ]
     assert described[0] == described[1]
 

@@ -1,4 +1,4 @@
-"""Searches on real Ray Tune, and what Tune sees of a trial."""
+"""Searches on real Ray Tune, and the configs and results that Tune receives from a trial."""
 
 from pathlib import Path
 from types import SimpleNamespace
@@ -61,7 +61,11 @@ def test_tunes_distributions_survive_the_study_file(domain):
 
 def test_more_random_samples_keep_the_earlier_ones():
     few, many = (
-        [c.key for c in create_search(space=SPACE, num_samples=n).configurations] for n in (3, 9)
+        [
+            configuration.key
+            for configuration in create_search(space=SPACE, num_samples=sample_count).configurations
+        ]
+        for sample_count in (3, 9)
     )
     assert (len(many), many[:3]) == (9, few)
 
@@ -90,10 +94,10 @@ def test_optuna_concentrates_on_the_best_validation_metric_and_ignores_the_test_
 
 @pytest.mark.ray
 def test_asha_stops_trials_by_epoch_and_each_is_charged(monkeypatch):
-    seen, on_trial_result = [], TuneResultCallback.on_trial_result
+    reports, on_trial_result = [], TuneResultCallback.on_trial_result
 
     def record_result(self, iteration, trials, trial, result, **info):
-        seen.append((trial.config["method"], dict(result)))
+        reports.append((trial.config["method"], dict(result)))
         on_trial_result(self, iteration, trials, trial, result, **info)
 
     monkeypatch.setattr(TuneResultCallback, "on_trial_result", record_result)
@@ -106,13 +110,15 @@ def test_asha_stops_trials_by_epoch_and_each_is_charged(monkeypatch):
     }
     results = fairveil.run(None, study, out="out")
     configs = {
-        (config["fairness_weight"], config["adversary"], config["epsilon"]) for config, _ in seen
+        (config["fairness_weight"], config["adversary"], config["epsilon"]) for config, _ in reports
     }
     assert configs == {
         (weight, adversary, 2) for weight, adversary in results[list(SPACE)].to_numpy()
     }
     assert {
-        result["epoch"] for _, result in seen if "validation_dp_gap" in result and "epoch" in result
+        result["epoch"]
+        for _, result in reports
+        if "validation_dp_gap" in result and "epoch" in result
     } == set(range(1, 13))
 
     stopped, finished = (results[results["status"] == status] for status in ("stopped", "finished"))
@@ -133,7 +139,7 @@ def test_asha_stops_trials_by_epoch_and_each_is_charged(monkeypatch):
 
 @pytest.mark.ray
 @pytest.mark.slow
-def test_optuna_search_runs_beside_a_grid_and_can_grow():
+def test_optuna_search_runs_beside_a_grid_and_can_be_extended():
     search = {
         "space": {"method.fairness_weight": {"uniform": [0, 9]}},
         "algorithm": "optuna",

@@ -17,7 +17,7 @@ class ProcessRecorder(DummyClassifier):
             print(os.getpid(), file=file)
         return super().fit(X, y)
 """
-# The second actor to start takes many trials' time longer than the first.
+# Every actor but the first starts with a delay that is as long as many trials.
 SLOW_START = """
 import os, sys, time
 if any(name.endswith("default_worker.py") for name in sys.orig_argv):

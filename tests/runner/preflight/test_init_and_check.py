@@ -1,4 +1,4 @@
-"""From an exported file to a checked study."""
+"""`fairveil init` and `fairveil check`, on exported files."""
 
 import re
 import sys
@@ -58,7 +58,7 @@ def test_init_then_check_on_a_european_export(tmp_path):
     assert imported & {"pandas", "torch", "sklearn", "ray", "mlflow"} == {"pandas"}
 
 
-def test_init_asks_for_roles_that_it_cannot_guess(tmp_path):
+def test_init_asks_for_columns_that_it_cannot_guess(tmp_path):
     generate_applicants(300).drop(columns=["group", "age"]).to_parquet(
         table := tmp_path / "t.parquet"
     )

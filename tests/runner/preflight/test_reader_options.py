@@ -1,4 +1,4 @@
-"""One awkward file goes through every command, and `init` and the model remember its options."""
+"""Every command reads a file that needs parser options, and `init` and the model store them."""
 
 import io
 import warnings
@@ -75,9 +75,18 @@ def test_init_check_and_predict_share_the_options(loans, tmp_path):
 
 
 def test_audit_takes_the_options(loans):
-    roles = ["--target", "срок", "--positive", "рано", "--sensitive", "пол", "--prediction", "срок"]
+    column_options = [
+        "--target",
+        "срок",
+        "--positive",
+        "рано",
+        "--sensitive",
+        "пол",
+        "--prediction",
+        "срок",
+    ]
     groups = ["--groups", "{муж: муж, другие: '*'}"]
-    invoke_fairveil("audit", "t.csv", *roles, *groups, *OPTIONS, "--out", "audit")
+    invoke_fairveil("audit", "t.csv", *column_options, *groups, *OPTIONS, "--out", "audit")
     assert pd.read_csv("audit/results.csv")["accuracy"][0] == 1
     assert set(pd.read_csv("audit/groups.csv")["group"]) == {"муж", "другие"}
 
@@ -108,8 +117,8 @@ def test_keys_and_encrypt_take_the_options(loans, tmp_path):
 )
 def test_groups_are_kept_merged_or_refused(tmp_path, settings, expected):
     make_loans().to_csv(path := tmp_path / "t.csv", index=False)
-    roles = {"target": "срок", "positive": ["рано", "поздно"], "groups": ["жен", "муж"]}
-    data = DataConfig(path=path, sensitive="пол", **roles | settings)
+    defaults = {"target": "срок", "positive": ["рано", "поздно"], "groups": ["жен", "муж"]}
+    data = DataConfig(path=path, sensitive="пол", **defaults | settings)
     if isinstance(expected, str):
         with pytest.raises(UserError, match=expected):
             load_labeled_table(data)
@@ -128,16 +137,16 @@ def test_numbers_among_letter_codes_are_categories(tmp_path):
 
 
 def test_figures_draw_east_asian_labels(caplog):
-    def render(label):
+    def render_label(label):
         figure = Figure(figsize=(1, 1))
         figure.text(0.1, 0.5, label, fontweight="bold")
         with warnings.catch_warnings(action="error"):
             plot = render_plot("name", "", figure)
         return Image.open(io.BytesIO(plot.png)).tobytes(), plot.caption
 
-    for first, second in ["批准", "あい", "가나"]:  # a script's boxes would be equal
-        assert render(first)[0] != render(second)[0]
-        assert not render(first)[1]
+    for first, second in ["批准", "あい", "가나"]:  # missing glyphs would render alike
+        assert render_label(first)[0] != render_label(second)[0]
+        assert not render_label(first)[1]
     assert not caplog.records
 
 

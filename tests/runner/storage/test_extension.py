@@ -26,9 +26,9 @@ def run_study(directory, *overrides):
 
 
 @pytest.fixture(scope="module")
-def grown(tmp_path_factory):
-    """The directory, and the results, the weights and the total ε before the extension."""
-    directory = write_loans(tmp_path_factory.mktemp("growth"), STUDY, row_count=3000)
+def extended_study(tmp_path_factory):
+    """Run and extend a study. Return its directory, and its first results, weights and total ε."""
+    directory = write_loans(tmp_path_factory.mktemp("extension"), STUDY, row_count=3000)
     run_study(directory)
     results = pd.read_csv(directory / "out/results.csv")
     weights = (directory / "out/models/trial-0000/weights.safetensors").read_bytes()
@@ -37,8 +37,8 @@ def grown(tmp_path_factory):
     return directory, results, weights, total_epsilon
 
 
-def test_extension_keeps_the_finished_trial_and_its_schema(grown):
-    directory, before, weights, _ = grown
+def test_extension_keeps_the_finished_trial_and_its_schema(extended_study):
+    directory, before, weights, _ = extended_study
     results = pd.read_csv(directory / "out/results.csv").set_index(
         ["method.fairness_weight", "repeat"]
     )
@@ -53,8 +53,8 @@ def test_extension_keeps_the_finished_trial_and_its_schema(grown):
     assert len(pd.read_csv(directory / "out/ttests.csv").query("metric == 'accuracy'")) == 1
 
 
-def test_extension_updates_the_same_parent_run_and_the_total_epsilon(grown):
-    directory, *_, first_total = grown
+def test_extension_updates_the_same_parent_run_and_the_total_epsilon(extended_study):
+    directory, *_, first_total = extended_study
     client, parent, children = get_mlflow_runs(directory)
     names = sorted(run.info.run_name for run in children)
     assert names == [f"λ={weight} #{repeat}" for weight in (0, 4) for repeat in (0, 1)]
@@ -66,8 +66,8 @@ def test_extension_updates_the_same_parent_run_and_the_total_epsilon(grown):
     assert f"costs ε = {total:.3g} " in Path(report).read_text()
 
 
-def test_unchanged_study_runs_no_trial(grown):
-    directory = grown[0]
+def test_unchanged_study_runs_no_trial(extended_study):
+    directory = extended_study[0]
     before = (directory / "out/results.csv").read_bytes()
     assert "4 trial(s) done" in run_study(directory, *EXTENSION)
     assert (directory / "out/results.csv").read_bytes() == before
@@ -83,25 +83,28 @@ def test_unchanged_study_runs_no_trial(grown):
         ("explain=true", "explain was False"),
     ],
 )
-def test_changed_setting_is_rejected_with_the_difference(grown, override, difference):
+def test_changed_setting_is_rejected_with_the_difference(extended_study, override, difference):
     with pytest.raises(UserError, match=difference):
-        run_study(grown[0], *EXTENSION, override)
+        run_study(extended_study[0], *EXTENSION, override)
 
 
-def test_changed_test_row_is_rejected(grown):
-    path = grown[0] / "loans.csv"
+def test_changed_test_row_is_rejected(extended_study):
+    path = extended_study[0] / "loans.csv"
     original, table = path.read_bytes(), pd.read_csv(path)
     table.loc[np.random.default_rng(0).permutation(3000)[0], "income"] += 1
     table.to_csv(path, index=False)
     try:
         with pytest.raises(UserError, match=r"the data in loans\.csv has changed"):
-            run_study(grown[0], *EXTENSION)
+            run_study(extended_study[0], *EXTENSION)
     finally:
         path.write_bytes(original)
 
 
-def test_report_rebuilds_identical_outputs_from_a_copy_without_the_data(grown, tmp_path):
-    original, copy = grown[0] / "out", shutil.copytree(grown[0] / "out", tmp_path / "copy")
+def test_report_rebuilds_identical_outputs_from_a_copy_without_the_data(extended_study, tmp_path):
+    original, copy = (
+        extended_study[0] / "out",
+        shutil.copytree(extended_study[0] / "out", tmp_path / "copy"),
+    )
     for path in list_report_files(copy):
         path.unlink()
     result = run_fairveil(tmp_path, "report", "copy", prefix=[sys.executable, "-X", "importtime"])
