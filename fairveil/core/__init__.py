@@ -1,1 +1,1 @@
-"""What every layer needs and that knows no model: errors, settings, parsing and the system."""
+"""Code that every layer uses and that depends on no model: errors, settings, parsing, system."""

@@ -10,11 +10,14 @@ _IS_ESTIMATOR_CALL = ContextVar("is_estimator_call", default=False)
 
 
 class UserError(ValueError):
-    """Invalid settings or data. The message names the file, key or column, and the hint."""
+    """Invalid settings or data.
+
+    The message names the file, key or column that is invalid, and says how to correct it.
+    """
 
 
 class WorkersLostError(OSError):
-    """An infrastructure fault. The same command resumes the study."""
+    """An infrastructure fault. Running the same command again resumes the study."""
 
 
 def format_names(names: Iterable[object], max_count: int = 8) -> str:
@@ -28,14 +31,18 @@ def format_names(names: Iterable[object], max_count: int = 8) -> str:
 
 
 def suggest_name(name: str, candidates: Iterable[str]) -> str:
-    """A sentence that names the closest of `candidates`, or else lists them."""
+    """Return a sentence that suggests the candidate closest to `name`, or else lists them."""
     names = list(candidates)
     matches = get_close_matches(name, names, n=1)
     return f"Did you mean {matches[0]!r}?" if matches else f"Choose from {format_names(names, 30)}."
 
 
 def format_key(name: str) -> str:
-    """A reader setting, as a study and as a command's option spell it."""
+    """Spell the parser option `name` for a message, as the user's interface does.
+
+    That is `data.day_first (--day-first)` for a study or a command, and `day_first` for an
+    estimator.
+    """
     return name if _IS_ESTIMATOR_CALL.get() else f"data.{name} (--{name.replace('_', '-')})"
 
 

@@ -33,13 +33,26 @@ class ConfigSection(BaseModel):
 
 
 def create_optional_field(default: Any) -> Any:
-    """It is not stored at its default, so a file that predates it keeps its JSON and its digest."""
+    """Create a pydantic field that is omitted from the JSON while it equals `default`.
+
+    A file that predates the field therefore keeps its JSON and its digest.
+    """
     return Field(default, exclude_if=lambda value: value == default)
 
 
 @dataclass_transform(kw_only_default=True, eq_default=False)
 def declare_parameters[Config](cls: type[Config]) -> type[Config]:
-    """Make the annotated attributes of `cls` its keyword-only constructor arguments."""
+    """Make the annotated attributes of a class its keyword-only constructor arguments.
+
+    Use it as the decorator of a `FairClassifier` subclass. The constructor only stores the
+    arguments. `fit` validates them against their annotations.
+
+    Args:
+        cls: The class to decorate. It inherits the arguments of its decorated base classes.
+
+    Returns:
+        The same class, as a dataclass.
+    """
     cls.__pydantic_config__ = _VALIDATION  # type: ignore[attr-defined]
     return dataclass(kw_only=True, eq=False, repr=False)(cls)
 
@@ -57,10 +70,16 @@ def get_values(config: Any) -> dict[str, Any]:
 def validate_settings[Settings](
     settings_class: type[Settings], values: Mapping[str, Any], prefix: str = "", owner: str = ""
 ) -> Settings:
-    """Build a dataclass or a `ConfigSection`. A value of None leaves its key at the default.
+    """Validate `values`, and build a dataclass or a `ConfigSection` from them.
 
-    Raises one `UserError` that lists every problem, with `prefix` before each key. `owner`
-    describes the class in the message for an unknown key.
+    Args:
+        settings_class: The class to build.
+        values: The value of each key. None leaves a key at its default.
+        prefix: The text before each key in the error message, such as `method.`.
+        owner: The description of the class in the message for an unknown key.
+
+    Raises:
+        UserError: If any key or value is invalid. The one message lists every problem.
     """
     given = {key: _to_builtin(value) for key, value in values.items() if value is not None}
     try:
@@ -80,7 +99,7 @@ def validate_settings[Settings](
 
 
 def _to_builtin(value: Any) -> Any:
-    """NumPy's scalars and arrays, as parameter grids hold them."""
+    """Convert a NumPy scalar or array, as a parameter grid holds them, to built-in types."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from fairveil.core.errors import UserError, select_hint
 from fairveil.core.parsing.columns import find_columns, select_columns
 from fairveil.core.parsing.values import (
-    factorize_cells,
+    factorize_values,
     factorize_labels,
     normalize_label,
     parse_numeric,
@@ -144,7 +144,7 @@ class CategoricalColumn(BaseModel, frozen=True, extra="forbid"):
 
     def find_indices(self, cells: pd.Series) -> np.ndarray:
         """Return the index of each cell's feature, or -1."""
-        codes, texts = factorize_cells(cells)
+        codes, texts = factorize_values(cells)
         members = [*zip(self.categories), *self.pools]
         indices = {category: index for index, pool in enumerate(members) for category in pool}
         # Formats 1 and 2 stored a long number rounded.

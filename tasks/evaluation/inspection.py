@@ -12,7 +12,7 @@ import pandas as pd
 
 from fairveil.core.errors import format_names
 from fairveil.core.parsing.column_names import is_subject_name
-from fairveil.core.parsing.values import get_leading_cells, parse_numeric
+from fairveil.core.parsing.values import get_leading_texts, parse_numeric
 from fairveil.models.data import MAX_GROUP_COUNT
 from fairveil.models.preprocessing.derivation import is_row_identifier
 from fairveil.models.preprocessing.schema import CategoricalColumn, Column, NumericColumn, Schema
@@ -142,7 +142,7 @@ def _describe_column(cells: pd.Series, column: Column | None) -> str:
     if (
         column
         and cells.dtype.kind not in "iuf"
-        and any(map(_TIMESTAMP.match, get_leading_cells(cells.dropna())))
+        and any(map(_TIMESTAMP.match, get_leading_texts(cells.dropna())))
     ):
         low, high = (np.datetime64(round(day), "D") for day in (column.low, column.high))
         return f"dates, {low} to {high}"

@@ -5,7 +5,7 @@ import pandas as pd
 
 from fairveil.core.errors import UserError
 from fairveil.core.parsing.columns import select_columns
-from fairveil.core.parsing.values import factorize_cells
+from fairveil.core.parsing.values import factorize_values
 from fairveil.core.system.threads import map_in_threads
 from fairveil.tasks.artifacts.saved_model import SavedModel
 from fairveil.tasks.explainability.attributions import compute_attributions
@@ -48,7 +48,7 @@ def list_reasons(
     texts, text_ids = list[str](), np.full(column_ids.shape, -1)
     for index, cells in enumerate(select_columns(table, names, "the table")):
         positions = np.flatnonzero(column_ids == index)
-        codes, values = factorize_cells(cells.iloc[positions // count])
+        codes, values = factorize_values(cells.iloc[positions // count])
         text_ids.flat[positions] = len(texts) + 1 + codes.astype(int)
         texts.append(f"{names[index]} is missing")
         texts += [f"{names[index]} = {value.removesuffix('T00:00:00')}" for value in values]

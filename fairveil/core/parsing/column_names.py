@@ -1,4 +1,4 @@
-"""What a column's name says of its values. Names are public, so these rules also hold under ε."""
+"""Infer a column's kind from its name. Names are public, so these rules also apply under ε."""
 
 import re
 
@@ -14,19 +14,19 @@ _SUBJECT_PATTERN = rf"(.* )?{_PERSON} ?{_NUMBER}|(id|uuid) ?(of )?{_PERSON}|id|p
 
 
 def is_code_name(name: str) -> bool:
-    """Tell whether a name, such as `branch_id` or `ZipCode`, marks its numbers as codes."""
+    """Return whether `name`, such as `branch_id` or `ZipCode`, marks its numbers as codes."""
     return is_row_key_name(name) or bool(_CODE_WORDS & set(split_words(name)[-1:]))
 
 
 def is_row_key_name(name: str) -> bool:
-    """Tell whether a name, such as `loan_id` or `row`, may be that of a row's number."""
+    """Return whether `name`, such as `loan_id` or `row`, suggests a row identifier."""
     words = split_words(name)
     has_key_word = bool(_KEY_WORDS & set(words[-1:])) or (words[:1] == ["id"] and len(words) == 2)
     return has_key_word or " ".join(words) in _KEY_NAMES or is_subject_name(name)
 
 
 def is_subject_name(name: str) -> bool:
-    """Tell whether a name, such as `patient_nbr` or `id_student`, is a person's identifier's."""
+    """Return whether `name`, such as `patient_nbr` or `id_student`, suggests a person's ID."""
     return bool(re.fullmatch(_SUBJECT_PATTERN, " ".join(split_words(name))))
 
 

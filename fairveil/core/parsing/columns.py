@@ -10,7 +10,11 @@ from fairveil.core.parsing.values import normalize_label
 
 
 def find_columns(columns: Iterable[str], names: Iterable[str], location: str) -> list[str]:
-    """The spelling in `columns` of each of `names`. `location` starts the error message."""
+    """Return each of `names` as `columns` spells it.
+
+    Raises:
+        UserError: If a name matches no column. The message starts with `location`.
+    """
     spellings = {normalize_label(column): column for column in columns}
 
     def get_spelling(name: str) -> str:

@@ -13,7 +13,8 @@ def find_positive_labels(labels: Collection[str], positive: Sequence[object]) ->
 
     Args:
         labels: The target's distinct labels, normalized.
-        positive: The labels that the user named. With none, a convention such as no/yes decides.
+        positive: The labels that the user named. If it is empty, a convention such as no/yes
+            decides.
 
     Returns:
         The normalized positive labels. The list is empty if no convention applies, or if

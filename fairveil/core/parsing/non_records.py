@@ -1,6 +1,7 @@
 """Find the rows of a normalized table that describe no person: units, descriptions and totals.
 
-A word such as Total never decides alone, as it may be a category. The row's numbers must agree.
+A word such as "Total" is never enough to flag a row, because it may be a category. The row's
+numbers must also be consistent with a total.
 """
 
 import re
@@ -36,9 +37,10 @@ _SUMMARY_LABEL = re.compile(
 )
 _NUMBER, _DATE = re.compile(NUMBER_PATTERN), re.compile(YEAR_FIRST_PATTERN)
 _MISSING_VALUES = frozenset(MISSING_VALUES)
-# Rows at the start and at the end: those that are tested, and those that they are compared with.
+# The numbers of first and of last rows that are tested, and the number of rows at each end that
+# they are compared with.
 _LEADING_ROW_COUNT, _TRAILING_ROW_COUNT, _SAMPLE_ROW_COUNT = 3, 10, 50
-_MAX_COLUMN_COUNT = 12  # of the numeric columns that are summed for one row
+_MAX_COLUMN_COUNT = 12  # the most numeric columns that are summed to test one row
 _MIN_UNLABELED_ROW_COUNT = 5  # fewer rows, such as 1 and 2, add up to the next one by chance
 _STATISTICS = (np.mean, np.median, np.min, np.max, len, lambda values: np.std(values, ddof=1))
 
@@ -51,7 +53,7 @@ class _Column:
 
     @cached_property
     def sample(self) -> dict[int, str]:
-        """Return the text of the first and last values that are present, by row index."""
+        """The text of the non-missing values in the first and last rows, by row index."""
         array, texts = self.values.array, {}
         for start in {0, max(0, len(array) - _SAMPLE_ROW_COUNT)}:
             for index, value in enumerate(array[start : start + _SAMPLE_ROW_COUNT].tolist(), start):
@@ -91,7 +93,7 @@ class _Column:
 
 
 def find_non_records(table: pd.DataFrame) -> dict[int, str]:
-    """Return `UNITS`, `DESCRIPTIONS` or `TOTALS` for each such row, by its index from 0."""
+    """Map the position of each row that is no record to `UNITS`, `DESCRIPTIONS` or `TOTALS`."""
     if len(table) < 2:
         return {}
     columns = [_Column(values) for _, values in table.items()]
@@ -128,7 +130,10 @@ def is_unit(text: str) -> bool:
 
 
 def _find_header_extensions(columns: Sequence[_Column]) -> Iterator[tuple[int, str]]:
-    """Yield the leading rows that have text above numbers, and no number or category."""
+    """Yield the index and cause of each leading row that continues the header.
+
+    Such a row has text in numeric columns, and has no number or category in any column.
+    """
     for index in range(_LEADING_ROW_COUNT):
         if any(_is_number(c.sample.get(index, "")) or c.has_category(index) for c in columns):
             return
@@ -142,7 +147,11 @@ def _find_header_extensions(columns: Sequence[_Column]) -> Iterator[tuple[int, s
 
 
 def _find_subtotals(columns: Sequence[_Column]) -> Iterator[int]:
-    """Yield the rows with a word for a total, if most of them sum the rows since the last one."""
+    """Yield the indices of the subtotal rows.
+
+    A subtotal row has a word for a total, and holds the sums of the rows since the previous such
+    row. A column's labeled rows are yielded only if most of them are such sums.
+    """
     for column in columns:
         if column.has_numeric_dtype or (column.is_numeric and column is not columns[0]):
             continue
@@ -213,7 +222,8 @@ def _is_summary(
             return True
         return is_term.sum() >= _MIN_UNLABELED_ROW_COUNT and (sum(is_sum) > 1 or not has_category)
 
-    # The remaining evidence is weaker. It needs a label that is no category, and no other category.
+    # The remaining evidence is weaker. It requires a summary label that occurs only once in its
+    # column, and no category elsewhere in the row.
     labels = [c.sample[index] for c in labeled if (c.values == c.values.iloc[index]).sum() == 1]
     if has_category or not labels:
         return False
@@ -237,7 +247,10 @@ def _is_summary(
 
 
 def _is_rounded(stated: float, exact: float, term_count: int = 1) -> bool:
-    """Return whether `stated` is `exact`, to the decimals that it and `term_count` terms show."""
+    """Return whether `stated` equals `exact` to the number of decimals that `stated` shows.
+
+    If `exact` is a sum of `term_count` rounded terms, the tolerance covers their rounding too.
+    """
     decimal_count = len(np.format_float_positional(stated).partition(".")[2])
     tolerance = 0.5 * 10.0**-decimal_count * (term_count**0.5 if decimal_count else 1)
     return abs(stated - exact) <= tolerance + 1e-6 * abs(exact)

@@ -26,7 +26,7 @@ from fairveil.core.parsing.values import (
     TIME_PATTERN,
     WHITESPACE,
     YEAR_FIRST_PATTERN,
-    get_leading_cells,
+    get_leading_texts,
     normalize_label,
     normalize_labels,
     parse_numeric,
@@ -35,10 +35,10 @@ from fairveil.core.settings import Label
 from fairveil.core.system.threads import map_in_threads
 
 _COMMON_MISSING_VALUES = ["", "?", ".", "NA", "N/A", "NULL", "null"]
-_MAX_DICTIONARY_SIZE = 1000  # of a column that gets the dtype `category`
+_MAX_DICTIONARY_SIZE = 1000  # a column with more distinct values does not get the dtype `category`
 _MAX_LABEL_COUNT = 32  # a column with so few values may hold labels, which keep their spelling
 
-# Unambiguous, and already in the normal form.
+# Numbers that are unambiguous and already in the normal form.
 _NORMALIZED = r"-?([0-9]+(\.([0-9]{1,2}|[0-9]{4,}))?|(0|[0-9]{4,})\.[0-9]+)"
 _WITH_POINT = NUMBER_PATTERN + r"|[+-]?[1-9]\d{0,2}(,\d{2,3})*,\d{3}(\.\d*)?"
 _WITH_COMMA = r"[+-]?((\d+,?\d*|,\d+)([eE][+-]?\d+)?|[1-9]\d{0,2}(\.\d{3})+(,\d*)?)"
@@ -59,7 +59,7 @@ def convert_to_pandas(frame: Any) -> Any:
     if isinstance(frame, pd.DataFrame | pd.Series) or not hasattr(frame, "__arrow_c_stream__"):
         return frame
     stream = pa.chunked_array(frame)
-    if not pa.types.is_struct(stream.type):  # it is one column
+    if not pa.types.is_struct(stream.type):  # `frame` is a single column
         return frame
     table = pa.Table.from_struct_array(stream)
     # Integers beside a missing value would otherwise become floats, and lose digits.
@@ -71,7 +71,10 @@ def convert_to_pandas(frame: Any) -> Any:
 
 
 def convert_durations(values: pd.Series, duration: str | None) -> pd.Series:
-    """Return a column of durations as days, unless `duration` is "text", and any other as it is."""
+    """Convert a column of durations to days, unless `duration` is "text".
+
+    A column of any other type is returned unchanged.
+    """
     is_duration = values.dtype.kind == "m" or (
         values.dtype == object and pd.api.types.infer_dtype(values) == "timedelta"
     )
@@ -92,8 +95,8 @@ def normalize_frame(
 
     Args:
         frame: A pandas DataFrame, or a frame that `convert_to_pandas` converts.
-        source: Its name in a message.
-        options: The reader keys.
+        source: The frame's name in error messages.
+        options: The parser options.
         is_used: Whether to normalize the column of that name.
         settings: The bounds, thresholds and groups that columns will be compared with.
 
@@ -118,8 +121,8 @@ def find_empty_rows(
 ) -> np.ndarray:
     """Return the indices of the rows of `stored` that have a missing marker in every column.
 
-    A table of one column has none, as its markers are missing values. `normalized` has the same
-    rows, and spares reading the text of most.
+    A table of one column has no empty rows, because a marker there is a missing value. `normalized`
+    is `stored` after normalization. It rules out most rows without reading their text.
     """
     indices = np.arange(len(stored) if stored.shape[1] > 1 else 0)
     markers = set(MISSING_VALUES) - set(map(str.lower, literal_values))
@@ -156,15 +159,15 @@ def normalize_table(
     defaults: ParserOptions = DEFAULT_OPTIONS,
     settings: Sequence[ColumnSetting] = (),
 ) -> tuple[pd.DataFrame, dict[str, Any]]:
-    """Strip every used cell, set missing ones to NaN, and give numbers and dates one format.
+    """Strip the used columns' text, set missing values to NaN, and unify numbers and dates.
 
-    Each cell is parsed independently, unless it is ambiguous, as 1,234 and 01/02/2024 are. Then
-    `options` decide, or else `defaults` if no cell contradicts them, or else the unambiguous cells
-    if they all agree. Otherwise `UserError` is raised. So removing a row may cause an error, but
-    never changes the value of another row.
+    Each value is parsed independently, unless it is ambiguous, as 1,234 and 01/02/2024 are. Then
+    `options` decide, or else `defaults` if no value contradicts them, or else the unambiguous
+    values if they all agree. Otherwise `UserError` is raised. So removing a row may cause an error,
+    but never changes the value of another row.
 
     Returns:
-        The table, and the `decimal`, `day_first` and `percent` that its cells settled.
+        The table, and the options `decimal`, `day_first` and `percent` that its values imply.
     """
     columns, texts, has_point = dict(table.items()), {}, False
     used_names = list(filter(is_used, columns))
@@ -278,7 +281,7 @@ def _reject_percent_signs(settings: Sequence[ColumnSetting], source: str) -> Non
 
 
 def _encode_dictionary(values: pd.Series) -> tuple[np.ndarray, pa.Array]:
-    """Return each value's index among the distinct values, and those, of which null is one."""
+    """Return each value's dictionary index, and the dictionary, in which null is an entry."""
     encoded = pc.dictionary_encode(pa.array(values), null_encoding="encode")
     if isinstance(encoded, pa.ChunkedArray):
         encoded = encoded.combine_chunks()
@@ -291,7 +294,7 @@ def _parse_plain_decimals(values: pd.Series, expects_point: bool) -> np.ndarray 
 
     This is only a fast path: `parse_numeric` gives the same values for the normalized text.
     """
-    leading_texts = set(get_leading_cells(values))
+    leading_texts = set(get_leading_texts(values))
     if len(leading_texts) <= _MAX_LABEL_COUNT or not any(
         "." in text and re.fullmatch(f" *{_NORMALIZED}", text) for text in leading_texts
     ):
@@ -322,9 +325,9 @@ def _normalize_distinct(
     prefers_point: bool,
     has_point: bool,
 ) -> tuple[pd.Series, dict[str, Any]]:
-    """Return the normal form of each value, and the `decimal` and `day_first` that they settled.
+    """Return the normal form of each value, and the inferred `decimal` and `day_first`.
 
-    `has_point` says that a column outside `distinct` has a decimal point.
+    `has_point` says whether a column outside `distinct` has a decimal point.
     """
     values = distinct.values.str.strip(WHITESPACE)
     is_normalized = values.str.fullmatch(_NORMALIZED)
@@ -400,7 +403,10 @@ def mask_codes(
     codes: Sequence[Label] | Mapping[str, Sequence[Label]],
     percent: str | None = None,
 ) -> pd.Series:
-    """Set the `codes` of column `name` to NaN. They match as numbers or dates, or as labels."""
+    """Set the values of column `name` that match its missing-value `codes` to NaN.
+
+    A number or a date is compared by its value, and any other text as a normalized label.
+    """
     if not (codes := _select_codes(codes, name)):
         return values
     numbers, forms = parse_numeric(values), list(map(normalize_label, codes))
@@ -424,19 +430,22 @@ def _extract_numerals(values: pd.Series) -> pd.Series:
 def _normalize_numerals(numerals: pd.Series, mark: str | None) -> pd.Series:
     """Return each numeral with a decimal point. An ambiguous one is read with `mark`."""
     if mark == "comma":
-        comma = numerals.str.fullmatch(f"(?:{_WITH_COMMA})")
+        has_decimal_comma = numerals.str.fullmatch(f"(?:{_WITH_COMMA})")
     else:
-        comma = ~numerals.str.fullmatch(f"(?:{_WITH_POINT})")
+        has_decimal_comma = ~numerals.str.fullmatch(f"(?:{_WITH_POINT})")
     with_point = numerals.str.replace(",", "")
-    if not comma.any():
+    if not has_decimal_comma.any():
         return with_point
-    return with_point.mask(comma, numerals.str.replace(".", "").str.replace(",", "."))
+    return with_point.mask(has_decimal_comma, numerals.str.replace(".", "").str.replace(",", "."))
 
 
 def _normalize_dates(
     dates: pd.Series, distinct: _DistinctValues, options: ParserOptions, defaults: ParserOptions
 ) -> tuple[pd.Series, bool | None]:
-    """Return the dates in ISO format, and whether the day is first, if all columns agree."""
+    """Return the dates in ISO format, and the inferred `day_first`.
+
+    The inferred value is None unless the dates show one order, and no column contradicts it.
+    """
     if dates.empty:
         return dates, None
     year_last = dates[dates.str.fullmatch(_YEAR_LAST)]
@@ -446,12 +455,12 @@ def _normalize_dates(
     )
     order = defaults.day_first if options.day_first is None else options.day_first
     if order is None:
-        is_day_first, is_open = has_day_first, has_day_first == has_month_first
+        is_day_first, is_undecided = has_day_first, has_day_first == has_month_first
     else:
         is_day_first = np.full(len(year_last), order)
         is_contradicted = (has_day_first != has_month_first) & (has_day_first != order)
-        is_open = is_contradicted & (options.day_first is None)
-    if len(ambiguous := year_last[is_open & (first != second) & (first <= 12) & (second <= 12)]):
+        is_undecided = is_contradicted & (options.day_first is None)
+    if len(ambiguous := year_last[is_undecided & (first != second) & (first <= 12) & (second <= 12)]):
         raise UserError(
             f"{distinct.describe_first_value(ambiguous)} may have the day or the month first. Set "
             f"{format_key('day_first')} to true or false."

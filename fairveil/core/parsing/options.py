@@ -35,22 +35,26 @@ class ParserOptions(ConfigSection):
     member: str | None = create_optional_field(None)  # the file within an archive
     encoding: Encoding | None = create_optional_field(None)
     separator: Separator | None = create_optional_field(None)
-    quoted: bool | None = create_optional_field(None)  # whether double quotes enclose cells
+    quoted: bool | None = create_optional_field(None)  # whether double quotes enclose values
     header_row: Annotated[int, Field(ge=0, strict=True)] | None = create_optional_field(None)
     columns: tuple[str, ...] = create_optional_field(())
-    missing_values: Labels | dict[str, Labels] = create_optional_field(())  # or those of a column
-    literal_values: tuple[str, ...] = create_optional_field(())  # never missing, as NA otherwise is
-    ignore_labels: tuple[str, ...] = create_optional_field(())  # columns that keep their codes
+    # Further missing-value codes: for all columns, or by column name.
+    missing_values: Labels | dict[str, Labels] = create_optional_field(())
+    # Texts such as NA that must not be read as missing.
+    literal_values: tuple[str, ...] = create_optional_field(())
+    # Columns that keep their numeric codes in place of the file's value labels.
+    ignore_labels: tuple[str, ...] = create_optional_field(())
     # Whether 12% is 0.12, which is the default, or 12.
     percent: Literal["fraction", "number"] | None = create_optional_field(None)
     duration: Literal["days", "text"] | None = create_optional_field(None)  # by default, days
-    check_rows: bool | None = create_optional_field(None)  # for units, totals and truncation
+    # Whether to detect rows of units, rows of totals and a truncated last row.
+    check_rows: bool | None = create_optional_field(None)
 
     def get_parser_options(self) -> "ParserOptions":
-        """Without the fields that a subclass adds."""
+        """Return a plain `ParserOptions`, without the fields that a subclass adds."""
         return ParserOptions(**{name: getattr(self, name) for name in ParserOptions.model_fields})
 
 
 DEFAULT_OPTIONS = ParserOptions()
-# How the models and keys of formats 1 and 2 read values.
+# The options that models and key files of formats 1 and 2 imply.
 FORMAT_2_OPTIONS = ParserOptions(percent="number", duration="text")

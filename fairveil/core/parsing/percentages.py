@@ -21,7 +21,7 @@ class ColumnSetting(NamedTuple):
     key: str  # the setting's name in a message
     values: Sequence[Label]
     is_range: bool = False  # `values` are bounds
-    is_threshold: bool = False  # it has one value, which may end in a percent sign
+    is_threshold: bool = False  # `values` is one threshold, which may end in a percent sign
 
 
 def list_schema_settings(
@@ -34,7 +34,10 @@ def list_schema_settings(
 
 
 def convert_to_fractions(numerals: pd.Series) -> np.ndarray:
-    """Return each numeral over 100. Moving its point gives 0.07 for 7, without rounding twice."""
+    """Return each of `numerals` divided by 100.
+
+    The decimal point is moved in the text, so that 7 gives exactly 0.07 and is not rounded twice.
+    """
     fractions = parse_numeric(numerals + "e-2")
     has_exponent = np.isnan(fractions)
     return (
@@ -59,14 +62,14 @@ def validate_percentages(
     settings: Iterable[ColumnSetting],
     source: str,
 ) -> None:
-    """Refuse a column of percentages whose result depends on the unset key `percent`.
+    """Refuse a column of percentages whose meaning depends on the unset option `percent`.
 
     Args:
         name: The column's name.
         percentages: Its distinct numbers that have a percent sign, as written: 12 for `12%`.
         bare_numbers: Its other distinct numbers.
         codes: Its `missing_values`.
-        settings: Those of all columns.
+        settings: The settings of all columns. Only those of this column are checked.
         source: The table's name in a message.
     """
 
@@ -74,7 +77,7 @@ def validate_percentages(
         example = percentages.max()
         return UserError(
             f"{source}: column {name!r} has percentages such as {example:g}%, and "
-            f"{conflict}. Set {format_key('percent')} to number to read that cell as "
+            f"{conflict}. Set {format_key('percent')} to number to read that value as "
             f"{example:g}, or to fraction to read it as {example / 100:g}."
         )
 

@@ -1,4 +1,4 @@
-"""Temporary directories that only their user can open, and that outlast no later run."""
+"""Temporary directories that only their user can open. A later run removes abandoned ones."""
 
 import fcntl
 import os
@@ -10,12 +10,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _PREFIX, _MARKER = "fairveil-", ".owner"
-_MIN_STALE_SECONDS = 1  # between the creation of a marker and its lock
+_MIN_STALE_SECONDS = 1  # the time that a process gets to lock the marker that it has created
 
 
 @contextmanager
 def open_private_directory(parent: Path) -> Iterator[Path]:
-    """It first removes those in `parent` whose process was killed, which released their lock."""
+    """Yield a new private directory in `parent`, and remove it on exit.
+
+    First remove this user's directories in `parent` whose process was killed. Such a directory's
+    marker file is no longer locked.
+    """
     for marker in parent.glob(f"{_PREFIX}????????/{_MARKER}"):
         with suppress(OSError), marker.open() as file:
             status = marker.parent.lstat()

@@ -11,7 +11,10 @@ MIN_ROW_COUNT = 100_000  # with fewer, the threads mostly wait for the GIL
 def map_in_threads[Result](
     function: Callable[..., Result], *arguments: Iterable[object], row_count: int
 ) -> list[Result]:
-    """As `map`, for work on a table of `row_count` rows. The first item's exception is raised."""
+    """Return `list(map(function, *arguments))`, computed in threads for a large table.
+
+    `row_count` is the table's size. If several calls fail, the first item's exception is raised.
+    """
     if row_count < MIN_ROW_COUNT:
         return list(map(function, *arguments))
     with ThreadPoolExecutor(THREAD_COUNT) as executor:
