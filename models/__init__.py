@@ -1,1 +1,1 @@
-"""Estimators, and the numerical code beneath them. It knows nothing of files, Ray or MLflow."""
+"""Estimators and their numerical code. This package does not depend on Ray or MLflow."""

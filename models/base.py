@@ -53,14 +53,14 @@ from fairveil.models.preprocessing.schema import (
 from fairveil.models.preprocessing.shift import detect_distribution_shift
 from fairveil.models.privacy.budget import Budget
 
-MAX_VALIDATED_ROW_COUNT = 2_000  # on which a plug-in's scores are checked
+MAX_VALIDATED_ROW_COUNT = 2_000  # the most training rows on which a plug-in's scores are checked
 
 
 class Weighting(TypedDict, total=False):
-    """The weights are relative, as a survey's are.
+    """The optional `sample_weight` argument of `fit`: relative weights, as in a survey.
 
-    `fit` does not name them in its signature, since scikit-learn then takes a weight of 2 to mean
-    a repeated row, and the encoding and the defaults here follow the number of real rows.
+    `fit` does not name it in its signature, because scikit-learn then takes a weight of 2 to mean a
+    repeated row, whereas the encoding and the defaults here depend on the number of real rows.
     """
 
     sample_weight: ArrayLike | None
@@ -68,25 +68,36 @@ class Weighting(TypedDict, total=False):
 
 @declare_parameters
 class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
-    """A binary classifier of tables. A subclass implements `fit_predictor`.
+    """The base class of fairveil's binary classifiers. A subclass implements `fit_predictor`.
 
-    The arguments below replace a study's `data` section.
+    Every estimator takes the arguments below. Those from `bounds` on replace a study's `data`
+    section and its `seed`.
 
     Args:
-        bounds: Declares numeric columns, as `{"age": (18, 90)}`.
-        segments: The linear pieces of each numeric column. By default they follow the data.
-        categories: Declares categorical columns, as `{"sector": ["care", "retail"]}`.
+        device: "cpu", "cuda", or "auto", which uses a GPU if there is one and the method is faster
+            on it.
+        threshold: The score above which a decision is positive. "balanced" is the rate of the
+            positive label. "auto" is "balanced" if either label has under 15% of the rows, and
+            otherwise 0.5.
+        selection_rate: The fraction of positive decisions to make, in place of a `threshold`.
+        bounds: The declared range of each numeric column, as in `{"age": (18, 90)}`.
+        segments: The number of linear segments that encode each numeric column. By default it
+            depends on the data.
+        categories: The declared values of each categorical column, as in
+            `{"sector": ["care", "retail"]}`.
         positive: The positive label. `min_ratio`, `selection_rate`, a `threshold` and
             `fairness="opportunity"` need it, unless the labels are 0/1, -1/1, no/yes or booleans.
         validation_share: The fraction of the rows that is held out, if the fit needs any.
-        decimal, day_first: Settle numbers and dates in text, such as 1,234 and 01/02/2024.
-        percent: Whether the text 12% is 0.12, which is the default, or 12.
-        random_state: Fixes the held-out rows and the initial weights, and never privacy noise.
+        decimal: The decimal mark of ambiguous text such as 1,234: "point" or "comma".
+        percent: "fraction" reads the text 12% as 0.12, which is the default, and "number" as 12.
+        day_first: Whether the day comes first in an ambiguous date such as 01/02/2024.
+        random_state: The seed of the held-out rows and the initial weights. It never affects the
+            privacy noise.
 
     Attributes:
         classes_: The two labels, sorted.
         schema_: How each column is encoded.
-        threshold_: The probability of the positive label over which `predict` gives it.
+        threshold_: The score above which `predict` returns the positive label.
         config_: The hyperparameters, with every default resolved.
         privacy_ledger_: The releases that the fit made, and their ε. None without a guarantee.
     """
@@ -123,7 +134,7 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
                 dates and missing values.
             y: One of two labels for each row.
             sensitive_features: Each row's group. Several columns are crossed.
-            **weighting: `sample_weight`, each row's relative weight, as `data.sample_weight` is.
+            **weighting: Only `sample_weight`: each row's relative weight, as in a survey.
 
         Returns:
             This estimator.
@@ -157,7 +168,8 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
         device = _select_device(config, len(train))
         context = FitContext(self.schema_, validation, budgets, seed=seed, device=device)
         self._fit(config, train, context)
-        self._means = np.array(self.schema_.center), 1.0  # an error of 1 means unknown
+        # The means and their error, where 1 marks them as unknown.
+        self._means = np.array(self.schema_.center), 1.0
         if self.schema_.columns and len(readable := policy.filter_training_rows(train)):
             self._means = readable.features.mean(axis=0), 0.0
         for message in self._list_warnings(training_table, policy):
@@ -173,34 +185,102 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
 
         Returns:
             This estimator.
+
+        Raises:
+            ValueError: If a hyperparameter is invalid, training diverges, or `context.budgets`
+                does not match `epsilon`.
         """
         self._fit(self._begin_fit(has_groups=True), train, context)
         return self
 
     def fit_predictor(self, config: Any, train: EncodedDataset, context: FitContext) -> FitResult:
-        """Train the model. `config` is a validated copy of this estimator's hyperparameters."""
+        """Train the model on encoded rows. A subclass must implement this method.
+
+        The caller then fits the threshold, and meets `max_gap` or `min_ratio` if one is set.
+
+        Args:
+            config: A validated copy of this estimator's hyperparameters.
+            train: The training rows. Under ε, read them only through `context.budgets.training`.
+            context: The schema, the validation rows, the budgets, the seed and the device.
+
+        Returns:
+            The fitted predictor, and optionally its score adjustment and further metrics.
+
+        Raises:
+            NotImplementedError: If the subclass does not implement it.
+        """
         raise NotImplementedError
 
     def validate_config(self) -> Self:
-        """A copy of the hyperparameters, converted to their declared types."""
+        """Validate the hyperparameters, and leave this estimator unchanged.
+
+        Returns:
+            An unfitted copy whose hyperparameters have their declared types. The defaults that do
+            not depend on the data are filled in.
+
+        Raises:
+            ValueError: If a hyperparameter is invalid, or two contradict each other.
+        """
         config = validate_settings(type(self), get_values(self)).apply_defaults()
         config.validate_combination()
         return config
 
     def embed_features(self, features: Any) -> np.ndarray:
-        """Map `EncodedDataset.features` to the input of `predictor_`."""
+        """Map encoded features to the inputs of `predictor_`.
+
+        A method that trains layers in front of its predictor overrides this.
+
+        Args:
+            features: The `features` of an `EncodedDataset`.
+
+        Returns:
+            An array [row, input]. By default it is `features` itself.
+        """
         return features
 
     def embed_dataset(self, dataset: EncodedDataset) -> EncodedDataset:
+        """Apply `embed_features` to a data set.
+
+        Args:
+            dataset: The encoded rows.
+
+        Returns:
+            A copy of `dataset` whose `features` are the inputs of `predictor_`.
+        """
         return replace(dataset, features=self.embed_features(dataset.features))
 
     def predict(self, X: Any) -> np.ndarray:
-        """Each row's predicted label, one of `classes_`."""
+        """Predict each row's label.
+
+        Args:
+            X: The rows, with the columns that `fit` received.
+
+        Returns:
+            An array with one of `classes_` for each row.
+
+        Raises:
+            NotFittedError: If the estimator is not fitted.
+            ValueError: If the columns differ from those in `fit`, or a value cannot be read.
+        """
         is_positive = self._predict(X).decisions
         return self.classes_[np.where(is_positive, self._positive_index, 1 - self._positive_index)]
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """Each row's score for each of `classes_`: [rows, 2]."""
+        """Compute each row's score for each label.
+
+        Without a fairness term or a bound, a score is the label's probability. With one, the scores
+        only rank the rows. A model that gives only decisions has scores of 0 and 1.
+
+        Args:
+            X: The rows, with the columns that `fit` received.
+
+        Returns:
+            An array of shape [rows, 2], whose columns are in the order of `classes_`.
+
+        Raises:
+            NotFittedError: If the estimator is not fitted.
+            ValueError: If the columns differ from those in `fit`, or a value cannot be read.
+        """
         decisions, scores = self._predict(X)
         scores = decisions.astype(float) if scores is None else scores
         return np.column_stack(
@@ -217,7 +297,10 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
         return tags
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Load a pickle. One from release 0.2 reads percentages and durations as it did then."""
+        """Restore a pickled estimator.
+
+        One from release 0.2 keeps reading percentages and durations as that release did.
+        """
         if "percent" not in state:
             state |= {"percent": FORMAT_2_OPTIONS.percent, "_duration": FORMAT_2_OPTIONS.duration}
         super().__setstate__(state)
@@ -318,7 +401,7 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
         return schema
 
     def _list_warnings(self, table: pd.DataFrame, policy: DisclosurePolicy) -> Iterator[str]:
-        """Describe the training `table`'s columns that are not read, and the goals that failed."""
+        """Yield warnings on the unread columns of the training `table`, and on unmet goals."""
         schema, readable = self.schema_, policy.filter_training_rows(table)
         if schema.columns and (unused := [n for n in table if n not in schema.column_names]):
             reason = "constant, an identifier or free text"
@@ -329,9 +412,9 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
             if isinstance(column, CategoricalColumn):
                 unknown_count = np.sum(column.find_indices(readable[column.name]) < 0)
                 if (fraction := unknown_count / len(table)) > 0.5:
-                    yield f"X: {fraction:.0%} of {column.name!r} is of no category that it reads."
+                    yield f"X: {fraction:.0%} of {column.name!r} is of no category in the model."
         if policy.protects_people and not self.privacy_ledger_:
-            yield "Part of the fit read the rows without noise, so epsilon guarantees nothing."
+            yield "epsilon gives no guarantee, as part of the fit read the rows without noise."
         if self.candidate_ and not self.candidate_.is_acceptable:
             yield (
                 f"No useful model meets {self.config_.get_fairness_goal().format_bound()} on the "
@@ -356,7 +439,10 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
 
 
 def _split_rows(config: FairClassifier, row_count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the indices of the training and the validation rows. Few fits hold any out."""
+    """Return the indices of the training rows and of the validation rows.
+
+    Rows are held out only for a bound, a `selection_rate`, or a method that reads validation rows.
+    """
     goal, validation_count = config.get_fairness_goal(), 0
     if goal.has_bound or goal.selection_rate or config.reads_validation_rows():
         validation_count = max(1, round(config.validation_share * row_count))

@@ -8,13 +8,14 @@ import numpy as np
 from fairveil.models.target import BINARY_TARGET
 
 MAX_GROUP_COUNT = 32
-MIN_THRESHOLD = 1e-4  # on a probability, as `max_gap` moves it row by row
+MIN_THRESHOLD = 1e-4  # how close to 0 or 1 a threshold may get when `max_gap` moves it for a row
 
 
 @dataclass(frozen=True)
 class EncodedDataset:
-    """`features` are float32 in [0, 1], or cached backbone outputs for a method that reads images.
+    """Encoded rows with their labels and groups.
 
+    `features` are float32 in [0, 1], or cached backbone outputs for a method that reads images.
     `labels` are 0 or 1, and `sensitive_features` are group indices below `group_count`.
     """
 
@@ -22,9 +23,9 @@ class EncodedDataset:
     labels: np.ndarray
     sensitive_features: np.ndarray
     group_count: int
-    weights: np.ndarray | None = None  # they sum to the effective number of rows
-    # Under ε, with a filter on the rows' values: which of the split's rows are those above. The
-    # others are null rows. The length of this mask is public, and `len(self)` is not.
+    weights: np.ndarray | None = None  # normalized to sum to the effective number of rows
+    # Set under ε if a filter depends on the rows' values. It marks which of the split's rows the
+    # arrays above hold. The others are null rows. Its length is public, and `len(self)` is not.
     is_included: np.ndarray | None = None
 
     @property
@@ -56,7 +57,7 @@ class EncodedDataset:
 
     @property
     def unit_weights(self) -> np.ndarray | None:
-        """With a mean of 1, for a loss."""
+        """The row weights scaled to a mean of 1, as a loss needs them, or None if unweighted."""
         return None if self.weights is None else self.weights / self.weights.mean()
 
     def __len__(self) -> int:
@@ -64,7 +65,7 @@ class EncodedDataset:
 
     @property
     def stratum_ids(self) -> np.ndarray:
-        """Each row's pair of group and label, as `TargetSpec` numbers it."""
+        """The index of each row's stratum, which is its pair of group and label."""
         return BINARY_TARGET.get_stratum_ids(self.labels, self.sensitive_features)
 
     @property
@@ -80,24 +81,42 @@ class EncodedDataset:
 
 
 class Predictions(NamedTuple):
-    """What a `Predictor` returns for each row."""
+    """The decisions and scores that a predictor's `predict` returns.
 
-    decisions: np.ndarray  # True for the positive label
-    scores: np.ndarray | None = None  # in [0, 1]; None if the model gives decisions only
+    Args:
+        decisions: A boolean array with one entry for each row, true for the positive label.
+        scores: Each row's score for the positive label, in [0, 1], or None if the model gives only
+            decisions.
+    """
+
+    decisions: np.ndarray
+    scores: np.ndarray | None = None
 
 
 class Predictor(Protocol):
+    """A fitted model that predicts from encoded features."""
+
     def predict(
         self, features: np.ndarray, sensitive_features: np.ndarray | None = None
-    ) -> Predictions: ...
+    ) -> Predictions:
+        """Predict a decision for each row, and a score if the model has one.
+
+        Args:
+            features: The model's inputs, as an array [row, feature].
+            sensitive_features: Each row's group index. Only a model whose decisions depend on the
+                group reads it.
+
+        Returns:
+            The decisions and the scores, in the order of the rows.
+        """
 
 
 def normalize_weights(weights: np.ndarray) -> np.ndarray:
-    """Scale the weights to sum to Kish's effective number of rows, on which intervals rest."""
+    """Scale `weights` to sum to Kish's effective row count, which confidence intervals use."""
     return weights * weights.sum() / max(weights @ weights, 1e-300)
 
 
 def compute_moments(x: np.ndarray, stratum_ids: np.ndarray, group_count: int) -> np.ndarray:
-    """Σ x·xᵀ over each stratum: [stratum, width, width]."""
+    """Return the sum of x·xᵀ over each stratum's rows, as an array [stratum, width, width]."""
     strata = (x[stratum_ids == index] for index in range(BINARY_TARGET.count_strata(group_count)))
     return np.stack([rows.T @ rows for rows in strata])

@@ -2,8 +2,8 @@
 
 A trial learns from its rows in one of two ways. It releases a sum through the `RowSums` of a
 `Budget`, which adds noise if the rows are protected. Or it reads rows directly, after one of the
-`filter_*` methods here or `Budget.filter_exact_rows` has let them through. A filter that refuses
-returns no rows, so the code that follows has nothing to publish.
+`filter_*` methods here or `Budget.filter_exact_rows` has returned them. A filter returns no rows if
+they are protected, so the code that follows has nothing to publish.
 
 | rows | without ε | under ε | under ε, holdout declared public | under ε, public data set |
 |---|---|---|---|---|
@@ -25,7 +25,10 @@ PublicRows = Literal["none", "holdout", "all"]
 
 
 def resolve_public_rows(public_holdout: bool | None, *, is_public_dataset: bool) -> PublicRows:
-    """Apply `data.public_holdout`. Unless it is false, a published data set is wholly public."""
+    """Return which rows are public, given the study's `data.public_holdout`.
+
+    All rows of a published data set are public, unless `public_holdout` is false.
+    """
     if is_public_dataset and public_holdout is not False:
         return "all"
     return "holdout" if public_holdout else "none"
@@ -33,17 +36,18 @@ def resolve_public_rows(public_holdout: bool | None, *, is_public_dataset: bool)
 
 @dataclass(frozen=True)
 class DisclosurePolicy:
-    """Decides what may be read exactly, from a guarantee and from the rows that are public."""
+    """The rule for which rows may be read exactly, given a privacy goal and the public rows."""
 
     goal: PrivacyGoal
     public_rows: PublicRows = "none"
 
     @property
     def protects_people(self) -> bool:
-        """Whether nothing exact may depend on one person's values.
+        """Whether no exact output may depend on one person's values.
 
-        Then a person gives one row, a row that is left out stays as a null row, a label's name does
-        not show rare labels, counts of such rows are not printed, and digests of a table are keyed.
+        If so, each person contributes one row, an excluded row stays as a null row, a label's name
+        does not reveal rare labels, counts of excluded rows are not printed, and digests of a table
+        are keyed.
         """
         return bool(self.goal.epsilon)
 
@@ -61,22 +65,29 @@ class DisclosurePolicy:
         return FitBudgets(*budgets)
 
     def filter_training_rows(self, rows: Any) -> Any:
-        """Pass the training rows to an exact statistic, such as a digest or a search for leaks."""
+        """Return the training `rows` if an exact statistic may read them, and else no rows.
+
+        A digest and a search for leaking columns are such statistics.
+        """
         return rows[:0] if self.protects_people else rows
 
     def filter_holdout_rows(self, rows: Any) -> Any:
-        """Pass validation or test rows to an exact statistic."""
+        """Return the held-out `rows` if an exact statistic may read them, and else no rows."""
         return rows[:0] if self._protects_holdout else rows
 
     def filter_auxiliary_rows(self, rows: Any) -> Any:
-        """Pass the training rows to a model that is fitted without noise beside the trial's own.
+        """Return the training `rows` if an auxiliary model may read them, and else no rows.
 
-        The papers' probes and the bottleneck for images are such models.
+        An auxiliary model is fitted without noise, in addition to the trial's own model. The
+        papers' probes and the bottleneck for images are such models.
         """
         return rows if self.public_rows == "all" else self.filter_training_rows(rows)
 
     def filter_displayed_rows(self, rows: Any) -> Any:
-        """Pass test rows to a figure that shows single people. No ε is needed to refuse that."""
+        """Return the test `rows` if a figure may show individual people, and else no rows.
+
+        Only public rows are shown, even in a trial without ε.
+        """
         return rows[:0] if self.public_rows == "none" else rows
 
     def validate_weights(self) -> None:
@@ -88,7 +99,7 @@ class DisclosurePolicy:
             )
 
     def validate_resplit(self) -> None:
-        """Refuse a split for each repeat if that would make nearly every protected row public."""
+        """Refuse a new split in each repeat if that would make nearly every row public."""
         if self.protects_people and self.public_rows == "holdout":
             raise UserError(
                 "With resplit, nearly every row is held out in some repeat, so "

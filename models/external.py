@@ -56,7 +56,10 @@ class ExternalPredictor:
 
 @declare_parameters
 class ExternalClassifier(ConstraintConfig, FairClassifier):
-    """Fits a clone of `estimator`, whose unset `random_state` parameters get the trial's seed."""
+    """An adapter that fits a clone of the scikit-learn classifier `estimator`.
+
+    The clone's unset `random_state` parameters get the trial's seed.
+    """
 
     estimator: Any = None
 
@@ -91,7 +94,7 @@ class ExternalClassifier(ConstraintConfig, FairClassifier):
 
 
 def validate_estimator(estimator: Any) -> None:
-    """Raise `ValueError` unless `estimator` is a classifier whose parameters it accepts."""
+    """Raise `ValueError` unless `estimator` has `fit`, `predict` and valid parameters."""
     for method in ("fit", "predict"):
         if not hasattr(type(estimator), method):
             raise UserError(f"it has no `{method}` method")
@@ -103,7 +106,11 @@ def validate_estimator(estimator: Any) -> None:
 
 
 def _accepts_groups(fit: Callable[..., Any]) -> bool:
-    """fairlearn takes the groups in `**kwargs`, and scikit-learn's meta-estimators reject them."""
+    """Return whether `fit` accepts the keyword argument `sensitive_features`.
+
+    `**kwargs` counts, because fairlearn takes the groups that way. scikit-learn's own `**kwargs` do
+    not count, because its meta-estimators reject the groups.
+    """
     parameters = inspect.signature(fit).parameters
     has_kwargs = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return _GROUPS in parameters or (has_kwargs and not fit.__module__.startswith("sklearn."))

@@ -64,7 +64,7 @@ def encode_labels(
     names = list(map(normalize_label, classes))
     positive_names = find_positive_labels(names, [] if positive is None else [positive])
     if not positive_names and positive is not None:
-        raise UserError(f"positive={positive!r} is none of the labels {format_names(classes)}.")
+        raise UserError(f"positive={positive!r} is not one of the labels {format_names(classes)}.")
     if not positive_names and one_sided_setting:
         raise UserError(
             f"{one_sided_setting} depends on which label is the positive one. Set `positive` to "
@@ -110,7 +110,10 @@ def encode_groups(sensitive_features: Any, row_count: int) -> tuple[list[str], n
 
 
 def validate_weights(sample_weight: Any, labels: np.ndarray) -> np.ndarray:
-    """Return the weights as floats. They must be finite, at least 0, and leave both labels."""
+    """Return `sample_weight` as floats, if they are finite and non-negative.
+
+    Each label must have at least one row with a positive weight.
+    """
     weights = check_array(
         sample_weight, ensure_2d=False, ensure_non_negative=True, input_name="sample_weight"
     )

@@ -1,4 +1,4 @@
-"""What a configuration asks of a model: its fairness, and its privacy. It imports no library."""
+"""The fairness and privacy goals of a configuration. This module imports no third-party library."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -11,7 +11,7 @@ DEFAULT_DELTA = 1e-5
 
 @dataclass(frozen=True)
 class FairnessGoal:
-    """What a model's decisions must meet."""
+    """The fairness criterion, bounds and selection rate that a model's decisions must meet."""
 
     is_fair: bool = False  # the method has a fairness term or a bound
     criterion: Criterion | None = None  # None for a method that has no such setting
@@ -36,8 +36,9 @@ class FairnessGoal:
 class PrivacyGoal:
     """The (ε, δ) that a fit's noise is calibrated to. Without `epsilon`, there is no noise.
 
-    `coverage` says what that guarantees: the model and its figures; only the figures of a model
-    that was trained elsewhere; or nothing, as part of the training reads the rows exactly.
+    `coverage` says what the guarantee covers. "model" is the model and its metrics. "figures" is
+    only the metrics of a model that was trained elsewhere. "nothing" applies if part of the
+    training reads the rows without noise.
     """
 
     epsilon: float | None = None

@@ -18,7 +18,7 @@ class BuiltinMethod(NamedTuple):
 METHODS = {
     "boosting": BuiltinMethod(BoostingConfig, "fairveil:BoostingClassifier"),
     "encrypted": BuiltinMethod(EncryptedConfig, "fairveil:EncryptedClassifier"),
-    "existing": BuiltinMethod(ExistingConfig, ""),  # it is measured, and has no estimator
+    "existing": BuiltinMethod(ExistingConfig, ""),  # an existing model is only evaluated
     "laftr": BuiltinMethod(LAFTRConfig, "fairveil:LAFTRClassifier"),
     "finetune": BuiltinMethod(FinetuneConfig, "fairveil:FinetuneClassifier"),
     "logistic": BuiltinMethod(LogisticConfig, "fairveil:LogisticClassifier"),

@@ -1,1 +1,1 @@
-"""Gradient-boosted trees: the plaintext reference, and the estimate of the group for any scorer."""
+"""Gradient-boosted trees: the plaintext reference method, and a model of the rows' groups."""

@@ -10,14 +10,16 @@ from fairveil.core.errors import UserError
 from fairveil.models.boosting.trees import TreeEnsemble
 from fairveil.models.data import MIN_THRESHOLD, Predictions, Predictor
 
-STEP_COUNT = 8  # of integrated gradients
+STEP_COUNT = 8  # the number of steps of integrated gradients
 
 
 @dataclass(frozen=True)
 class AdjustedPredictor:
+    """A `Predictor` that shifts the scores of `base` by a linear function of `compute_terms`."""
+
     base: Predictor
     group_model: TreeEnsemble
-    shift: np.ndarray  # over `compute_terms`
+    shift: np.ndarray  # the coefficient of each term of `compute_terms`
     threshold: float = 0.5
 
     @property
@@ -27,7 +29,10 @@ class AdjustedPredictor:
     def compute_terms(
         self, features: np.ndarray, sensitive_features: np.ndarray | None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The base's scores, and each stratum's estimated probability followed by a 1."""
+        """Return the scores of `base`, and the terms [row, term] that `shift` multiplies.
+
+        The terms are each stratum's estimated probability, followed by a constant 1.
+        """
         scores = self.base.predict(features, sensitive_features).scores
         if scores is None:
             raise UserError(
@@ -48,9 +53,10 @@ class AdjustedPredictor:
     def attribute_scores(
         self, features: np.ndarray, baseline: np.ndarray, column_ids: np.ndarray
     ) -> np.ndarray:
-        """[row, column], of the score plus its shift, for a `base` of trees.
+        """Attribute the score plus its shift to the columns, as an array [row, column].
 
-        Each logit's attributions are weighted by its integrated gradient.
+        `base` must be a `TreeEnsemble`. Each logit's attributions are weighted by its integrated
+        gradient.
         """
         models = cast(TreeEnsemble, self.base), self.group_model
         label_parts, group_parts = (
@@ -69,9 +75,12 @@ class AdjustedPredictor:
 
 
 def shift_scores(scores: np.ndarray, shifts: np.ndarray, threshold: float) -> np.ndarray:
-    """They pass `threshold` where `scores + shifts` does. Unlike that sum, they need no clip."""
+    """Return scores in (0, 1) that exceed `threshold` where `scores + shifts` does.
+
+    The shift is applied to the logits, so unlike that sum the result needs no clipping.
+    """
     unshifted, shifted = (
-        logit(np.clip(each, MIN_THRESHOLD, 1 - MIN_THRESHOLD))
-        for each in (threshold, threshold - shifts)
+        logit(np.clip(probability, MIN_THRESHOLD, 1 - MIN_THRESHOLD))
+        for probability in (threshold, threshold - shifts)
     )
     return expit(logit(scores.clip(2 * MIN_THRESHOLD, 1 - 2 * MIN_THRESHOLD)) - shifted + unshifted)

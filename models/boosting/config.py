@@ -11,10 +11,10 @@ from fairveil.models.config import AUTO, ConstraintConfig, MethodTags
 
 @declare_parameters
 class BoostingConfig(ConstraintConfig):
-    """The keys are those of scikit-learn's `HistGradientBoostingClassifier`."""
+    """The `boosting` method's keys, named as in `HistGradientBoostingClassifier`."""
 
     learning_rate: Positive = 0.08
-    max_iter: Count = 500  # it stops early, on a tenth of the training rows
+    max_iter: Count = 500  # training stops early, by the loss on a tenth of the training rows
     max_leaf_nodes: Annotated[Count, Field(ge=2)] = AUTO
 
     def get_method_tags(self) -> MethodTags:

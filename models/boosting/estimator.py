@@ -14,11 +14,31 @@ from fairveil.models.fitting import FitContext, FitResult
 
 @declare_parameters
 class BoostingClassifier(BoostingConfig, FairClassifier):
-    """The plaintext reference: no encryption and no privacy, and fair only under `max_gap`."""
+    """Gradient-boosted trees, by scikit-learn's `HistGradientBoostingClassifier`.
+
+    This is the plaintext reference. It has no encryption and no differential privacy, and is fair
+    only with `max_gap` or `min_ratio`. It also takes the arguments of `FairClassifier`.
+
+    Args:
+        learning_rate: The factor by which each tree's leaf values are multiplied.
+        max_iter: The largest number of trees. Training stops early, by the loss on a tenth of the
+            training rows.
+        max_leaf_nodes: The most leaves in a tree. By default √rows / 10, limited to 4 to 63.
+        fairness: The criterion that `max_gap` bounds: "parity", "opportunity" or "odds".
+        max_gap: The largest gap between the groups' rates, as measured on the validation rows.
+        min_ratio: The smallest ratio of the lowest to the highest selection rate among the groups.
+
+    Attributes:
+        n_iter_: The number of trees that were fitted.
+    """
 
     def fit_predictor(
         self, config: BoostingConfig, train: EncodedDataset, context: FitContext
     ) -> FitResult:
+        """Fit trees to the label, and further trees to the group if a bound is set.
+
+        The arguments and the result are those of `FairClassifier.fit_predictor`.
+        """
         trees = fit_trees(
             train.features,
             train.labels,

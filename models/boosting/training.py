@@ -30,7 +30,10 @@ def fit_trees(
     seed: int,
     sample_weight: np.ndarray | None = None,
 ) -> TreeEnsemble:
-    """The trees read each numeric column as one number, which rises by 1 from knot to knot."""
+    """Fit boosted trees that predict `classes` from the encoded `features`.
+
+    The trees read each numeric column as one number, which rises by 1 from one knot to the next.
+    """
     ramps = schema.build_ramp_basis()
     weights = ramps.sum(axis=1).astype(np.float32)
     starts = np.flatnonzero(weights == 1)
@@ -53,7 +56,10 @@ def fit_trees(
 def build_tree_adjustment(
     base: Predictor, train: EncodedDataset, validation: EncodedDataset, schema: Schema, seed: int
 ) -> ScoreAdjustment:
-    """For any model that gives scores. It reads the training rows without noise."""
+    """Build a score adjustment for `base` from boosted trees that estimate each row's group.
+
+    `base` may be any model that gives scores. This reads the training rows without noise.
+    """
     config = BoostingConfig(
         learning_rate=0.15, max_iter=min(150, MAX_GROUP_TREE_COUNT // train.group_count)
     )

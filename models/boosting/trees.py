@@ -12,17 +12,20 @@ from fairveil.models.kernels.jit import compile_cached
 
 @dataclass(frozen=True)
 class TreeEnsemble:
-    """A `Predictor` if it has two classes. Its inputs are weighted sums of adjacent features."""
+    """Boosted trees whose inputs are weighted sums of adjacent features.
+
+    An ensemble with two classes is a `Predictor`.
+    """
 
     input_weights: np.ndarray  # [feature]
-    input_starts: np.ndarray  # [input]: its first feature
+    input_starts: np.ndarray  # [input]: the index of each input's first feature
     intercepts: np.ndarray  # [class]
-    trees: np.ndarray  # [tree, 2]: its root, and its class
-    nodes: np.ndarray  # [node, 3]: its input and two children, which are 0 in a leaf
+    trees: np.ndarray  # [tree, 2]: each tree's root node and class
+    nodes: np.ndarray  # [node, 3]: each node's input and two children, which are 0 in a leaf
     values: np.ndarray  # [node]: the threshold, or a leaf's value
 
     def __post_init__(self) -> None:
-        """The kernel checks no index, so a file's are checked here."""
+        """Validate the indices, which may come from a file. The kernels do not check them."""
         inputs, children, node_count = self.nodes[:, 0], self.nodes[:, 1:], len(self.values)
         is_branch = (children > np.arange(node_count)[:, None]) & (children < node_count)
         if not (
@@ -31,13 +34,13 @@ class TreeEnsemble:
             and ((inputs >= 0) & (inputs < len(self.input_starts))).all()
             and ((self.trees >= 0) & (self.trees < [node_count, len(self.intercepts)])).all()
         ):
-            raise ValueError("its trees have an index that is out of range")
+            raise ValueError("a tree has a node, input or class index that is out of range")
 
     @classmethod
     def from_classifier(
         cls, classifier: Any, input_weights: np.ndarray, input_starts: np.ndarray, class_count: int
     ) -> Self:
-        """From a fitted `HistGradientBoostingClassifier`, whose classes are below `class_count`."""
+        """Convert a fitted `HistGradientBoostingClassifier` with classes below `class_count`."""
         classes = classifier.classes_[-classifier.n_trees_per_iteration_ :]
         intercepts = np.where(np.isin(np.arange(class_count), classifier.classes_), 0.0, -1e9)
         intercepts[classes] = classifier._baseline_prediction[0]
@@ -57,7 +60,7 @@ class TreeEnsemble:
         )
 
     def compute_logits(self, features: np.ndarray) -> np.ndarray:
-        """[row, class]."""
+        """Return the logits as an array [row, class]."""
         logits = np.tile(self.intercepts, (len(features), 1))
         inputs = sum_inputs(features, self.input_weights, self.input_starts)
         _add_leaves(inputs, self.trees, self.nodes, self.values, logits)
@@ -70,7 +73,7 @@ class TreeEnsemble:
     def attribute_logits(
         self, features: np.ndarray, baseline: np.ndarray, column_ids: np.ndarray
     ) -> np.ndarray:
-        """Each column's part of a row's logits less the baseline's: [row, class, column].
+        """Attribute each row's logits minus the baseline's to columns: [row, class, column].
 
         In each tree, the splits switch from the baseline to the row, once from the root down and
         once in reverse. The mean is the Shapley value where columns interact only in pairs.
@@ -88,7 +91,11 @@ class TreeEnsemble:
     def attribute_scores(
         self, features: np.ndarray, baseline: np.ndarray, column_ids: np.ndarray
     ) -> np.ndarray:
-        """[row, column], on a scale that rises with the score."""
+        """Return attributions [row, column] of the positive class's logit.
+
+        The logit rises with the score, so these attributions rank the columns by their effect on
+        it.
+        """
         return self.attribute_logits(features, baseline, column_ids)[:, 1]
 
     def predict(

@@ -27,11 +27,17 @@ LOGITS_PER_PROBABILITY = 6
 
 @dataclass(frozen=True)
 class ScoreAdjustment:
-    """`moments` [stratum, width, width] are those of vectors a that end in a 1.
+    """A family of models that add a linear term v·a to a fitted model's score.
 
-    `apply_shift(v, t)` is the model whose score passes t where the unadjusted one plus v·a does.
-    `precision` is the regularized inverse of their covariance. `decide(v, t)` may give that model's
-    decisions on the validation rows more quickly.
+    Each row has a vector a, whose last entry is 1. The shift v selects a model of the family.
+
+    Attributes:
+        moments: The sum of a·aᵀ over each stratum, as an array [stratum, width, width].
+        precision: The regularized inverse of the covariance of a, without its last entry.
+        apply_shift: Given v and a threshold t, returns the model whose score exceeds t where the
+            unadjusted score plus v·a does.
+        decide: An optional faster way to get that model's decisions on the validation rows, from
+            the same arguments.
     """
 
     moments: np.ndarray
@@ -46,7 +52,7 @@ class ScoreAdjustment:
         train: EncodedDataset,
         apply_shift: Callable[[np.ndarray, float], Predictor],
     ) -> Self:
-        """From the vectors a of the training rows, without noise."""
+        """Build an adjustment from `terms`, the vectors a of `train`, read without noise."""
         covariance = np.atleast_2d(np.cov(terms[:, :-1].T))
         ridge = np.trace(covariance) / len(terms) + 1e-9
         precision = np.linalg.inv(covariance + ridge * np.eye(len(covariance)))
@@ -55,7 +61,10 @@ class ScoreAdjustment:
         )
 
     def compute_directions(self, comparisons: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each compared set of strata: its direction, and how that moves each set's mean."""
+        """Return a shift for each set of strata in `comparisons`, and the response matrix.
+
+        Entry (i, j) of that matrix is how much shift j changes the mean score of set i.
+        """
         total = self.moments.sum(axis=0) / self.moments[:, -1, -1].sum()
         offsets = (self._compute_means(comparisons) - total[-1])[:, :-1]
         mean = total[-1, :-1]
@@ -64,7 +73,10 @@ class ScoreAdjustment:
         return np.column_stack([slopes, -slopes @ mean]), (response + response.T) / 2
 
     def estimate_mean_scores(self, comparisons: np.ndarray) -> np.ndarray:
-        """Those of a linear model of the label, from the moments alone: [comparison, group]."""
+        """Estimate the mean score of each compared set, as an array [comparison, group].
+
+        The scores are those of a linear model of the label, which is fitted to the moments alone.
+        """
         row_count = self.moments[:, -1, -1].sum()
         mean, positives = (
             rows[:, -1].sum(axis=0) / row_count
@@ -81,7 +93,7 @@ class ScoreAdjustment:
 
 
 def solve_multipliers(rates: np.ndarray, response: np.ndarray, bound: float) -> np.ndarray:
-    """The least μ for which each row of rates − response·μ spans no more than `bound`.
+    """Return the smallest μ that limits the range of each row of rates − response·μ to `bound`.
 
     `rates` is [comparison, group], and NaN where a group has no rows. This solves the dual:
     minimize μᵀ·response·μ/2 − μ·rates + bound·‖μ‖₁/2, with each comparison's μ adding up to zero.
@@ -104,7 +116,10 @@ def solve_multipliers(rates: np.ndarray, response: np.ndarray, bound: float) -> 
 
 
 def build_logit_adjustment(network: Network, train: EncodedDataset) -> ScoreAdjustment:
-    """Adjust a logistic model's weights, along the principal components of its features."""
+    """Build an adjustment that shifts the weights of the logistic model `network`.
+
+    If there are many features, the shift is restricted to their leading principal components.
+    """
     x = train.features.astype(float)
     basis = np.eye(x.shape[1])
     if x.shape[1] > MAX_COMPONENT_COUNT:

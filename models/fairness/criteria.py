@@ -13,7 +13,7 @@ _COMPARED_LABELS = {"parity": [[1, 1]], "opportunity": [[0, 1]], "odds": [[1, 0]
 
 
 def build_comparisons(criterion: Criterion, group_count: int) -> np.ndarray:
-    """A 0/1 array [comparison, group, stratum]: the strata of each group in each comparison.
+    """Return a 0/1 array [comparison, group, stratum] of the strata that `criterion` compares.
 
     Parity compares whole groups, opportunity their positive rows, and odds both their negative
     and their positive rows.

@@ -7,25 +7,31 @@ import numpy as np
 from fairveil.models.data import Predictions, Predictor
 
 DEFAULT_THRESHOLD = 0.5
-# They are denser near 0 and 1, where the scores of a rare label lie.
+# The edges of the score histograms. They are denser near 0 and 1, where a rare label's scores lie.
 SCORE_EDGES = np.sin(np.linspace(0, np.pi / 2, 25)) ** 2
 
 
 @dataclass(frozen=True)
 class DecisionRule:
+    """A threshold on a model's raw score, and an optional calibration of that score."""
+
     raw_threshold: float = DEFAULT_THRESHOLD
-    calibration: tuple[float, ...] = ()  # the probability at each of `SCORE_EDGES`; it rises
+    calibration: tuple[float, ...] = ()  # the increasing probabilities at `SCORE_EDGES`
 
     @property
     def threshold(self) -> float:
-        """On the calibrated score."""
+        """The threshold on the calibrated score that is equivalent to `raw_threshold`."""
         return round(float(self.calibrate(np.array(self.raw_threshold))), 12)
 
     def calibrate(self, scores: np.ndarray) -> np.ndarray:
         return np.interp(scores, SCORE_EDGES, self.calibration) if self.calibration else scores
 
     def convert(self, raw: Predictions) -> Predictions:
-        """At the default, a model keeps its own decisions."""
+        """Threshold and calibrate the scores of `raw`.
+
+        `raw` is returned unchanged, with the model's own decisions, if this is the default rule or
+        there are no scores.
+        """
         if raw.scores is None or self == DecisionRule():
             return raw
         return Predictions(raw.scores > self.raw_threshold, self.calibrate(raw.scores))
@@ -43,12 +49,16 @@ class ThresholdedPredictor:
 
 
 def bin_scores(scores: np.ndarray) -> np.ndarray:
-    """Each score's interval between `SCORE_EDGES`."""
+    """Return the index of each score's bin between `SCORE_EDGES`."""
     return np.searchsorted(SCORE_EDGES[1:-1], scores, "right")
 
 
 def fit_cumulative(noised_counts: np.ndarray) -> np.ndarray:
-    """From 0. Clipping each count at zero would fill the empty bins."""
+    """Return the non-decreasing cumulative counts of a noised histogram, starting from 0.
+
+    They are fitted by isotonic regression. Clipping each count at zero instead would leave positive
+    noise in the empty bins.
+    """
     from scipy.optimize import isotonic_regression  # slow to import
 
     return isotonic_regression(np.append(0, noised_counts.cumsum())).x.clip(0)

@@ -10,11 +10,11 @@ from torch import Tensor
 
 
 def compute_avg(sums: Tensor, counts: Tensor, comparisons: np.ndarray) -> Tensor:
-    """AVG (Franco et al., Eq. 6): the squared distance between two groups' mean representations,
-    averaged over the pairs of groups and summed over the comparisons.
+    """Compute AVG, the squared distance between group means (Franco et al., Eq. 6).
 
-    `sums` [stratum, width] is the representation summed over each stratum, and `counts` [stratum]
-    the number of its rows. A group with no rows is skipped.
+    It is averaged over the pairs of groups and summed over the comparisons. `sums` [stratum, width]
+    is the representation summed over each stratum, and `counts` [stratum] is each stratum's number
+    of rows. A group with no rows is skipped.
     """
     total = sums.new_zeros(())
     for members in torch.tensor(comparisons).to(sums):
@@ -29,7 +29,7 @@ def compute_avg(sums: Tensor, counts: Tensor, comparisons: np.ndarray) -> Tensor
 def compute_group_divergence(
     divergence: str, representation: Tensor, stratum_ids: Tensor, comparisons: np.ndarray
 ) -> Tensor:
-    """A divergence averaged over the pairs of groups and added over the comparisons.
+    """Compute `divergence`, averaged over the pairs of groups and summed over the comparisons.
 
     `comparisons` is from `build_comparisons`. A group with no rows is skipped.
     """
@@ -56,7 +56,7 @@ def normalize_scale(representation: Tensor) -> Tensor:
 
 
 def compute_mmd(first: Tensor, second: Tensor) -> Tensor:
-    """The squared maximum mean discrepancy, with the Gaussian kernel exp(−‖x − y‖² / 2)."""
+    """Compute the squared maximum mean discrepancy, with the kernel exp(−‖x − y‖² / 2)."""
 
     def compute_similarity(x: Tensor, y: Tensor) -> Tensor:
         return torch.exp(-_compute_squared_distances(x, y) / 2).mean()
@@ -71,7 +71,7 @@ def compute_mmd(first: Tensor, second: Tensor) -> Tensor:
 def compute_sinkhorn(
     first: Tensor, second: Tensor, blur: float = 0.5, step_count: int = 20
 ) -> Tensor:
-    """The Sinkhorn divergence for the cost ‖x − y‖², with `blur` as the weight of the entropy."""
+    """Compute the Sinkhorn divergence for the cost ‖x − y‖², with the entropy weight `blur`."""
 
     def compute_transport(x: Tensor, y: Tensor) -> Tensor:
         return _compute_entropic_transport(_compute_squared_distances(x, y), blur, step_count)
@@ -83,7 +83,10 @@ def compute_sinkhorn(
 
 
 def _compute_entropic_transport(cost: Tensor, blur: float, step_count: int) -> Tensor:
-    """The dual's optimum. Only the last step is differentiated, which is exact at convergence."""
+    """Return the entropic optimal transport cost, by Sinkhorn iterations on its dual.
+
+    Only the last iteration is differentiated, which gives the exact gradient at convergence.
+    """
 
     def compute_soft_minimum(cost: Tensor, potential: Tensor) -> Tensor:
         return blur * (math.log(len(potential)) - ((potential - cost) / blur).logsumexp(dim=1))

@@ -10,8 +10,8 @@ from fairveil.models.fairness.criteria import GAP_NAMES, build_comparisons
 from fairveil.models.goals import Criterion, FairnessGoal
 from fairveil.models.target import BINARY_TARGET
 
-# A model has collapsed if its rarer decision is under both fractions: of the rarer label's
-# count, and of all the rows.
+# A model has collapsed if the count of its rarer decision is below both of these fractions: the
+# first of the rarer label's count, and the second of all the rows.
 COLLAPSE_LABEL_FRACTION, COLLAPSE_ROW_FRACTION = 0.2, 0.05
 VALIDATION_METRICS = (
     "accuracy",
@@ -21,8 +21,9 @@ VALIDATION_METRICS = (
     "eo_gap",
     "selection_rate_ratio",
 )
-# Under ε, a stratum's negative and positive decisions are released as their sum and their
-# difference. Each row here has a norm of 1, and most of it is on the difference, which sets a rate.
+# Under ε, a stratum's counts of negative and positive decisions are released as their sum and their
+# difference. Each row of this matrix has a norm of 1, so the sensitivity is 1. Most of that norm is
+# on the difference, which determines a rate.
 COUNT_ENCODING = np.array([[0.5, -(0.75**0.5)], [0.5, 0.75**0.5]])
 
 
@@ -34,7 +35,7 @@ def compute_confusion_matrices(decisions: np.ndarray, dataset: EncodedDataset) -
 
 @np.errstate(invalid="ignore", divide="ignore")
 def compute_group_rates(counts: np.ndarray) -> dict[str, np.ndarray]:
-    """Each group's size and rates. A rate over no rows is NaN."""
+    """Return each group's size and rates, by name. A rate over no rows is NaN."""
     sizes, selected = counts.sum(axis=(-2, -1)), counts[..., 1].sum(axis=-1)
     fpr, tpr = np.moveaxis(counts[..., 1] / counts.sum(axis=-1), -1, 0)
     return {
@@ -53,9 +54,10 @@ def compute_group_rates(counts: np.ndarray) -> dict[str, np.ndarray]:
 def compute_metric_arrays(
     counts: np.ndarray, group_count: int | None = None
 ) -> dict[str, np.ndarray]:
-    """`eo_gap_sum` and the two Acc/Fair scores are as Eponeshnikov et al. define them.
+    """Return the overall metrics and the gaps between the groups, by name.
 
-    Counts past `group_count` are of people without a group, who are in no gap.
+    `eo_gap_sum` and the two Acc/Fair scores are as Eponeshnikov et al. define them. Matrices from
+    index `group_count` on count the people without a group, who are in no gap.
     """
     rates = compute_group_rates(counts[..., :group_count, :, :])
     overall = compute_group_rates(counts.sum(axis=-3))
@@ -91,7 +93,10 @@ def compute_validation_metrics(counts: np.ndarray) -> dict[str, float]:
 
 
 def compute_baseline_margin(counts: np.ndarray, *, is_balanced: bool) -> np.ndarray:
-    """Accuracy less the majority label's, or balanced accuracy less 0.5."""
+    """Return the accuracy minus that of always predicting the majority label.
+
+    With `is_balanced`, return the balanced accuracy minus 0.5.
+    """
     rates = compute_group_rates(counts.sum(axis=-3))
     return (
         rates["balanced_accuracy"] - 0.5
@@ -101,19 +106,19 @@ def compute_baseline_margin(counts: np.ndarray, *, is_balanced: bool) -> np.ndar
 
 
 def is_collapsed(counts: np.ndarray) -> bool:
-    """Whether nearly all rows get one decision, which makes every gap small."""
+    """Return whether nearly all rows get the same decision, which makes every gap small."""
     rarer_decision, rarer_label = (counts.sum(axis=(0, axis)).min() for axis in (1, 2))
     limit = min(COLLAPSE_ROW_FRACTION * counts.sum(), COLLAPSE_LABEL_FRACTION * rarer_label)
     return bool(rarer_decision < limit)
 
 
 def compute_gap(rates: np.ndarray) -> float:
-    """The highest rate less the lowest, among the groups for which the rate is defined."""
+    """Return the highest rate minus the lowest, among the groups whose rate is defined."""
     return float(_compute_gaps(rates))
 
 
 def compute_bound(counts: np.ndarray, goal: FairnessGoal) -> float:
-    """The largest gap that `max_gap` and `min_ratio` allow at these selection rates."""
+    """Return the largest gap that `goal` allows at the selection rates in `counts`."""
     bound = goal.max_gap or 1.0
     if goal.min_ratio:
         highest = np.nan_to_num(compute_group_rates(counts)["positive_rate"]).max()
@@ -129,7 +134,7 @@ def _compute_gaps(rates: np.ndarray) -> np.ndarray:
 def compute_compared_rates(
     counts: np.ndarray, criterion: Criterion
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The rate of positive decisions and the number of rows, each [comparison, group]."""
+    """Return the rates of positive decisions and the row counts, each [comparison, group]."""
     decision_counts = build_comparisons(criterion, len(counts)) @ counts.reshape(-1, 2)
     sizes = decision_counts.sum(axis=2)
     with np.errstate(invalid="ignore"):
@@ -139,7 +144,7 @@ def compute_compared_rates(
 def compute_noise_variances(
     counts: np.ndarray, criterion: Criterion, noise_multiplier: float
 ) -> np.ndarray:
-    """The variance that privacy noise adds to each of `compute_compared_rates`."""
+    """Return the variance that privacy noise adds to each rate of `compute_compared_rates`."""
     rates, sizes = compute_compared_rates(counts, criterion)
     stratum_counts = build_comparisons(criterion, len(counts)).sum(axis=2)
     sum_weight, difference_weight = COUNT_ENCODING[1]
@@ -148,7 +153,7 @@ def compute_noise_variances(
 
 
 def compute_noise_stds(counts: np.ndarray, noise_multiplier: float) -> dict[str, float]:
-    """The standard deviation of the privacy noise in the accuracy, and at most that in each gap."""
+    """Return the privacy noise's standard deviation in the accuracy, and a bound for each gap."""
     accuracy = compute_metrics(counts)["accuracy"]
     sum_weight, difference_weight = COUNT_ENCODING[1]
     factor = np.sqrt(2 * len(counts)) * np.hypot(
@@ -161,7 +166,7 @@ def compute_noise_stds(counts: np.ndarray, noise_multiplier: float) -> dict[str,
 
 
 def estimate_gap_error(counts: np.ndarray, criterion: Criterion, noise_multiplier: float) -> float:
-    """The gap's standard error, from the sampling of the rows and from privacy noise."""
+    """Estimate the gap's standard error, from the sampling of the rows and from privacy noise."""
     rates, sizes = compute_compared_rates(counts, criterion)
     sampling = np.nan_to_num(rates * (1 - rates) / sizes.clip(1))
     return compute_gap_error(
@@ -170,5 +175,8 @@ def estimate_gap_error(counts: np.ndarray, criterion: Criterion, noise_multiplie
 
 
 def compute_gap_error(variances: np.ndarray) -> float:
-    """That of the least precise pair of groups. `variances` is [comparison, group]."""
+    """Return the standard error of the difference between the two least precise groups' rates.
+
+    `variances` is [comparison, group]. The result is the largest over the comparisons.
+    """
     return float(np.sqrt(np.sort(variances, axis=1)[:, -2:].sum(axis=1).max()))

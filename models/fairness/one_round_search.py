@@ -1,5 +1,6 @@
-"""`max_gap` and `min_ratio` where owners score the candidates, so all must be named in advance.
+"""Meet `max_gap` and `min_ratio` with one round of scoring.
 
+Where owners score the candidates on their own rows, all candidates must be chosen in advance.
 The moments give the Lagrange multipliers that equalize the groups' mean scores. The candidates are
 multiples of those. With several multipliers, further candidates scatter around that line.
 """

@@ -24,12 +24,14 @@ from fairveil.models.privacy.budget import Budget
 from fairveil.models.privacy.recorder import StepRecorder
 from fairveil.models.privacy.row_sums import ReplayedSums, RowSums
 
-MIN_COMMON_LABEL_RATE = 0.15  # under it, `threshold: auto` is the balanced one
-BASE_RATE_FRACTION, CALIBRATION_FRACTION, QUANTILE_FRACTION = 0.01, 0.03, 0.3  # of a privacy budget
+MIN_COMMON_LABEL_RATE = 0.15  # if a label is rarer than this, `threshold: auto` means `balanced`
+# The fractions of the remaining privacy budget that these releases take.
+BASE_RATE_FRACTION, CALIBRATION_FRACTION, QUANTILE_FRACTION = 0.01, 0.03, 0.3
 MIN_CALIBRATION_ROW_COUNT, CALIBRATION_ROWS_PER_NOISE_STD = 1_000, 200
 _CALIBRATION_RIDGE = 2
 QUANTILE_STEP_COUNT, _INNER_BIN_COUNT = 2, 12  # a coarse histogram, and a fine one at the threshold
-_DENSITY_RANGE = 0.3  # of the selection rate, to each side
+# The density is measured over this fraction of the selection rate, on each side of the threshold.
+_DENSITY_RANGE = 0.3
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class ReferenceRows:
     recorder: StepRecorder = field(default_factory=StepRecorder)
 
     def choose_threshold(self, config: MethodConfig) -> float:
-        """Choose the threshold on the label's probability, from the base rate if need be."""
+        """Return the threshold on the label's probability, releasing the base rate if needed."""
         if isinstance(config.threshold, float):
             return config.threshold
         if not self.dataset.public_row_count:
@@ -71,7 +73,10 @@ class ReferenceRows:
 
 
 def derive_threshold(config: MethodConfig, base_rate: float, error: float = 0) -> float:
-    """`error` is the standard deviation of the noise in `base_rate`."""
+    """Return the threshold that `config.threshold` implies at the positive label's `base_rate`.
+
+    `error` is the standard deviation of the noise in `base_rate`.
+    """
     if isinstance(config.threshold, float):
         return config.threshold
     if (
@@ -93,38 +98,48 @@ def fit_selection_threshold(
     scores: np.ndarray | None,
     weights: np.ndarray | None,
     rate: float,
-    mechanism: RowSums,
+    sums: RowSums,
 ) -> tuple[DecisionRule, float]:
-    """The rule that selects `rate` of the raw `scores`, and their density at its threshold."""
+    """Return the rule that selects a fraction `rate` of the raw `scores`, and their density.
+
+    The density is that at the new threshold. `sums` releases the histograms that locate it.
+    """
     if scores is None:
         raise UserError(
-            "selection_rate needs scores, and this model gives only decisions. Remove it."
+            f"selection_rate={rate:g} needs scores, and this model gives only decisions. Remove it."
         )
     spread = _DENSITY_RANGE * min(rate, 1 - rate)
     levels = 1 - rate + np.array([-spread, 0, spread])
-    if mechanism.noise_multiplier:  # exact quantiles need no histogram
-        low, _, high = _release_quantiles(scores, SCORE_EDGES, levels, mechanism)
+    if sums.noise_multiplier:  # exact quantiles need no histogram
+        low, _, high = _release_quantiles(scores, SCORE_EDGES, levels, sums)
         # Whole bins of the first histogram, since all the scores may lie in a small part of one.
         first, last = bin_scores(np.array([low, high]))
         inner_edges = np.linspace(SCORE_EDGES[first], SCORE_EDGES[last + 1], _INNER_BIN_COUNT + 1)
         edges = np.unique([0, *inner_edges, 1])
-        low, threshold, high = _release_quantiles(scores, edges, levels, mechanism)
+        low, threshold, high = _release_quantiles(scores, edges, levels, sums)
     else:
         low, threshold, high = np.quantile(scores, levels, weights=weights, method="inverted_cdf")
     return replace(rule, raw_threshold=float(threshold)), float(2 * spread / max(high - low, 1e-4))
 
 
 def _release_quantiles(
-    scores: np.ndarray, edges: np.ndarray, levels: np.ndarray, mechanism: RowSums
+    scores: np.ndarray, edges: np.ndarray, levels: np.ndarray, sums: RowSums
 ) -> np.ndarray:
-    """From one noised histogram. The row count is public, and cancels the noise in its sum."""
-    counts = mechanism.release(np.histogram(scores.clip(0, 1), edges)[0], sensitivity=1)
-    cumulative = fit_cumulative(counts + (mechanism.row_count - counts.sum()) / len(counts))
-    return np.interp(levels * mechanism.row_count, cumulative, edges)
+    """Estimate the quantiles of `scores` at `levels` from one noised histogram.
+
+    The row count is public, so the noised counts are corrected to sum to it.
+    """
+    counts = sums.release(np.histogram(scores.clip(0, 1), edges)[0], sensitivity=1)
+    cumulative = fit_cumulative(counts + (sums.row_count - counts.sum()) / len(counts))
+    return np.interp(levels * sums.row_count, cumulative, edges)
 
 
 def _fit_calibration(negatives: np.ndarray, positives: np.ndarray) -> tuple[float, ...]:
-    """A logistic regression on the score and its logit, with a prior on leaving it unchanged."""
+    """Return the calibrated probability at each of `SCORE_EDGES`, from each bin's label counts.
+
+    The map is a logistic regression on the score and its logit. Its prior leaves the score
+    unchanged.
+    """
 
     def expand(scores: np.ndarray) -> np.ndarray:
         return np.column_stack(

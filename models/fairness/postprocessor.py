@@ -1,4 +1,4 @@
-"""Turn any fitted scorer into a model that decides: its threshold, calibration and bound."""
+"""Fit a scoring model's threshold and calibration, and adjust it to meet a fairness bound."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,14 +31,16 @@ from fairveil.models.privacy.recorder import StepRecorder
 @dataclass(frozen=True)
 class PostprocessedModel:
     predictor: ThresholdedPredictor
-    candidate: Candidate | None  # the one that was chosen, under a bound
+    candidate: Candidate | None  # the candidate that the search chose, or None without a bound
 
 
 class Postprocessor:
-    """It is built before the scorer is fitted, since its releases must be reserved first.
+    """The steps that turn a fitted scoring model into one that makes decisions.
+
+    Create it before the model is fitted, because its releases must be reserved first.
 
     Attributes:
-        threshold: The probability at which the scorer's fairness term should hold.
+        threshold: The probability at which the model's fairness term should hold.
     """
 
     def __init__(
@@ -51,7 +53,10 @@ class Postprocessor:
         budgets: FitBudgets,
         recorder: StepRecorder,
     ) -> None:
-        """Where the training rows are encrypted, and `train` is empty, `validation` stands in."""
+        """Choose the threshold, and reserve the releases that `fit` makes.
+
+        If the training rows are encrypted, `train` is empty and `validation` is used in its place.
+        """
         self._config, self._goal = config, config.get_fairness_goal()
         self._validation, self._scorer = validation, scorer
         self._reference = ReferenceRows(validation, budgets.validation)

@@ -14,17 +14,19 @@ from fairveil.models.privacy.row_sums import RowSums
 
 
 class ScoredPredictors(NamedTuple):
-    predictors: Sequence[Predictor]  # as they were scored
-    counts: np.ndarray  # [predictor, group, label, decision]; a further group is of those with none
+    predictors: Sequence[Predictor]  # the models in the form in which they were scored
+    # An array [predictor, group, label, decision]. An extra last group counts the people who have
+    # no group.
+    counts: np.ndarray
     noise_multiplier: float
 
 
 class HoldoutScorer(Protocol):
-    """Counts decisions on plaintext rows, or on rows that their owners hold out."""
+    """A counter of decisions on plaintext validation rows, or on rows that owners hold out."""
 
     @property
     def group_count(self) -> int:
-        """The number of groups, without that of the people who have none."""
+        """The number of groups. The people who have no group are not counted as one."""
 
     @property
     def is_interactive(self) -> bool:
@@ -51,7 +53,10 @@ class HoldoutScorer(Protocol):
 
 @dataclass(frozen=True)
 class PlaintextScorer:
-    """A `HoldoutScorer`. `embed` maps the rows to a predictor's inputs, after the fit."""
+    """The `HoldoutScorer` of validation rows that are in plaintext in this process.
+
+    `embed` maps the rows to a predictor's inputs. It is first called after the fit.
+    """
 
     validation: EncodedDataset
     embed: Callable[[EncodedDataset], EncodedDataset] = lambda rows: rows
@@ -80,7 +85,10 @@ class PlaintextScorer:
 def release_confusion_matrices(
     decisions: np.ndarray, rows: EncodedDataset, sums: RowSums
 ) -> np.ndarray:
-    """Release the counts [group, label, decision]. A row adds one row of `COUNT_ENCODING`."""
+    """Release the confusion matrices [group, label, decision] of `decisions` on `rows`.
+
+    Each person adds one row of `COUNT_ENCODING` to the released sum, so the sensitivity is 1.
+    """
     counts = compute_confusion_matrices(decisions, rows)
     if not (sums.noise_multiplier and rows.public_row_count):
         return counts  # decoding would leave rounding errors in exact counts

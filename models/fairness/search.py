@@ -1,4 +1,4 @@
-"""`max_gap` and `min_ratio`: the most accurate candidate that meets them on the validation rows.
+"""Find the most accurate candidate that meets `max_gap` and `min_ratio` on the validation rows.
 
 The candidates are score adjustments of one fit, so the search trains nothing. It is Newton's method
 on the Lagrange multipliers: each measured candidate corrects the estimate of where the bound is
@@ -29,15 +29,18 @@ from fairveil.models.goals import Criterion, FairnessGoal
 from fairveil.models.privacy.row_sums import RowSums
 
 CANDIDATE_COUNT, PRIVATE_CANDIDATE_COUNT = 16, 7
-# A model that keeps less of the unadjusted one's margin over the trivial model is of no use.
+# A candidate is useful only if it keeps this fraction of the unadjusted model's margin over the
+# majority label.
 MIN_MARGIN_FRACTION = 1 / 3
-_RATE_ERROR_WEIGHT = 5  # in the choice among candidates, against accuracy
+_RATE_ERROR_WEIGHT = 5  # the cost of missing `selection_rate`, relative to a loss of accuracy
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A score adjustment of the fitted model, and its results on the validation rows."""
+
     predictor: Predictor  # before the decision rule
-    counts: np.ndarray  # its confusion matrices on the validation rows
+    counts: np.ndarray  # the predictor's confusion matrices on the validation rows
     noise_multiplier: float
     gap: float
     bound: float
@@ -77,9 +80,10 @@ def search_candidates(
     rule: DecisionRule,
     density: float = 1,
 ) -> Candidate:
-    """If no candidate meets the bound, return the closest one that has not collapsed.
+    """Score candidates one at a time, and return the best one that meets the bound of `goal`.
 
-    Under `selection_rate`, `density` is that of the raw scores at the threshold.
+    If none meets the bound, return the closest one that has not collapsed. If `goal` has a
+    `selection_rate`, `density` is the density of the raw scores at the threshold.
     """
     criterion = goal.measured_criterion
     threshold = rule.raw_threshold
@@ -87,7 +91,8 @@ def search_candidates(
     directions, response = adjustment.compute_directions(
         build_comparisons(criterion, scorer.group_count)
     )
-    # How far a shift moves a rate: scores crowd near the threshold of a rare label.
+    # The gain is how far a unit shift moves a rate. It is larger for a rare label, whose scores are
+    # dense near the threshold.
     initial_gain = density if goal.selection_rate else 0.25 / max(threshold * (1 - threshold), 1e-3)
     mu, gain, offset = np.zeros(len(directions)), initial_gain, 0.0
     candidates: list[Candidate] = []
@@ -127,7 +132,12 @@ def create_candidate(
     earlier: list[Candidate],
     group_count: int | None = None,
 ) -> Candidate:
-    """The first is the unadjusted model. Counts past `group_count` are in no gap."""
+    """Build the `Candidate` for `predictor` from its validation `counts`.
+
+    `earlier` has the previous candidates, of which the first is the unadjusted model. If it is
+    empty, `predictor` is that model. Matrices from index `group_count` on count the people without
+    a group, who are in no gap.
+    """
     margin = float(compute_baseline_margin(counts, is_balanced=rule.threshold != DEFAULT_THRESHOLD))
     counts = counts[:group_count]
     gap = max(map(compute_gap, compute_compared_rates(counts, goal.measured_criterion)[0]))
@@ -139,8 +149,10 @@ def create_candidate(
 
 
 def compute_target_gap(candidate: Candidate, criterion: Criterion) -> float:
-    """A model right at the bound would miss it on new rows half the time. So the target is lower by
-    a quarter of the gap's standard error, up to an eighth of the bound.
+    """Return the gap that the search aims for, which is slightly below the candidate's bound.
+
+    A model exactly at the bound would miss it on new rows half the time. So the target is lower by
+    a quarter of the gap's standard error, and at most by an eighth of the bound.
     """
     error = estimate_gap_error(candidate.counts, criterion, candidate.noise_multiplier)
     return candidate.bound - min(candidate.bound / 8, error / 4)

@@ -1,4 +1,4 @@
-"""LAFTR's hyperparameters. Their defaults follow the number of rows and ε, which are public."""
+"""LAFTR's hyperparameters. Their defaults depend on the row count and on ε, which are public."""
 
 import math
 from dataclasses import dataclass, replace
@@ -24,7 +24,10 @@ _MIN_ADVERSARIAL_ROW_COUNT = 3_000
 
 @dataclass(frozen=True)
 class Schedule:
-    """Each step takes 1/`steps_per_epoch` of the rows: exactly, or on average under privacy."""
+    """The number of epochs, and of steps in each.
+
+    Each step takes 1/`steps_per_epoch` of the rows: exactly, or on average under privacy.
+    """
 
     epoch_count: int
     steps_per_epoch: int
@@ -40,13 +43,17 @@ class Schedule:
 
 @declare_parameters
 class LAFTRConfig(FairnessConfig, PrivacyConfig):
-    """`fairness_weight` is γ, and 0 trains no adversary. `resolve` replaces each `AUTO`."""
+    """The `laftr` method's keys, which `LAFTRClassifier` documents.
+
+    `fairness_weight` is γ, and 0 trains no adversary. `resolve` replaces each `AUTO` value.
+    """
 
     DEFAULT_FAIRNESS_WEIGHT: ClassVar[float] = 4.0
 
     classifier_weight: NonNegative = 1.0  # α
     reconstruction_weight: NonNegative = 0.0  # β; 0 trains no decoder
-    decision_weight: NonNegative = AUTO  # the decision adversary's strength over γ; 0 omits it
+    # The decision adversary's strength divided by γ; 0 omits it.
+    decision_weight: NonNegative = AUTO
     warmup: Annotated[float, Field(ge=0, le=1)] = 0.4  # the fraction of the steps where γ rises
 
     latent: Annotated[Count, Field(le=1024)] = 8
@@ -71,7 +78,7 @@ class LAFTRConfig(FairnessConfig, PrivacyConfig):
     # The rest applies under privacy only.
     clip: Positive = AUTO  # a bound on one row's gradient for the learner
     adversary_clip: Positive = AUTO
-    reversal_clip: NonNegative = AUTO  # on the adversary's term in a row's latent gradient
+    reversal_clip: NonNegative = AUTO  # a bound on the adversary's term in a row's latent gradient
     private_adversary: bool = True  # False is the paper's variant, which has no guarantee
 
     def get_method_tags(self) -> MethodTags:
@@ -82,14 +89,22 @@ class LAFTRConfig(FairnessConfig, PrivacyConfig):
         return goal if self.private_adversary else replace(goal, coverage="nothing")
 
     def needs_calibration(self) -> bool:
-        """Clipping distorts the scores. An adversary needs the threshold that it trained at."""
+        """Return whether the fit is private and has no adversary.
+
+        Gradient clipping distorts the scores, so they need calibration. With an adversary they are
+        left uncalibrated, because fairness holds only at the threshold that was used in training.
+        """
         return bool(self.epsilon) and not self.fairness_weight
 
     def reads_validation_rows(self) -> bool:
         return self.adequacy_tries is not None
 
     def uses_moments_alone(self, row_count: int) -> bool:
-        """Whether noise would leave DP-SGD behind a linear fit, and no schedule is set."""
+        """Return whether to fit a linear model to the noised moments in place of DP-SGD.
+
+        That is so if `row_count` × ε is too small for DP-SGD to beat the linear model, unless
+        `epochs`, `adequacy_tries` or a non-private adversary asks for DP-SGD.
+        """
         is_default = self.epochs is AUTO and self.private_adversary and not self.adequacy_tries
         return is_default and row_count * (self.epsilon or math.inf) < _MIN_SGD_ROWS_TIMES_EPSILON
 
@@ -117,7 +132,7 @@ class LAFTRConfig(FairnessConfig, PrivacyConfig):
         return super().estimate_fit_seconds(row_count, feature_count) + fit_seconds
 
     def get_schedule(self, row_count: int) -> Schedule:
-        """The rows fall into the fewest equal batches of at most `batch_size`."""
+        """Return the schedule with the fewest equal batches of at most `batch_size` rows."""
         batch_size = self.batch_size or _get_default_batch_size(row_count)
         steps_per_epoch = 1 if batch_size == "full" else math.ceil(row_count / batch_size)
         default = min(150, math.ceil(self._get_target_step_count(row_count) / steps_per_epoch))
@@ -127,7 +142,7 @@ class LAFTRConfig(FairnessConfig, PrivacyConfig):
         return self.apply_defaults().copy_with(**self.get_defaults(row_count))
 
     def get_defaults(self, row_count: int) -> dict[str, Any]:
-        """The value of each hyperparameter that is `AUTO` and depends on the data."""
+        """Return the value for each hyperparameter that is `AUTO` and depends on the data."""
         schedule, epsilon = self.get_schedule(row_count), self.epsilon
         rate_scale = min(
             3, max(1, math.sqrt(self._get_target_step_count(row_count) / schedule.step_count))
@@ -168,7 +183,7 @@ class LAFTRConfig(FairnessConfig, PrivacyConfig):
 
 
 def parse_architecture(architecture: str) -> list[int]:
-    """The widths of the hidden layers: `2x32` is [32, 32], and `none` is []."""
+    """Return the widths of the hidden layers: [32, 32] for `2x32`, and [] for `none`."""
     depth, _, width = architecture.partition("x")
     return [int(width)] * int(depth) if width else []
 

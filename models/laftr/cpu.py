@@ -22,13 +22,16 @@ BLOCK_SIZE = 64 * CHUNK_SIZE  # rows that are summed in float32, before float64 
 
 
 class FusedBackend:
+    """The `GradientBackend` that runs the fused Numba kernel on the CPU."""
+
     def __init__(self, game: Game) -> None:
         self._game, self._size = game, RESERVED_SIZE
         self._layers = self._allocate_layers()
         offsets = np.hstack([_compute_parameter_offsets(layer) for layer in self._layers])
         self._weight_offsets, self._transposed_offsets, self._sum_offsets = offsets.astype("u4")
         dense_layer, inputs = self._layers[0].copy(), game.features
-        sparse = None if game.networks.decoder else game.sparse_features  # a decoder reads them all
+        # A decoder needs the dense features as its targets.
+        sparse = None if game.networks.decoder else game.sparse_features
         if sparse:
             inputs = list_entries(sparse.unscaled, dense_layer["outputs"]["stride"])
             size = len(sparse.transform) * dense_layer["outputs"]["stride"]
@@ -83,7 +86,7 @@ class FusedBackend:
                 outputs = self._allocate_buffer(linear.out_features)
                 prefix_size = 1 + linear.in_features - inputs["size"]
                 size = _round_up(1 + linear.in_features, TILE_HEIGHT) * outputs["stride"]
-                # Its first line takes the parameters that the backward pass does not read.
+                # The first cache line receives the parameters that the backward pass does not read.
                 transposed = self._allocate(LINE_SIZE + outputs["size"] * inputs["stride"])
                 matrices = self._allocate(size), transposed + LINE_SIZE, self._allocate(size)
                 layers.append((inputs, outputs, False, prefix_size, *matrices))
@@ -93,7 +96,10 @@ class FusedBackend:
         return np.array(layers, LAYER)
 
     def _allocate_buffer(self, size: int) -> np.ndarray:
-        """Each row is preceded by a line that ends in the prefix of a layer's inputs."""
+        """Allocate the `BUFFER` for a chunk's rows of `size` values each.
+
+        Each row is preceded by padding, whose last entries are the prefix of a layer's inputs.
+        """
         lane_count = NARROW_LANE_COUNT if size <= NARROW_LANE_COUNT else WIDE_LANE_COUNT
         stride = _round_up(size, lane_count) + min(lane_count, LINE_SIZE)
         matrices = [self._allocate(LINE_SIZE + CHUNK_SIZE * stride) + LINE_SIZE for _ in range(2)]
@@ -107,7 +113,7 @@ class FusedBackend:
 
 
 def _compute_parameter_offsets(layer: np.void) -> np.ndarray:
-    """Where each of a layer's weights and biases is in `weights`, `transposed` and `sums`."""
+    """Return the offsets of a layer's weights and biases in `weights`, `transposed` and `sums`."""
     inputs, outputs, prefix_size = layer["inputs"], layer["outputs"], layer["prefix_size"]
     # An input's column is negative if it is in the prefix: −2 for the label, and −1 for the bias.
     columns = np.r_[: inputs["size"], -prefix_size:-1]

@@ -35,8 +35,8 @@ from fairveil.models.nn.mlp import NEGATIVE_SLOPE
 
 CHUNK_SIZE = 8 * TILE_HEIGHT
 LINE_SIZE = 16  # float32 values in a cache line
-# A chunk's values at one layer boundary. `gradient` has the layout of `values`, and the norms are
-# squared, one for each row.
+# The offsets of a chunk's values at one layer boundary. `gradient` has the layout of `values`. The
+# norms are squared, and there is one for each row.
 BUFFER = np.dtype(
     [
         (name, np.int64)
@@ -53,7 +53,7 @@ LAYER = np.dtype(
 _LABELS, _GROUPS, _WEIGHTS, _FACTORS, RESERVED_SIZE = range(0, 5 * CHUNK_SIZE, CHUNK_SIZE)
 # What `_multiply` does to the product before it is stored.
 _ADD, _ACTIVATE, _DIFFERENTIATE, _MEASURE = 1, 2, 4, 8
-_SPARSE = 16  # its left operand holds entries
+_SPARSE = 16  # the left operand holds the sparse entries of `gather_rows`
 _ZERO, _ONE = np.float32(0), np.float32(1)
 _MIN_EXPONENT = np.float32(-30)  # smaller probabilities lead to subnormal numbers, which are slow
 
@@ -141,10 +141,12 @@ def _multiply(
     flags: int,
     norms: int,
 ) -> None:
-    """product = left · right, of which the last two have the columns and the stride of `buffer`.
+    """Compute product = left · right in the workspace `memory`.
 
-    `left` is an offset, and the strides of its `height` rows and its `depth` columns, one of
-    which is 1. `_MEASURE` writes the squared norms of a chunk's rows to `norms`.
+    `right` and `product` are the offsets of matrices with the columns and the stride of `buffer`.
+    `left` has `height` rows and `depth` columns, and is given as its offset, its row stride and its
+    column stride. One of those strides is 1. The flag `_MEASURE` writes the squared norms of a
+    chunk's rows to the offset `norms`.
     """
     if flags & _MEASURE:
         for row in range(CHUNK_SIZE):
@@ -177,7 +179,7 @@ def _propagate_forward(memory: Pointer, layers: np.ndarray, flags: int, last_fla
 
 @_compile
 def _propagate_backward(memory: Pointer, layers: np.ndarray, flags: int, first_flags: int) -> None:
-    """From the gradient of the last layer's outputs to that of the first layer's inputs."""
+    """Propagate the gradient from the last layer's outputs to the first layer's inputs."""
     for index in range(len(layers) - 1, -1, -1):
         layer = layers[index]
         inputs, outputs = layer["inputs"], layer["outputs"]
@@ -263,7 +265,10 @@ def _set_label_errors(
     threshold: float,
     counts: np.ndarray,
 ) -> None:
-    """The gradient of α·BCE and of the decision adversary's penalty. It counts the decisions."""
+    """Write the logits' gradient of α·BCE plus the decision adversary's penalty.
+
+    Also add the rows' weights to `counts`, by label, group and decision.
+    """
     for row in range(CHUNK_SIZE):
         label, weight = memory[_LABELS + row], memory[_WEIGHTS + row]
         group = int(memory[_GROUPS + row])
@@ -281,7 +286,7 @@ def _set_label_errors(
 
 @_compile
 def _set_group_errors(memory: Pointer, logits: _Record, skips_negatives: bool) -> None:
-    """The gradient of CE(group)."""
+    """Write the gradient of CE(group) with respect to the adversary's `logits`."""
     for row in range(CHUNK_SIZE):
         values = logits["values"] + row * logits["stride"]
         gradient = logits["gradient"] + row * logits["stride"]
@@ -305,7 +310,10 @@ def _set_group_errors(memory: Pointer, logits: _Record, skips_negatives: bool) -
 def _set_reconstruction_errors(
     memory: Pointer, outputs: _Record, features: _Record, reconstruction_weight: float
 ) -> None:
-    """The gradient of β·MSE(features). The two buffers have the same layout."""
+    """Write the gradient of β·MSE(features) with respect to the decoder's `outputs`.
+
+    The buffers `outputs` and `features` have the same layout.
+    """
     values, targets, gradient = outputs["values"], features["values"], outputs["gradient"]
     for row in range(CHUNK_SIZE):
         scale = np.float32(2 * reconstruction_weight / outputs["size"]) * memory[_WEIGHTS + row]
@@ -432,7 +440,7 @@ def multiply_coordinates(
     values: np.ndarray,
     right: np.ndarray,
 ) -> None:
-    """product = left · right, for a left matrix in coordinate format."""
+    """Compute product = left · right, where `rows`, `columns` and `values` list left's entries."""
     for index in range(product.size):
         get_pointer(product, (0,))[index] = 0
     for index in range(len(values)):

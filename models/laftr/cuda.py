@@ -73,6 +73,8 @@ class _Pass:
 
 
 class TorchBackend:
+    """The `GradientBackend` that runs in PyTorch, as a CUDA graph if `device` is a GPU."""
+
     def __init__(self, game: Game, device: str, expected_batch_size: float) -> None:
         self._game = game
         self._table = [
@@ -83,14 +85,16 @@ class TorchBackend:
         chunk_size = math.ceil(max_size / math.ceil(max_size / MAX_CHUNK_SIZE))
         self._indices = torch.zeros(chunk_size, dtype=torch.int64, device=device)  # −1 is padding
         self._group_ids = torch.arange(game.group_count, device=device)
-        self._cell_ids = torch.arange(4 * game.group_count, device=device)
+        self._count_ids = torch.arange(4 * game.group_count, device=device)
         # A step is one transfer to `_inputs`, one of each chunk's indices, and one from `_sums`.
         size = len(game.parameters)
         self._inputs = torch.zeros(size + 2 * game.group_count + 2, device=device)
-        self._sums = torch.zeros(size + len(self._cell_ids), dtype=torch.float64, device=device)
+        self._sums = torch.zeros(size + len(self._count_ids), dtype=torch.float64, device=device)
         self._penalties, self._counts = self._inputs[size:-2], self._sums[size:]
         self._fairness_weight, self._threshold = self._inputs[-2:]
-        sizes = [each.numel() for network in game.networks for each in network.parameters()]
+        sizes = [
+            parameter.numel() for network in game.networks for parameter in network.parameters()
+        ]
         parameters, sums = (iter(flat[:size].split(sizes)) for flat in (self._inputs, self._sums))
 
         def create_layer(linear: nn.Linear) -> _Layer:
@@ -117,7 +121,11 @@ class TorchBackend:
         return GameSums(gradient, counts.reshape(2, -1, 2))
 
     def _accumulate_chunk(self) -> None:
-        """It must not synchronize with the host, or depend on values for a shape or a branch."""
+        """Add the gradients and decision counts of the rows in `_indices` to `_sums`.
+
+        This is captured as a CUDA graph. So it must not synchronize with the host, and no shape or
+        branch may depend on a tensor's values.
+        """
         objective, layers = self._game.objective, self._layers
         indices = self._indices.where(self._indices >= 0, self._indices[:1])
         x, labels, groups, weights = (column.index_select(0, indices) for column in self._table)
@@ -129,8 +137,8 @@ class TorchBackend:
         latent = encoder.forward(x)
         logits = classifier.forward(latent)
         stratum_ids = labels.long() * len(self._group_ids) + groups
-        is_in_cell = 2 * stratum_ids + (logits > self._threshold) == self._cell_ids
-        self._counts.add_((weights * is_in_cell).sum(0))
+        count_indicators = 2 * stratum_ids + (logits > self._threshold) == self._count_ids
+        self._counts.add_((weights * count_indicators).sum(0))
         decisions = torch.sigmoid(DECISION_SHARPNESS * (logits - self._threshold))
         errors = objective.classifier_weight * (logits.sigmoid() - labels)
         errors += 4 * self._penalties[stratum_ids] * decisions * (1 - decisions)
@@ -159,8 +167,13 @@ def _accumulate_clipped(passes: Sequence[_Pass], clip: float) -> None:
     """Add each row's gradient to the sums, scaled to a norm of at most `clip` over all `passes`."""
     parts = [
         part
-        for each in passes
-        for part in zip(each.layers, each.activations[:-1], each.output_gradients, strict=True)
+        for network_pass in passes
+        for part in zip(
+            network_pass.layers,
+            network_pass.activations[:-1],
+            network_pass.output_gradients,
+            strict=True,
+        )
     ]
     if clip:
         input_norms = torch.stack([_compute_squared_norms(inputs) for _, inputs, _ in parts])

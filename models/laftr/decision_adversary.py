@@ -16,14 +16,15 @@ from fairveil.models.goals import Criterion
 from fairveil.models.kernels.jit import compile_cached
 
 _MAX_MULTIPLIER = 4.0
-_MIN_DECISION_FRACTION = 0.5  # of the rows that have that label
+# The lowest count of a decision, as a fraction of the rows with that label.
+_MIN_DECISION_FRACTION = 0.5
 
 
 class DecisionAdversary:
-    """Sets `penalties` on a positive decision, by label and group. At `strength` 0 it sets none.
+    """An adversary that sets `penalties` on a positive decision, by label and group.
 
-    A decision is positive where its logit is over `threshold`, which follows `selection_rate` if
-    set.
+    At a `strength` of 0 the penalties stay zero. A decision is positive where its logit exceeds
+    `threshold`. If `selection_rate` is set, `threshold` is adapted to reach that rate.
     """
 
     def __init__(
@@ -47,7 +48,10 @@ class DecisionAdversary:
         self._step_count = 0
 
     def step(self, counts: np.ndarray, *, noise_std: float) -> None:
-        """`counts` are a batch's, by label, group and decision, with noise of `noise_std`."""
+        """Update the penalties and the threshold from one batch's decision counts.
+
+        `counts` is [label, group, decision], and has noise with the standard deviation `noise_std`.
+        """
         if not self.strength:
             return
         self._step_count += 1
@@ -87,7 +91,10 @@ def _update_group_penalties(
     strength: float,
     noise_std: float,
 ) -> None:
-    """Update the first three, which are by label and group. `counts` may pool the labels."""
+    """Update `penalties`, `multipliers` and `mean_sizes`, each [label, group], in place.
+
+    `counts` is [label, group, decision]. Its first axis has length 1 if the labels are pooled.
+    """
     groups = range(counts.shape[1])
     for label in range(2):
         label_counts = counts[min(label, len(counts) - 1)]

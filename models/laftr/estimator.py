@@ -18,10 +18,11 @@ from fairveil.models.linear.networks import build_input_adjustment, build_linear
 from fairveil.models.linear.regression import MomentRegression
 from fairveil.models.nn.network import Network
 
-ADJUSTMENT_FRACTION = 0.1  # of the privacy budget, under `max_gap`
+# The fraction of the privacy budget for the adjustment that meets a bound.
+ADJUSTMENT_FRACTION = 0.1
 _LINEAR_FAIRNESS_SCALE = 8  # the head's λ that closes a gap about as γ = 1 does
-_MIN_SPARSE_RATIO = 5  # features a column, from which a sparse first layer is the faster one
-_SEED_STRIDE = 2**32 // 100  # between the attempts of the adequacy rule
+_MIN_SPARSE_RATIO = 5  # the features per column from which a sparse first layer is faster
+_SEED_STRIDE = 2**32 // 100  # the difference between the seeds of the adequacy rule's attempts
 
 
 @declare_parameters
@@ -30,13 +31,55 @@ class LAFTRClassifier(
 ):
     """An encoder and a classifier, trained against an adversary that predicts the group.
 
-    With `epsilon`, it is trained by DP-SGD. Its arguments are the `method` keys of `kind: laftr`,
-    and those of `FairClassifier`.
+    This is LAFTR (Madras et al., 2018). It minimizes α·BCE(label) + β·MSE(features) − γ·CE(group).
+    With `epsilon`, it is trained by DP-SGD. A hyperparameter that is None gets a default from the
+    row count, ε and the other hyperparameters, and `config_` holds the values that were used. It
+    also takes the arguments of `FairClassifier`.
+
+    Args:
+        fairness: The criterion: "parity", "opportunity" or "odds".
+        fairness_weight: γ. By default 4, or 0 if a bound is set. 0 trains no adversary.
+        max_gap: The largest gap between the groups' rates, as measured on the validation rows.
+        min_ratio: The smallest ratio of the lowest to the highest selection rate among the groups.
+        epsilon: The ε of differential privacy for each row. None gives no guarantee.
+        delta: The δ of that guarantee. By default 1e-5, or 0.5 / rows if that is smaller.
+        classifier_weight: α, the weight of the label's loss.
+        reconstruction_weight: β, the weight of the reconstruction loss. 0 trains no decoder.
+        decision_weight: The strength of the adversary on decisions, divided by γ. 0 omits it.
+        warmup: The fraction of the steps over which γ rises from 0.
+        latent: The width of the representation that `transform` returns.
+        encoder: The encoder's hidden layers, as depth and width such as "2x32", or "none".
+        classifier: The classifier's hidden layers, in the same form.
+        adversary: The adversary's hidden layers, in the same form.
+        decoder: The decoder's hidden layers, in the same form.
+        epochs: The number of passes over the training rows.
+        batch_size: The most rows in a batch, or "full". With `epsilon`, it bounds the mean size.
+        optimizer: "nadam", "adam" or "sgd".
+        learning_rate: The initial learning rate of the encoder, the classifier and the decoder.
+        adversary_learning_rate: The initial learning rate of the adversary.
+        momentum: The momentum of SGD, or β₁ of Adam and NAdam.
+        decay_power: The learning rates fall as (1 − progress) to this power. 0 keeps them constant.
+        weight_decay: The weight decay of the encoder, the classifier and the decoder.
+        adversary_weight_decay: The weight decay of the adversary.
+        batch_clip: Without `epsilon`, a bound on the norm of a batch's mean gradient. 0 sets none.
+        adequacy_tries: The most fits to try until one is adequate on the validation rows: it has
+            not collapsed, its accuracy is over 0.5, and its gaps are within `adequacy_gap`.
+        adequacy_gap: The largest `dp_gap` and `eo_gap_sum` of an adequate fit.
+        clip: With `epsilon`, a bound on the norm of a row's gradient for all but the adversary.
+        adversary_clip: With `epsilon`, a bound on the norm of a row's gradient for the adversary.
+        reversal_clip: With `epsilon`, a bound on the adversary's term in a row's gradient of the
+            representation. 0 sets none.
+        private_adversary: Whether `epsilon` also applies to the adversary. False is a variant from
+            Eponeshnikov et al. (2023), which has no guarantee.
     """
 
     def fit_predictor(
         self, config: LAFTRConfig, train: EncodedDataset, context: FitContext
     ) -> FitResult:
+        """Train the networks, or fit a linear model if rows × ε is too small for DP-SGD.
+
+        The arguments and the result are those of `FairClassifier.fit_predictor`.
+        """
         row_count, budgets = train.public_row_count, context.budgets
         if config.uses_moments_alone(row_count):
             return _fit_linear_model(config, train, context)
@@ -47,7 +90,8 @@ class LAFTRClassifier(
         mechanisms = LAFTRMechanisms.from_budget(budgets.training, config, attempt_count)
         if config.adequacy_tries:
             adequacy_sums = budgets.validation.reserve(steps=attempt_count)
-        # By the schema, which is public under privacy: a column has one or two nonzero features.
+        # Sparsity is decided from the schema, which is public under privacy. Each column has one or
+        # two nonzero features.
         is_sparse = 0 < _MIN_SPARSE_RATIO * len(context.schema.columns) <= train.features.shape[1]
         for attempt in range(attempt_count):
             seed = context.seed + _SEED_STRIDE * attempt
@@ -80,7 +124,18 @@ class LAFTRClassifier(
         return FitResult(network, adjustment, metrics, defaults)
 
     def transform(self, X: Any) -> np.ndarray:
-        """The latent representation: [rows, `latent`]."""
+        """Compute each row's latent representation.
+
+        Args:
+            X: The rows, with the columns that `fit` received.
+
+        Returns:
+            The encoder's output, as an array of shape [rows, `latent`].
+
+        Raises:
+            NotFittedError: If the estimator is not fitted.
+            ValueError: If the columns differ from those in `fit`, or a value cannot be read.
+        """
         features = self._compute_features(X)
         return cast(Network, self.predictor_.base).compute_representation(features)
 
@@ -102,7 +157,10 @@ def _fit_linear_model(config: LAFTRConfig, train: EncodedDataset, context: FitCo
 
 
 def _is_adequate(counts: np.ndarray, max_gap: float) -> bool:
-    """The adequacy rule of Eponeshnikov et al., which a collapsed model does not pass here."""
+    """Return whether validation `counts` pass the adequacy rule of Eponeshnikov et al.
+
+    Unlike in the paper, a collapsed model does not pass.
+    """
     metrics = compute_metrics(counts)
     is_fair = max(metrics["dp_gap"], metrics["eo_gap_sum"]) <= max_gap
     return not is_collapsed(counts) and metrics["accuracy"] > 0.5 and is_fair

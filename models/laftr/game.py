@@ -19,24 +19,27 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from torch import nn
 
-DECISION_SHARPNESS = 1.5  # of the sigmoid that stands in for a decision
+DECISION_SHARPNESS = 1.5  # the slope factor of the sigmoid that approximates a decision
 NORM_MARGIN = 1e-6  # added to a norm before a clipping bound is divided by it
 
 
 class Objective(NamedTuple):
-    """A clipping bound of 0 means that there is none."""
+    """The weights and clipping bounds of the losses. A bound of 0 turns that clipping off."""
 
     classifier_weight: float
     reconstruction_weight: float
     learner_clip: float
     adversary_clip: float
-    reversal_clip: float  # on the adversary's term in a row's latent gradient
+    reversal_clip: float  # a bound on the adversary's term in a row's latent gradient
     adversary_reads_label: bool
     adversary_skips_negatives: bool
 
 
 class Networks(NamedTuple):
-    """From `build_mlp`. Only the encoder's output is activated, and an unused network is empty."""
+    """The four networks of a fit, as `build_mlp` builds them.
+
+    Only the encoder's output is activated. An unused network has no layers.
+    """
 
     encoder: nn.Sequential
     classifier: nn.Sequential
@@ -53,12 +56,15 @@ class SparseFeatures(NamedTuple):
 
 @dataclass(frozen=True)
 class Game:
-    """The arrays are float32 and contiguous, except for the int64 `groups`."""
+    """The training rows, the networks and the objective of one fit.
+
+    The arrays are contiguous and float32, except for `groups`, which is int64.
+    """
 
     features: np.ndarray
     labels: np.ndarray
     groups: np.ndarray
-    weights: np.ndarray  # of the rows
+    weights: np.ndarray  # each row's weight
     group_count: int
     networks: Networks
     parameters: np.ndarray  # the memory of all the networks' parameters, in their order
@@ -67,19 +73,31 @@ class Game:
 
 
 class GameSums(NamedTuple):
-    """In float64, without noise."""
+    """The sums over one batch, in float64. A backend returns them without noise."""
 
-    gradient: np.ndarray  # of each player's own loss, in the layout of `Game.parameters`
+    gradient: np.ndarray  # each player's gradient of its own loss, laid out as `Game.parameters`
     counts: np.ndarray  # the rows' weights by label, group and decision
 
 
 class GradientBackend(Protocol):
+    """An implementation of a `Game`'s forward and backward pass on one device."""
+
     def compute_sums(
         self, batch: np.ndarray, fairness_weight: float, penalties: np.ndarray, threshold: float
     ) -> GameSums:
-        """Sum over the rows `batch` at the game's current parameters, each clipped once a player.
+        """Sum the gradients and count the decisions of a batch, at the current parameters.
 
-        `penalties`, by label and group, are the decision adversary's on a logit over `threshold`.
+        Each row's gradient is clipped once for the learner and once for the adversary, to the
+        bounds in the game's `Objective`.
+
+        Args:
+            batch: The indices of the batch's rows.
+            fairness_weight: γ at this step.
+            penalties: The decision adversary's penalty on a positive decision, [label, group].
+            threshold: The logit above which a decision is positive.
+
+        Returns:
+            The exact sums. Under privacy, the caller must add noise before it uses them.
         """
 
 

@@ -15,7 +15,10 @@ _MOMENTUM_DECAY = 4e-3  # NAdam's ψ
 
 
 class Optimizer:
-    """Updates float32 `parameters` in place. Except for SGD, the weight decay is decoupled."""
+    """An optimizer that updates the float32 vector `parameters` in place.
+
+    The weight decay is decoupled from the gradient for Adam and NAdam, and not for SGD.
+    """
 
     def __init__(
         self,
@@ -31,7 +34,7 @@ class Optimizer:
         self._step_count, self._momentum_product = 0, 1.0
 
     def step(self, gradient: np.ndarray, learning_rate: float) -> None:
-        """`gradient` is float64."""
+        """Update the parameters by one step along `gradient`, which must be float64."""
         self._step_count += 1
         step, momentum = self._step_count, self._momentum
         if self._kind == "sgd":

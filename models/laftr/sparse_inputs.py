@@ -9,7 +9,10 @@ from fairveil.models.laftr.cpu_kernels import multiply_coordinates
 
 
 class ScalingFold:
-    """Converts between the `LAYER` records `dense`, on scaled features, and `sparse`."""
+    """A converter between the two forms of the first layer, each a `LAYER` record.
+
+    `dense` reads scaled features, and `sparse` reads unscaled ones.
+    """
 
     def __init__(
         self, transform: np.ndarray, workspace: np.ndarray, dense: np.void, sparse: np.void
@@ -29,7 +32,7 @@ class ScalingFold:
         )
 
     def unfold_sums(self) -> None:
-        """Replace the dense layer's sums, and set the sparse layer's to zero."""
+        """Overwrite the dense layer's sums with the converted sparse ones, and zero those."""
         multiply_coordinates(
             self._dense_sums, self._columns, self._rows, self._values, self._sparse_sums
         )
@@ -37,7 +40,10 @@ class ScalingFold:
 
 
 def list_entries(features: np.ndarray, stride: int) -> np.ndarray:
-    """The nonzeros of [1, `features`], as entries of `gather_rows` for a matrix of `stride`."""
+    """Return the nonzeros of [1, `features`] as the entries that `gather_rows` reads.
+
+    `stride` is the row stride of the matrix that the entries' offsets index.
+    """
     rows, columns = np.divmod(np.flatnonzero(features != 0), features.shape[1])
     counts = np.bincount(rows, minlength=len(features))
     slots = 1 + np.arange(len(rows)) - (counts.cumsum() - counts)[rows]

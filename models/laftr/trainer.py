@@ -40,9 +40,12 @@ from fairveil.models.privacy.budget import Budget, PrivacyBudget
 from fairveil.models.privacy.row_sums import ExactSums, PrivateRowSums, RowSums
 
 _SCALING_FRACTION = 0.03
-_COUNT_WEIGHT = 0.2  # what a row adds to the decision counts in the joint release, over `clip`
+# What a row adds to the decision counts in the joint release, as a fraction of `clip`.
+_COUNT_WEIGHT = 0.2
 _MAX_FEATURE = 1e6
-_OVERCONFIDENCE = 1.2  # over `clip`: clipping damps the largest errors, so logits grow too large
+# Clipping damps the largest errors, so the logits grow too large by about this value divided by
+# `clip`.
+_OVERCONFIDENCE = 1.2
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ class LAFTRMechanisms:
 
     @classmethod
     def from_budget(cls, budget: Budget, config: LAFTRConfig, fit_count: int = 1) -> Self | None:
-        """Reserve the rest of `budget` for `fit_count` trainers. Exact rows need no DP-SGD.
+        """Reserve the rest of `budget` for `fit_count` trainers, or return None if it is exact.
 
         A non-private adversary invalidates the guarantee: one row moves its weights without bound,
         and through them every other row's gradient.
@@ -73,12 +76,20 @@ class LAFTRMechanisms:
 
 
 class LAFTRTrainer:
-    """`config` must be resolved. `seed` fixes the initial weights, and the non-private batches.
-    `ramps` is the schema's basis to train in, and fairness holds at the probability `threshold`.
-    `is_sparse` says that most features are zero, which changes only the speed.
+    """The training loop of one LAFTR fit.
 
-    With `mechanisms`, the weights after every step are within the budget that they came from,
-    provided that the number of groups and the encoding are public or within it too.
+    With `mechanisms`, the weights after every step are within the budget that those came from,
+    provided that the number of groups and the encoding are public or within that budget too.
+
+    Args:
+        train: The training rows.
+        config: The hyperparameters, which must be resolved.
+        seed: The seed of the initial weights, and of the batches of a non-private fit.
+        mechanisms: The reserved releases of DP-SGD, or None to train without privacy.
+        device: The PyTorch device that computes the gradients.
+        ramps: The basis to train in, from `Schema.build_ramp_basis`.
+        threshold: The probability at which fairness must hold.
+        is_sparse: Whether most features are zero. It changes only the speed.
     """
 
     def __init__(
@@ -121,7 +132,9 @@ class LAFTRTrainer:
             if is_sparse
             else None,
         )
-        self._learner_size = sum(p.numel() for each in networks[:3] for p in each.parameters())
+        self._learner_size = sum(
+            p.numel() for network in networks[:3] for p in network.parameters()
+        )
         self.backend: GradientBackend = (
             FusedBackend(self.game)
             if device == "cpu"
@@ -137,7 +150,11 @@ class LAFTRTrainer:
         )
 
     def train_epochs(self) -> Iterator[int]:
-        """Yield the number of each epoch as it ends. Raises `UserError` on divergence."""
+        """Train, and yield each epoch's number as it ends.
+
+        Raises:
+            UserError: If training diverges.
+        """
         config, schedule = self.config, self.schedule
         rates = config.learning_rate, config.adversary_learning_rate
         decays = config.weight_decay, config.adversary_weight_decay
@@ -162,11 +179,16 @@ class LAFTRTrainer:
                 optimizer.step(gradient, rate_scale * rate)
             if (step + 1) % schedule.steps_per_epoch == 0:
                 if not np.isfinite(self.game.parameters[: self._learner_size]).all():
-                    raise UserError("training diverged. Lower learning_rate.")
+                    raise UserError(
+                        f"training diverged. Lower learning_rate, which is {rates[0]:g}."
+                    )
                 yield (step + 1) // schedule.steps_per_epoch
 
     def iterate_batches(self) -> Iterator[np.ndarray]:
-        """Row indices without end: secret Poisson samples under privacy, else seeded shuffles."""
+        """Yield batches of row indices without end.
+
+        They are secret Poisson samples under privacy, and otherwise parts of seeded shuffles.
+        """
         row_count = len(self.game.labels)
         while True:
             if self.mechanisms:
@@ -177,7 +199,7 @@ class LAFTRTrainer:
                 yield from map(np.sort, np.array_split(shuffled, self.schedule.steps_per_epoch))
 
     def compute_gradients(self, batch: np.ndarray, *, fairness_weight: float) -> GameSums:
-        """The sums over `batch`, by which the decision adversary also takes its step.
+        """Return the sums over `batch`, and update the decision adversary with their counts.
 
         Under privacy every sum is noised before it is used, even that of an empty batch.
         """
@@ -190,12 +212,12 @@ class LAFTRTrainer:
         return sums
 
     def split_players(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Views of the learner's and the adversary's part of the parameters or their gradient."""
+        """Split the parameters or their gradient into views for the learner and the adversary."""
         return values[: self._learner_size], values[self._learner_size :]
 
     @torch.no_grad()
     def predict_decisions(self, features: np.ndarray) -> np.ndarray:
-        """With the current weights, in single precision."""
+        """Return the current weights' decisions on unscaled `features`, in single precision."""
         first, *others = *self.game.networks.encoder, *self.game.networks.classifier
         weight, bias = self.scaling.fold_into(cast(nn.Linear, first))
         x = nn.functional.linear(torch.tensor(features, dtype=torch.float32), weight, bias)
@@ -204,7 +226,7 @@ class LAFTRTrainer:
         return (x[:, 0] > self._threshold).numpy()
 
     def export_network(self) -> Network:
-        """A copy of the encoder and the classifier that reads unscaled features."""
+        """Return a copy of the encoder and the classifier that reads unscaled features."""
         network = Network(*copy.deepcopy(self.game.networks[:2]))
         first = cast(nn.Linear, network.encoder[0])
         first.weight.data, first.bias.data = self.scaling.fold_into(first)
@@ -212,24 +234,29 @@ class LAFTRTrainer:
             parameter.div_(self._temperature)
         return network
 
-    def _release_sums(self, sums: GameSums, mechanism: RowSums) -> float:
-        """Noise the sums in place as one vector. Returns the counts' noise deviation."""
+    def _release_sums(self, game_sums: GameSums, sums: RowSums) -> float:
+        """Add noise to `game_sums` in place, as one release from `sums`.
+
+        Returns the standard deviation of the noise in the counts.
+        """
         clips = self.game.objective.learner_clip, self.game.objective.adversary_clip
         parts = [
-            part for part in zip(self.split_players(sums.gradient), clips, strict=True) if part[1]
+            part
+            for part in zip(self.split_players(game_sums.gradient), clips, strict=True)
+            if part[1]
         ]
         # Without a decision adversary the counts are erased, and take none of the budget.
-        counts, count_weight = sums.counts.reshape(-1), _COUNT_WEIGHT * self.config.clip
+        counts, count_weight = game_sums.counts.reshape(-1), _COUNT_WEIGHT * self.config.clip
         counts *= count_weight if self.decision_adversary.strength else 0
         if self.decision_adversary.strength:
             parts.append((counts, count_weight))
         totals, bounds = zip(*parts, strict=True)
         sensitivity = math.hypot(*bounds)
-        noised = mechanism.release(np.concatenate(totals), sensitivity=sensitivity)
+        noised = sums.release(np.concatenate(totals), sensitivity=sensitivity)
         for total in totals:
             total[:], noised = noised[: len(total)], noised[len(total) :]
         counts /= count_weight
-        return mechanism.noise_multiplier * sensitivity / count_weight
+        return sums.noise_multiplier * sensitivity / count_weight
 
 
 def _build_networks(

@@ -1,4 +1,4 @@
-"""The baseline has no hyperparameters of its own."""
+"""The configuration of the `logistic` baseline, which has no hyperparameters of its own."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""A fitted network's predictions, in NumPy. Importing PyTorch takes longer than most of them."""
+"""A fitted network's predictions in NumPy. Importing PyTorch takes longer than most predictions."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -21,7 +21,7 @@ class ArrayNetwork:
     state: dict[str, np.ndarray]
 
     def __post_init__(self) -> None:
-        """Raises `KeyError` if a layer lacks its parameters."""
+        """Raise `KeyError` if `state` lacks the parameters of a linear layer."""
         for part, names in self.layer_names.items():
             for index, name in enumerate(names):
                 if name == "linear":
@@ -56,7 +56,7 @@ class ArrayNetwork:
 
 
 def convert_outputs(outputs: np.ndarray) -> Predictions:
-    """A network's outputs as scores in [0, 1]. The decision is positive above 0.5."""
+    """Convert a network's outputs to scores in [0, 1], and to decisions at 0.5."""
     if outputs.shape[1] == 1:
         with np.errstate(over="ignore"):
             scores = 1 / (1 + np.exp(-outputs[:, 0]))

@@ -5,22 +5,23 @@ import numpy as np
 from fairveil.models.data import MIN_THRESHOLD
 from fairveil.models.nn.array_network import NEGATIVE_SLOPE, ArrayNetwork, LayerName
 
-BATCH_SIZE = 1024  # rows × steps, which stay in the cache
+BATCH_SIZE = 1024  # a product of rows and steps that fits in the CPU's cache
 
-_Layer = tuple[LayerName, tuple[np.ndarray, ...]]  # with the weight and the bias, if it is linear
+# A name, and the weight and bias of a linear layer.
+_Layer = tuple[LayerName, tuple[np.ndarray, ...]]
 
 
 def compute_integrated_gradients(
     network: ArrayNetwork, rows: np.ndarray, baseline: np.ndarray, step_count: int
 ) -> np.ndarray:
-    """Each feature's contribution to score(row) − score(baseline), [row, feature].
+    """Return each feature's contribution to score(row) − score(baseline), as [row, feature].
 
     The score is not clipped to [0, 1], and the integral is by Gauss–Legendre quadrature. The first
     layer and the shift are linear, so each step starts from their outputs.
     """
     (_, first), *layers = _list_layers(network, "encoder", "classifier")
     inputs = [first, *(parameters for _, parameters in _list_layers(network, "shift"))]
-    weight, bias = (np.concatenate(each).astype(float) for each in zip(*inputs, strict=True))
+    weight, bias = (np.concatenate(arrays).astype(float) for arrays in zip(*inputs, strict=True))
     nodes, node_weights = np.polynomial.legendre.leggauss(step_count)
     origin, fractions = weight @ baseline + bias, (nodes[:, None, None] + 1) / 2
     attributions, batch_size = np.empty(rows.shape), max(1, BATCH_SIZE // step_count)
@@ -42,7 +43,10 @@ def _list_layers(network: ArrayNetwork, *parts: str) -> list[_Layer]:
 
 
 def _compute_score_gradients(layers: list[_Layer], x: np.ndarray, shift: np.ndarray) -> np.ndarray:
-    """With respect to `x`, and then to `shift`, which has one column or none."""
+    """Return each row's gradient of the score with respect to `x`, followed by that to `shift`.
+
+    `x` is the input of `layers`. `shift` has one column or none.
+    """
     factors = []  # a linear layer's weight, or an activation's derivative
     for name, parameters in layers:
         if name == "linear":

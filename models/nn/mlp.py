@@ -16,7 +16,7 @@ def build_mlp(
     activate_output: bool = False,
     generator: torch.Generator | None = None,
 ) -> nn.Sequential:
-    """A network from `sizes[0]` inputs to `sizes[-1]` outputs, with He initialization."""
+    """Build a network from `sizes[0]` inputs to `sizes[-1]` outputs, with He initialization."""
     layers: list[nn.Module] = []
     for input_size, output_size in pairwise(sizes):
         linear = create_linear(torch.empty(output_size, input_size), torch.zeros(output_size))

@@ -25,10 +25,11 @@ _LAYERS: dict[LayerName, type[nn.Module]] = {
 
 
 class Network(nn.Module):
-    """A `Predictor`. Its classifier gives one logit, or two outputs fitted to one-hot labels.
+    """A `Predictor` that consists of an encoder and a classifier.
 
-    `shift` is empty, or a linear term of the inputs by which `max_gap` lowers a logit's threshold.
-    It computes in double precision, so that a decision does not depend on its batch.
+    The classifier gives one logit, or two outputs that were fitted to one-hot labels. `shift` is
+    empty, or is a linear function of the inputs by which `max_gap` lowers each row's threshold. The
+    network computes in double precision, so that a decision does not depend on its batch.
     """
 
     def __init__(
@@ -41,7 +42,7 @@ class Network(nn.Module):
 
     @classmethod
     def from_state(cls, layer_names: dict[str, list[LayerName]], state: dict[str, Tensor]) -> Self:
-        """The inverse of `get_layer_names` and `state_dict`."""
+        """Rebuild a network from the results of `get_layer_names` and `state_dict`."""
 
         def build_layer(key: str, name: LayerName) -> nn.Module:
             if name == "linear":
@@ -66,7 +67,7 @@ class Network(nn.Module):
         )
 
     def compute_margin(self, x: Tensor) -> Tensor:
-        """Above zero where the decision is positive."""
+        """Return each row's margin, which is above zero where the decision is positive."""
         outputs = self(x)
         return outputs[:, 0] if outputs.shape[1] == 1 else outputs[:, 1] - outputs[:, 0]
 
@@ -89,7 +90,7 @@ class Network(nn.Module):
 
 
 def create_linear(weight: np.ndarray | Tensor, bias: np.ndarray | Tensor) -> nn.Linear:
-    """A layer with these parameters. PyTorch's global generator is left as it was."""
+    """Create a layer with these parameters, without advancing PyTorch's global generator."""
     with torch.random.fork_rng(devices=[]):  # the meta device would import SymPy
         layer = nn.Linear(weight.shape[1], len(weight))
     layer.weight, layer.bias = (
@@ -99,5 +100,5 @@ def create_linear(weight: np.ndarray | Tensor, bias: np.ndarray | Tensor) -> nn.
 
 
 def create_linear_network(weight: np.ndarray | Tensor, bias: np.ndarray | Tensor) -> Network:
-    """A logistic model: `weight` is [1, features], and `bias` is [1]."""
+    """Create a logistic model from `weight` of shape [1, features] and `bias` of shape [1]."""
     return Network(nn.Sequential(), nn.Sequential(create_linear(weight, bias)))

@@ -1,1 +1,1 @@
-"""From the columns of a table to bounded features."""
+"""Encode the columns of a table as bounded features."""

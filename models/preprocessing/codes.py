@@ -1,14 +1,14 @@
-"""Numbers that stand for a missing answer and are no amounts, such as 9999 or −7."""
+"""Detect codes: numbers such as 9999 or −7 that stand for a missing answer, not an amount."""
 
 import numpy as np
 
 MAX_FAR_CODE_COUNT = 3  # at each end of a column
 MAX_NEGATIVE_CODE_COUNT = 6
-MIN_AMOUNT_COUNT = 8  # the distinct values that make a far one a code
-MIN_CODE_GAP = 3  # in spans of the amounts
+MIN_AMOUNT_COUNT = 8  # the fewest other distinct values for a distant value to count as a code
+MIN_CODE_GAP = 3  # a code's least distance from the amounts, in multiples of their range
 _REPEATED_NINES = [10**length - last for length in range(2, 10) for last in (1, 2, 3)]
 _REPEATED_DIGITS = [int(digit * length) for digit in "678" for length in range(2, 10)]
-# Those that a private estimate counts. The list is fixed, so it depends on no row.
+# The codes that a private estimate counts. The list is fixed, so it depends on no row.
 CANDIDATE_CODES = np.unique(
     [*range(-9, 0), *(sign * n for n in _REPEATED_NINES + _REPEATED_DIGITS for sign in (1, -1))]
 ).astype(float)
@@ -31,9 +31,10 @@ def find_codes(distinct: np.ndarray, counts: np.ndarray, min_count: float) -> np
 
 
 def are_negative_codes(negatives: np.ndarray, amount_count: float, maximum: float) -> bool:
-    """Tell whether these are a few whole numbers that do not continue the scale of the others.
+    """Return whether a column's distinct `negatives` are codes.
 
-    The column's other values, `amount_count` distinct ones up to `maximum`, are not negative.
+    They are if they are a few integers that do not continue the scale of the other values. The
+    column has `amount_count` distinct non-negative values, up to `maximum`.
     """
     if not 0 < len(negatives) <= MAX_NEGATIVE_CODE_COUNT or (negatives % 1).any():
         return False
@@ -43,5 +44,5 @@ def are_negative_codes(negatives: np.ndarray, amount_count: float, maximum: floa
 
 
 def is_far_value(value: float, nearest: float, farthest: float) -> bool:
-    """Tell whether `value` lies far from the amounts, which span `nearest` to `farthest`."""
+    """Return whether `value` lies far from the amounts, which span `nearest` to `farthest`."""
     return abs(nearest / 4 - value / 4) / MIN_CODE_GAP > abs(farthest / 4 - nearest / 4)

@@ -21,28 +21,36 @@ from fairveil.models.preprocessing.schema import CategoricalColumn, Column, Nume
 MAX_CATEGORY_COUNT = 32
 MIN_CATEGORY_SIZE = 5
 MIN_CATEGORY_FRACTION = 0.002
-MAX_WORD_COUNT = 8  # in a numeric column
+MAX_WORD_COUNT = 8  # the most words that a numeric column may have besides its numbers
 MAX_KNOT_ROW_COUNT, MAX_POOL_ROW_COUNT = 40_000, 200_000
-MAX_MAGNITUDE = 1e150  # of a bound or a knot; unless that is 0, its inverse is the least
+# The largest magnitude of a bound or a knot. Its inverse is the smallest nonzero one.
+MAX_MAGNITUDE = 1e150
 _LETTER_CODE = re.compile(r"[a-z]\d+(\.\d+)?|\d+[a-z]\d+")
 
 
 def count_letter_codes(counts: Mapping[str, int]) -> int:
-    """The normalized labels such as `v58`, which show that a column's numbers are codes too."""
+    """Count the rows with a label such as `v58`, from the `counts` of normalized labels.
+
+    Such labels show that a column's numbers are codes too.
+    """
     return sum(n for form, n in counts.items() if _LETTER_CODE.fullmatch(form))
 
 
-def is_row_identifier(cells: pd.Series) -> bool:
-    """Whether these are unique integers, in a range so narrow that amounts would repeat."""
-    if len(cells) < 20 or cells.dtype.kind == "f":
+def is_row_identifier(values: pd.Series) -> bool:
+    """Return whether `values` are unique integers that look like identifiers.
+
+    They do if their range is so narrow that amounts would repeat, or if all have the same length of
+    more than seven digits.
+    """
+    if len(values) < 20 or values.dtype.kind == "f":
         return False
-    if len(set(cells.array[:200].tolist())) < min(200, len(cells)) or not cells.is_unique:
+    if len(set(values.array[:200].tolist())) < min(200, len(values)) or not values.is_unique:
         return False
-    cells = cells.astype("str")
-    if not cells.str.isdigit().all():
+    values = values.astype("str")
+    if not values.str.isdigit().all():
         return False
-    expected_repeats = len(cells) ** 2 / (2 * np.ptp(parse_numeric(cells)) + 1)
-    lengths = cells.str.len()
+    expected_repeats = len(values) ** 2 / (2 * np.ptp(parse_numeric(values)) + 1)
+    lengths = values.str.len()
     return bool(expected_repeats > 7 or lengths.min() == lengths.max() > 7)
 
 
@@ -63,16 +71,16 @@ def derive_schema(
     """
     declared_by_name = {column.name: column for column in declared}
 
-    def derive(cells: pd.Series) -> Column | None:
-        if column := declared_by_name.get(str(cells.name)):
+    def derive(values: pd.Series) -> Column | None:
+        if column := declared_by_name.get(str(values.name)):
             return column
-        is_nominal = cells.name in nominal or is_row_identifier(cells)
+        is_nominal = values.name in nominal or is_row_identifier(values)
         if subject_ids is not None:
-            pairs = pd.DataFrame({"person": subject_ids, "value": factorize_labels(cells)[0]})
-            cells = cells[~pairs.duplicated().to_numpy()]
-        return _derive_column(cells, is_nominal)
+            pairs = pd.DataFrame({"person": subject_ids, "value": factorize_labels(values)[0]})
+            values = values[~pairs.duplicated().to_numpy()]
+        return _derive_column(values, is_nominal)
 
-    derived = map_in_threads(derive, [cells for _, cells in table.items()], row_count=len(table))
+    derived = map_in_threads(derive, [values for _, values in table.items()], row_count=len(table))
     columns = {
         name: column or CategoricalColumn(name=name, categories=())
         for name, column in zip(table.columns, derived, strict=True)
@@ -85,11 +93,11 @@ def derive_schema(
         indices = np.random.default_rng(0).permutation(len(table))[:MAX_KNOT_ROW_COUNT]
         sample, schema = table.iloc[indices], Schema(columns=tuple(columns.values()))
         features = schema.encode(sample, "the table", order="F")
-        values = [_limit_magnitudes(column.parse(sample[column.name])[0]) for column in numeric]
+        numbers = [_limit_magnitudes(column.parse(sample[column.name])[0]) for column in numeric]
         if segment_count:
-            numeric = list(map(partial(_add_quantile_knots, segment_count), numeric, values))
+            numeric = list(map(partial(_add_quantile_knots, segment_count), numeric, numbers))
         else:
-            numeric = select_knots(numeric, values, _compute_residuals(features, labels[indices]))
+            numeric = select_knots(numeric, numbers, _compute_residuals(features, labels[indices]))
         columns |= {column.name: column for column in numeric}
     return Schema(columns=tuple(columns.values()))
 
@@ -101,7 +109,10 @@ def _pool_categories(
     columns: Sequence[Column],
     undeclared: Sequence[Column],
 ) -> dict[str, Column]:
-    """Add pools to the `undeclared` columns that have many further categories, by name."""
+    """Add pools to the `undeclared` columns that have many unlisted categories.
+
+    Returns those columns by name.
+    """
     categorical = [column for column in undeclared if isinstance(column, CategoricalColumn)]
     if not categorical:
         return {}
@@ -126,7 +137,10 @@ def _pool_categories(
 
 
 def _limit_magnitudes(values: np.ndarray) -> np.ndarray:
-    """So that the width of a segment between two of `values`, and its slope, are finite."""
+    """Clip huge `values` and set tiny ones to zero.
+
+    A segment between any two of the results then has a finite width and a finite slope.
+    """
     limited = values.clip(-MAX_MAGNITUDE, MAX_MAGNITUDE)
     limited[np.abs(limited) < 1 / MAX_MAGNITUDE] = 0
     return limited
@@ -141,7 +155,10 @@ def _add_quantile_knots(
 
 
 def _compute_residuals(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Of a ridge regression, solved in the smaller of its two forms. It edits `features`."""
+    """Return the residuals of a ridge regression of `labels` on `features`.
+
+    It solves the smaller of the primal and the dual system, and centers `features` in place.
+    """
     x, y = np.subtract(features, features.mean(axis=0), out=features), labels - labels.mean()
     if len(x) < x.shape[1]:
         return np.linalg.solve(x @ x.T + np.eye(len(x)), y)
@@ -149,31 +166,32 @@ def _compute_residuals(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return y - x @ weights.astype(x.dtype)
 
 
-def _derive_column(cells: pd.Series, is_nominal: bool) -> Column | None:
-    min_count = max(MIN_CATEGORY_SIZE, MIN_CATEGORY_FRACTION * len(cells))
-    if not is_nominal and (column := _derive_numeric_column(cells, min_count)):
+def _derive_column(values: pd.Series, is_nominal: bool) -> Column | None:
+    min_count = max(MIN_CATEGORY_SIZE, MIN_CATEGORY_FRACTION * len(values))
+    if not is_nominal and (column := _derive_numeric_column(values, min_count)):
         return column
-    counts = count_labels(cells).items()
-    categories = [form for form, count in counts if min_count <= count < len(cells)]
+    counts = count_labels(values).items()
+    categories = [form for form, count in counts if min_count <= count < len(values)]
     if not categories:
         return None
     return CategoricalColumn(
-        name=cells.name, categories=tuple(sorted(categories[:MAX_CATEGORY_COUNT]))
+        name=values.name, categories=tuple(sorted(categories[:MAX_CATEGORY_COUNT]))
     )
 
 
-def _derive_numeric_column(cells: pd.Series, min_count: float) -> NumericColumn | None:
-    values = parse_numeric(cells)
-    if (is_absent := np.isnan(values)).all():
+def _derive_numeric_column(values: pd.Series, min_count: float) -> NumericColumn | None:
+    numbers = parse_numeric(values)
+    if (is_absent := np.isnan(numbers)).all():
         return None
-    present, text_counts = np.sort(values[~is_absent]), dict[str, int]()
+    present, text_counts = np.sort(numbers[~is_absent]), dict[str, int]()
     if is_absent.any():
-        text_counts = count_labels(cells[is_absent])
+        text_counts = count_labels(values[is_absent])
     missing_count = text_counts.pop("", 0)
     words = [w for w, count in list(text_counts.items())[:MAX_WORD_COUNT] if count >= min_count]
     text_count = sum(text_counts.values())
     distinct, counts = count_sorted_values(present)
-    # Mostly numbers is numeric, so that a typing error is reported and not made a category.
+    # A column of mostly numbers is numeric, so that a typing error is reported and does not become
+    # a category.
     is_numeric = len(present) > 9 * text_count or (
         len(present) > 9 * (text_count - sum(text_counts[word] for word in words))
         and len(distinct) > MAX_CATEGORY_COUNT
@@ -186,7 +204,7 @@ def _derive_numeric_column(cells: pd.Series, min_count: float) -> NumericColumn 
         low, fill, high = np.quantile(amounts, [tail, 0.5, 1 - tail])
         if low < high:
             return NumericColumn(
-                name=cells.name,
+                name=values.name,
                 low=low,
                 high=high,
                 fill=fill,

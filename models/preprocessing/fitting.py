@@ -30,7 +30,7 @@ def fit_schema(
 
 @dataclass(frozen=True)
 class SchemaCost:
-    """How many of a schema's columns were fitted to the rows, and under which guarantee."""
+    """The number of a schema's columns that were fitted to the rows, and the (ε, δ) used."""
 
     column_count: int = 0
     epsilon: float | None = None

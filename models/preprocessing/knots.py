@@ -6,24 +6,29 @@ import numpy as np
 
 from fairveil.models.preprocessing.schema import Column, NumericColumn
 
-MAX_SEGMENT_COUNT = 16  # of a column, unless `segments` is set
-MAX_KNOT_COUNT = 96  # of a schema: width costs encrypted time, and privacy noise
+MAX_SEGMENT_COUNT = 16  # for each column, unless `segments` is set
+MAX_KNOT_COUNT = 96  # for a whole schema: more features cost encrypted time and add privacy noise
 ROWS_TIMES_EPSILON_PER_KNOT = 4_000
 CANDIDATE_LEVELS = np.concatenate([[0.01], np.arange(1, 32) / 32, [0.99]])
 SPIKE_FRACTION = 0.01
-MIN_RELATIVE_WIDTH = 1e-100  # of a segment, so that its slope's square is finite
+MIN_RELATIVE_WIDTH = 1e-100  # a segment's least width, so that its squared slope is finite
 MIN_KNOT_GAIN = 8  # in residual variances; a useless knot gains about 1
-HEAVY_TAIL_FRACTION = 0.15  # of the range, that the middle 80% of the values span
+# A tail is heavy if the middle 80% of the values span less than this fraction of the range.
+HEAVY_TAIL_FRACTION = 0.15
 
 
 def count_private_segments(row_count: int, epsilon: float, column_count: int) -> int:
-    """The segments of each numeric column that a private fit can estimate."""
+    """Return how many segments for each numeric column a private fit can estimate."""
     affordable = 1 + int(row_count * epsilon / ROWS_TIMES_EPSILON_PER_KNOT)
     return max(1, min(affordable, MAX_SEGMENT_COUNT, 1 + MAX_KNOT_COUNT // max(1, column_count)))
 
 
 def add_even_knots(column: Column, segment_count: int) -> Column:
-    """It reads no data. Whole bounds such as 1 and 4 get no more segments than they have steps."""
+    """Return `column` with evenly spaced knots, if it is numeric and has none yet.
+
+    This reads no data. A column with a whole-number range, such as 1 to 4, gets at most one segment
+    for each unit of that range.
+    """
     if not isinstance(column, NumericColumn) or column.knots:
         return column
     span = column.high - column.low
@@ -32,12 +37,18 @@ def add_even_knots(column: Column, segment_count: int) -> Column:
 
 
 def list_quantile_knots(values: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    """A value that many rows share counts as a few, so that it does not take up the knots."""
+    """Return the quantiles of `values` at `levels`, as knots.
+
+    The count of a value that many rows share is capped, so that it does not take all the knots.
+    """
     return _select_quantiles(*np.unique(values, return_counts=True), levels)
 
 
 def count_sorted_values(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`np.unique` with its counts, which would sort again."""
+    """Return the distinct entries of the sorted `values`, and their counts.
+
+    `np.unique` gives the same result, but would sort again.
+    """
     starts = np.flatnonzero(np.append(True, values[1:] != values[:-1]))
     return values[starts], np.diff(starts, append=len(values))
 
@@ -70,7 +81,10 @@ def select_knots(
 def _eliminate_knots(
     column: NumericColumn, values: np.ndarray, residuals: np.ndarray
 ) -> dict[float, float]:
-    """For each of the last knots to be removed, the threshold on the gain that removes it."""
+    """Remove a column's candidate knots one at a time, the least useful first.
+
+    Returns the last knots to be removed, each with the threshold on the gain that removes it.
+    """
     values = values.clip(column.low, column.high)
     if not len(values):
         return {}
@@ -101,7 +115,10 @@ def _eliminate_knots(
 def _compute_hat_moments(
     grid: np.ndarray, values: np.ndarray, residuals: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """HᵀH and Hᵀ·residuals, where H has the hats on `grid` of the sorted `values`: two a row."""
+    """Return HᵀH and Hᵀ·residuals, where H holds the hat functions on `grid` at `values`.
+
+    `values` must be sorted. Each row of H has at most two nonzero entries.
+    """
     bounds = np.append(np.searchsorted(values, grid[:-1]), len(values))
     sizes = np.diff(bounds)
     upper = (values - grid[:-1].repeat(sizes)) / np.diff(grid).repeat(sizes)
@@ -121,7 +138,11 @@ def _compute_hat_moments(
 
 
 def _list_candidates(values: np.ndarray, span: float) -> tuple[np.ndarray, np.ndarray]:
-    """The quantiles and the neighbors of spikes, and those of them that a heavy tail requires."""
+    """Return the candidate knots for the sorted `values`, and those that must be kept.
+
+    The candidates are quantiles, and very frequent values with their neighbors. Knots must be kept
+    only in a column with a heavy tail.
+    """
     distinct, counts = count_sorted_values(values)
     spikes = np.flatnonzero(counts > SPIKE_FRACTION * len(values))
     if len(spikes):

@@ -11,9 +11,9 @@ from fairveil.core.parsing.values import factorize_labels
 from fairveil.models.preprocessing.schema import CategoricalColumn
 
 POOL_COUNT = 8
-MIN_POOLED_COUNT = 16  # of the categories, so that their effects' variance can be estimated
+MIN_POOLED_COUNT = 16  # the fewest categories from which their effects' variance is estimated
 MAX_POOLED_COUNT = 20_000
-MIN_EVIDENCE_STDS = 4  # of the F statistic of those effects
+MIN_EVIDENCE_STDS = 4  # the standard deviations by which the effects' F statistic must exceed 1
 
 
 def count_people(

@@ -1,10 +1,10 @@
 """A schema whose undeclared columns are estimated within a privacy budget.
 
 Two noised histograms give everything about such a column, its type included. The first counts its
-missing cells, its codes such as V58, its other text, each of a fixed list of numeric codes, and its
-other numbers by power of two. The second places the bounds and knots of numbers, or finds the
-categories that are common enough to name. Each row adds one to one bin of each, whatever the other
-rows hold. The columns' names are public.
+missing values, its codes such as V58, its other text, each of a fixed list of numeric codes, and
+its other numbers by octave (the interval between two powers of two). The second places the bounds
+and knots of numbers, or finds the categories that are common enough to name. Each row adds one to
+one bin of each histogram, whatever the other rows hold. The columns' names are public.
 """
 
 import math
@@ -65,10 +65,9 @@ def estimate_schema(
     }
     undeclared = [name for name in table.columns if name not in columns_by_name]
     if undeclared:
-        mechanism = budget.reserve(**get_reservation(len(undeclared)))
+        sums = budget.reserve(**get_reservation(len(undeclared)))
         columns_by_name |= {
-            n: _estimate_column(table[n], mechanism, n in nominal, segment_count)
-            for n in undeclared
+            n: _estimate_column(table[n], sums, n in nominal, segment_count) for n in undeclared
         }
     columns = tuple(column for name in table.columns if (column := columns_by_name[name]))
     if not columns:
@@ -82,33 +81,33 @@ def estimate_schema(
 
 
 def _estimate_column(
-    cells: pd.Series, mechanism: PrivateRowSums, is_nominal: bool, segment_count: int
+    values: pd.Series, sums: PrivateRowSums, is_nominal: bool, segment_count: int
 ) -> Column | None:
-    values = parse_numeric(cells)
-    present = values[~np.isnan(values)]
-    missing = cells.isna().sum()
-    letter_codes = count_letter_codes(count_labels(cells[np.isnan(values)]))
-    text = len(cells) - missing - len(present) - letter_codes
+    numbers = parse_numeric(values)
+    present = numbers[~np.isnan(numbers)]
+    missing = values.isna().sum()
+    letter_codes = count_letter_codes(count_labels(values[np.isnan(numbers)]))
+    text = len(values) - missing - len(present) - letter_codes
     candidate_ids = pd.Index(CANDIDATE_CODES).get_indexer(present)
     exact = [
         np.array([missing, letter_codes, text]),
         np.bincount(candidate_ids + 1, minlength=1 + len(CANDIDATE_CODES))[1:],
         _compute_histogram(present[candidate_ids < 0], _OCTAVES),
     ]
-    noised = mechanism.release(np.concatenate(exact), sensitivity=1)
-    noised[noised < MIN_CATEGORY_SIZE + _THRESHOLD_STDS * mechanism.noise_multiplier] = 0
+    noised = sums.release(np.concatenate(exact), sensitivity=1)
+    noised[noised < MIN_CATEGORY_SIZE + _THRESHOLD_STDS * sums.noise_multiplier] = 0
     (missing, letter_codes, text), candidates, octaves = np.split(noised, [3, 3 + len(exact[1])])
 
-    min_count = max(MIN_CATEGORY_SIZE, MIN_CATEGORY_FRACTION * mechanism.row_count)
+    min_count = max(MIN_CATEGORY_SIZE, MIN_CATEGORY_FRACTION * sums.row_count)
     if not is_nominal and letter_codes < min_count and octaves.sum() + candidates.sum() > text:
         is_code = _identify_codes(candidates, octaves)
         octaves += _compute_histogram(CANDIDATE_CODES, _OCTAVES, candidates * ~is_code)
         codes = CANDIDATE_CODES[is_code]
         (low, *knots, high), fill = _estimate_edges(
-            present[~np.isin(present, codes)], octaves, mechanism, segment_count
+            present[~np.isin(present, codes)], octaves, sums, segment_count
         )
         return NumericColumn(
-            name=cells.name,
+            name=values.name,
             low=low,
             high=high,
             fill=fill,
@@ -116,10 +115,10 @@ def _estimate_column(
             codes=tuple(codes),
             accepts_text=True,
         ).with_knots(knots)
-    counts = mechanism.select_keys(count_labels(cells))
+    counts = sums.select_keys(count_labels(values))
     categories = [name for name, count in counts.items() if count >= min_count][:MAX_CATEGORY_COUNT]
     return (
-        CategoricalColumn(name=cells.name, categories=tuple(sorted(categories)))
+        CategoricalColumn(name=values.name, categories=tuple(sorted(categories)))
         if categories
         else None
     )
@@ -141,16 +140,16 @@ def _identify_codes(candidate_counts: np.ndarray, octaves: np.ndarray) -> np.nda
 
 
 def _estimate_edges(
-    values: np.ndarray, octaves: np.ndarray, mechanism: PrivateRowSums, segment_count: int
+    values: np.ndarray, octaves: np.ndarray, sums: PrivateRowSums, segment_count: int
 ) -> tuple[list[float], float]:
-    """The bounds with the knots between them, and the median.
+    """Estimate a column's bounds with the knots between them, and its median, in one release.
 
-    An octave that was seen is cut into bins of about equal mass. So is the span beyond each end,
-    where sparse octaves may have been lost in the noise.
+    Each octave with a nonzero count in `octaves` is cut into bins of about equal mass. One more bin
+    lies beyond each end, where sparse octaves may have been lost in the noise.
     """
     from scipy.optimize import isotonic_regression  # slow to import
 
-    noise_std, total = mechanism.noise_multiplier, octaves.sum()
+    noise_std, total = sums.noise_multiplier, octaves.sum()
     bin_size = max(_BIN_STDS * noise_std, total / _MAX_BIN_COUNT)
     parts = [
         np.linspace(
@@ -162,19 +161,19 @@ def _estimate_edges(
     ]
     first, last = np.flatnonzero(octaves)[[0, -1]]
     edges = np.unique(np.concatenate([*parts, _OCTAVES.take([first - 1, last + 2], mode="clip")]))
-    counts = mechanism.release(_compute_histogram(values, edges), sensitivity=1)
+    counts = sums.release(_compute_histogram(values, edges), sensitivity=1)
     for ordered in (counts, counts[::-1]):
         _clear_empty_end(ordered, noise_std)
     cumulative = isotonic_regression(np.append(0, counts.cumsum())).x
-    cumulative += np.linspace(0, 1e-3, len(edges))  # interpolation needs it to rise
+    cumulative += np.linspace(0, 1e-3, len(edges))  # interpolation needs strictly increasing values
     tail = min(_TAIL_FRACTION * total + 2 * noise_std, np.ptp(cumulative) / 4)
     low, high = np.interp([cumulative[0] + tail, cumulative[-1] - tail], cumulative, edges)
     median = np.interp(cumulative[[0, -1]].mean(), cumulative, edges)
-    # A bin that many rows share counts as a few, so that it does not take up the knots.
+    # The count of a bin with many rows is capped, so that it does not take all the knots.
     capped = np.append(0, np.diff(cumulative).clip(max=2 * bin_size).cumsum())
     start, end = np.interp([low, high], edges, capped)
     knots = np.interp(np.linspace(start, end, segment_count + 1), capped, edges)
-    if max(-low, high) < 4 * _POWERS[0]:  # nearly all are zero
+    if max(-low, high) < 4 * _POWERS[0]:  # nearly all values are zero
         return [0.0, 1.0], 0.0
     return np.where(np.abs(knots) <= _POWERS[0], 0, knots).tolist(), float(median)
 

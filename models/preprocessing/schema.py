@@ -12,8 +12,8 @@ from pydantic import BaseModel
 from fairveil.core.errors import UserError, select_hint
 from fairveil.core.parsing.columns import find_columns, select_columns
 from fairveil.core.parsing.values import (
-    factorize_values,
     factorize_labels,
+    factorize_values,
     normalize_label,
     parse_numeric,
     round_number,
@@ -22,15 +22,16 @@ from fairveil.core.settings import create_optional_field
 from fairveil.core.system.threads import map_in_threads
 from fairveil.models.config import MAX_DECLARED_SEGMENT_COUNT
 
-_TRANSPOSE_ROW_COUNT = 512  # of a block that stays in the cache
+_TRANSPOSE_ROW_COUNT = 512  # the rows of a block that fits in the CPU's cache
 
 
 class NumericColumn(BaseModel, frozen=True, extra="forbid"):
     """A number or a date, clipped to its bounds, in a piecewise-linear basis.
 
-    Each knot, and then `high`, has a feature that is 1 there and falls to 0 at its neighbors.
-    Indicators follow: of a missing value, and of each code and word. With knots, a row that sets an
-    indicator sets nothing else. Any other row without a number counts as `fill`.
+    Each knot, and then `high`, has a hat feature that is 1 there and falls to 0 at the neighboring
+    edges. Indicator features follow: one for a missing value if `flag_missing` is set, and one for
+    each code and word. With knots, a row that sets an indicator sets no other feature. Any other
+    row without a number counts as `fill`.
     """
 
     name: str
@@ -39,9 +40,11 @@ class NumericColumn(BaseModel, frozen=True, extra="forbid"):
     fill: float
     flag_missing: bool = False
     knots: tuple[float, ...] = create_optional_field(())
-    codes: tuple[float, ...] = create_optional_field(())  # numbers that are no amounts
+    # Numbers such as 9999 that are not amounts.
+    codes: tuple[float, ...] = create_optional_field(())
     words: tuple[str, ...] = create_optional_field(())
-    accepts_text: bool = create_optional_field(False)  # other text is missing, and not refused
+    # Whether other text counts as missing, and is not refused.
+    accepts_text: bool = create_optional_field(False)
 
     @property
     def edges(self) -> tuple[float, ...]:
@@ -56,14 +59,13 @@ class NumericColumn(BaseModel, frozen=True, extra="forbid"):
         hats = (
             [f"{self.name} near {edge:g}" for edge in self.edges[1:]] if self.knots else [self.name]
         )
-        special = (
-            ["missing"] * self.flag_missing + [f"{code:g}" for code in self.codes] + [*self.words]
-        )
+        special = ["missing"] if self.flag_missing else []
+        special += [*(f"{code:g}" for code in self.codes), *self.words]
         return hats + [f"{self.name} is {value}" for value in special]
 
     @property
     def missing_index(self) -> int | None:
-        """The feature that marks a missing value."""
+        """The index of the feature that marks a missing value, or None if there is none."""
         return self.segment_count if self.flag_missing else None
 
     @property
@@ -72,7 +74,7 @@ class NumericColumn(BaseModel, frozen=True, extra="forbid"):
 
     @property
     def scaled_edges(self) -> np.ndarray:
-        """The weights that sum the features to the number, scaled to [0, 1]."""
+        """The weights whose dot product with the features is the number, scaled to [0, 1]."""
         scaled = (np.array(self.edges[1:]) - self.low) / (self.high - self.low)
         return np.pad(scaled, (0, len(self.feature_names) - len(scaled)))
 
@@ -80,57 +82,62 @@ class NumericColumn(BaseModel, frozen=True, extra="forbid"):
         inner = sorted({float(knot) for knot in knots if self.low < knot < self.high})
         return self.model_copy(update={"knots": tuple(inner)})
 
-    def parse(self, cells: pd.Series) -> tuple[np.ndarray, list[np.ndarray]]:
-        """The amounts, NaN where a cell has none, and the indicators."""
-        values = parse_numeric(cells)
-        is_absent, indicators = np.isnan(values), [values == code for code in self.codes]
+    def parse(self, values: pd.Series) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Return each row's amount, or NaN if it has none, and a mask for each indicator.
+
+        Raises:
+            UserError: If a value is unknown text, and `accepts_text` is false.
+        """
+        numbers = parse_numeric(values)
+        is_absent, indicators = np.isnan(numbers), [numbers == code for code in self.codes]
         if self.words:
-            ids, forms = factorize_labels(cells.where(is_absent))
+            ids, forms = factorize_labels(values.where(is_absent))
             indicators += [np.array([f == word for f in forms], bool)[ids] for word in self.words]
         is_missing = is_absent
         if indicators:
             is_special = np.logical_or.reduce(indicators)
-            values, is_missing = np.where(is_special, np.nan, values), is_absent & ~is_special
+            numbers, is_missing = np.where(is_special, np.nan, numbers), is_absent & ~is_special
         if not self.accepts_text and is_missing.any():
-            _reject_text(cells[is_missing])
-        return values, [is_missing] * self.flag_missing + indicators
+            _reject_text(values[is_missing])
+        return numbers, ([is_missing, *indicators] if self.flag_missing else indicators)
 
-    def encode(self, cells: pd.Series, out: np.ndarray) -> None:
-        """Fill `out`, which is float32 [feature, row]."""
-        values, indicators = self.parse(cells)
-        values = np.where(np.isnan(values), self.fill, values)
-        values.clip(self.low, self.high, out=values)
+    def encode(self, values: pd.Series, out: np.ndarray) -> None:
+        """Write the features of `values` to `out`, which is float32 [feature, row]."""
+        numbers, indicators = self.parse(values)
+        numbers = np.where(np.isnan(numbers), self.fill, numbers)
+        numbers.clip(self.low, self.high, out=numbers)
         hats = out[: self.segment_count]
         if indicators:
             out[self.segment_count :] = indicators
         if not self.knots:
-            values -= self.low
-            np.divide(values, self.high - self.low, out=hats[0], casting="same_kind")
+            numbers -= self.low
+            np.divide(numbers, self.high - self.low, out=hats[0], casting="same_kind")
             return
         indices = np.arange(len(self.edges), dtype=np.float32)
-        positions = np.interp(values, self.edges, indices).astype(np.float32)
+        positions = np.interp(numbers, self.edges, indices).astype(np.float32)
         for indicator in indicators:
             positions[indicator] = 0
         for hat, index in zip(hats, indices[1:], strict=True):
             np.maximum(1 - np.abs(positions - index), 0, out=hat)
 
-    def find_out_of_domain(self, cells: pd.Series) -> np.ndarray:
-        values = parse_numeric(cells)
-        return ((values < self.low) | (values > self.high)) & ~np.isin(values, self.codes)
+    def find_out_of_domain(self, values: pd.Series) -> np.ndarray:
+        numbers = parse_numeric(values)
+        return ((numbers < self.low) | (numbers > self.high)) & ~np.isin(numbers, self.codes)
 
 
 class CategoricalColumn(BaseModel, frozen=True, extra="forbid"):
-    """One feature a category, "" being a missing value, and then one for each of `pools`.
+    """A column with one feature for each category, and then one for each of `pools`.
 
-    Any other value sets none of them.
+    The category "" stands for a missing value. A value that is not listed sets no feature.
     """
 
     name: str
     categories: tuple[str, ...]
-    pools: tuple[tuple[str, ...], ...] = create_optional_field(())  # each has many categories
+    # Each pool's categories share one feature.
+    pools: tuple[tuple[str, ...], ...] = create_optional_field(())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Load a pickle. One from release 0.2 has no `pools`."""
+        """Restore a pickled column. One from release 0.2 has no `pools`."""
         super().__setstate__(state | {"__dict__": {"pools": ()} | state["__dict__"]})
 
     @property
@@ -142,9 +149,9 @@ class CategoricalColumn(BaseModel, frozen=True, extra="forbid"):
     def missing_index(self) -> int | None:
         return self.categories.index("") if "" in self.categories else None
 
-    def find_indices(self, cells: pd.Series) -> np.ndarray:
-        """Return the index of each cell's feature, or -1."""
-        codes, texts = factorize_values(cells)
+    def find_indices(self, values: pd.Series) -> np.ndarray:
+        """Return the index of each value's feature, or -1 if it has none."""
+        codes, texts = factorize_values(values)
         members = [*zip(self.categories), *self.pools]
         indices = {category: index for index, pool in enumerate(members) for category in pool}
         # Formats 1 and 2 stored a long number rounded.
@@ -154,20 +161,23 @@ class CategoricalColumn(BaseModel, frozen=True, extra="forbid"):
         ]
         return np.array(table, np.min_scalar_type(-1 - len(members))).take(codes)
 
-    def encode(self, cells: pd.Series, out: np.ndarray) -> None:
-        """Fill `out`, which is float32 [feature, row]."""
-        indices = self.find_indices(cells)
+    def encode(self, values: pd.Series, out: np.ndarray) -> None:
+        """Write the features of `values` to `out`, which is float32 [feature, row]."""
+        indices = self.find_indices(values)
         np.equal(indices, np.arange(len(out), dtype=indices.dtype)[:, None], out=out)
 
-    def find_out_of_domain(self, cells: pd.Series) -> np.ndarray:
-        return (self.find_indices(cells) < 0) & cells.notna().to_numpy()
+    def find_out_of_domain(self, values: pd.Series) -> np.ndarray:
+        return (self.find_indices(values) < 0) & values.notna().to_numpy()
 
 
 Column = NumericColumn | CategoricalColumn
 
 
 class Schema(BaseModel, frozen=True, extra="forbid"):
-    """Encodes each row independently, so that no row influences another's features."""
+    """The columns that a model reads, and their encoding.
+
+    Each row is encoded independently, so that no row influences another's features.
+    """
 
     columns: tuple[Column, ...]
 
@@ -185,7 +195,7 @@ class Schema(BaseModel, frozen=True, extra="forbid"):
 
     @property
     def max_squared_norm(self) -> int:
-        """No row's features have a larger sum of squares."""
+        """An upper bound on the sum of squares of any row's features."""
         return sum(c.max_squared_norm if isinstance(c, NumericColumn) else 1 for c in self.columns)
 
     @property
@@ -194,9 +204,10 @@ class Schema(BaseModel, frozen=True, extra="forbid"):
         return [1 / max(2, len(c.feature_names)) for c in self.columns for _ in c.feature_names]
 
     def build_ramp_basis(self) -> np.ndarray:
-        """The matrix that turns each column's hats into ramps, which rise over a segment and stay.
+        """Return the matrix that converts each numeric column's hat features to ramp features.
 
-        Small weights on ramps make a smooth function, so it is the basis to regularize in.
+        A ramp rises from 0 to 1 over one segment, and stays at 1 beyond it. Small weights on ramps
+        give a smooth function, so this is the basis to regularize in.
         """
         basis = np.eye(self.feature_count)
         for column, indices in zip(
@@ -208,16 +219,17 @@ class Schema(BaseModel, frozen=True, extra="forbid"):
         return basis
 
     def split_by_column(self, features: np.ndarray) -> list[np.ndarray]:
-        """Views of each column's features, which are on the last axis."""
+        """Split `features` along the last axis into one view for each column."""
         ends = np.cumsum([len(column.feature_names) for column in self.columns])
         return np.split(features, ends[:-1], axis=-1)
 
     def encode(
         self, table: pd.DataFrame, source: str, order: Literal["C", "F"] = "C"
     ) -> np.ndarray:
-        """The rows of `table` as float32 [row, feature]. Columns may come in any order.
+        """Encode the rows of `table`, whose columns may be in any order, as [row, feature].
 
-        `order` is that of NumPy. "F" spares a copy.
+        The result is float32, with the NumPy memory layout `order`. "F" avoids a copy. `source`
+        names the table in error messages.
         """
         features = np.empty((len(table), self.feature_count), np.float32, order="F")
         pairs = self._pair_columns(table, source)
@@ -240,15 +252,15 @@ class Schema(BaseModel, frozen=True, extra="forbid"):
         """Raise the `UserError` that `encode` would."""
         pairs = self._pair_columns(table, source)
         with _prefix_errors(source):
-            for column, cells in pairs:
+            for column, values in pairs:
                 if isinstance(column, NumericColumn):
-                    column.parse(cells)
+                    column.parse(values)
 
     def compute_out_of_domain_fractions(self, table: pd.DataFrame, source: str) -> dict[str, float]:
-        """For each column, the fraction of cells beyond its bounds or of an unknown category."""
+        """Return each column's fraction of values that are out of bounds or unknown categories."""
         pairs = self._pair_columns(table, source)
         return {
-            column.name: float(column.find_out_of_domain(cells).mean()) for column, cells in pairs
+            column.name: float(column.find_out_of_domain(values).mean()) for column, values in pairs
         }
 
     def _pair_columns(self, table: pd.DataFrame, source: str) -> list[tuple[Column, pd.Series]]:
@@ -258,7 +270,7 @@ class Schema(BaseModel, frozen=True, extra="forbid"):
 
 @dataclass(frozen=True)
 class SchemaHints:
-    """What is known of a table's columns without reading its rows."""
+    """The facts about a table's columns that are known without reading its rows."""
 
     declared: Sequence[Column] = ()
     nominal: Collection[str] = ()  # the columns whose numbers are categories
@@ -274,7 +286,7 @@ def _prefix_errors(source: str) -> Iterator[None]:
 
 
 def declare_numeric(name: str, *edges: float) -> NumericColumn:
-    """`edges` are the bounds, and any knots between them."""
+    """Create a numeric column from `edges`: its lower bound, any knots, and its upper bound."""
     low, *knots, high = edges
     return NumericColumn(
         name=name, low=low, high=high, fill=float(np.median(edges)), knots=tuple(knots)
@@ -293,12 +305,12 @@ def declare_columns(
     categories: Mapping[str, Iterable[object]],
     location: str,
 ) -> list[Column]:
-    """The columns that `bounds` and `categories` declare, spelled as in `names`."""
+    """Return the columns that `bounds` and `categories` declare, spelled as in `names`."""
     for name, edges in bounds.items():
         if not 2 <= len(edges) <= MAX_DECLARED_SEGMENT_COUNT + 1 or np.diff(edges).min() <= 0:
             raise UserError(
                 f"{location}: the bounds of {name!r} must be [lowest, highest], with any knots in "
-                "rising order between them."
+                f"rising order between them. Found {list(edges)}."
             )
     numeric = zip(find_columns(names, bounds, f"{location}, bounds"), bounds.values(), strict=True)
     nominal = find_columns(names, categories, f"{location}, categories")
@@ -308,19 +320,19 @@ def declare_columns(
     ]
 
 
-def parse_numeric_strictly(cells: pd.Series) -> np.ndarray:
-    """A column that must hold numbers or dates. Only its empty cells become NaN."""
-    values = parse_numeric(cells)
-    _reject_text(cells[np.isnan(values)])
-    return values
+def parse_numeric_strictly(values: pd.Series) -> np.ndarray:
+    """Parse a column of numbers or dates. Missing values become NaN, and text is refused."""
+    numbers = parse_numeric(values)
+    _reject_text(values[np.isnan(numbers)])
+    return numbers
 
 
-def _reject_text(cells: pd.Series) -> None:
-    if len(invalid := cells.dropna()):
+def _reject_text(values: pd.Series) -> None:
+    if len(invalid := values.dropna()):
         study_hint = "list its text in data.missing_values, or list the column in data.categorical"
         estimator_hint = "replace it by NaN, or give the column the dtype `category`"
         raise UserError(
-            f"column {cells.name!r} holds numbers, but row {invalid.index[0]} has "
-            f"{str(invalid.iloc[0])!r}. Correct that cell, "
+            f"column {values.name!r} holds numbers, but row {invalid.index[0]} has "
+            f"{str(invalid.iloc[0])!r}. Correct that value, "
             f"{select_hint(study_hint, estimator_hint)}."
         )

@@ -9,28 +9,34 @@ from fairveil.core.parsing.columns import select_columns
 from fairveil.models.preprocessing.schema import CategoricalColumn, NumericColumn, Schema
 
 SHIFT_MARGIN = 0.2  # a fraction of the rows
-# Of missing or unknown cells, allowed where that of the training rows is unknown.
+# The allowed fraction of missing or unknown values, if the training rows' fraction is not known.
 UNRECORDED_FRACTION = 0.5
 MAX_MEAN_RATIO = 4
-MIN_LOG_EVIDENCE = 12  # Chernoff's bound then gives rows like the training rows under 1e-5
+# By Chernoff's bound, rows like the training rows then raise a warning with a probability under
+# 1e-5.
+MIN_LOG_EVIDENCE = 12
 MIN_SPAN, MIN_DISTINCT_COUNT = 0.012, 20  # a unit that is 100 times larger leaves a span of 0.01
 
 
 def detect_distribution_shift(
     schema: Schema, table: pd.DataFrame, features: np.ndarray, means: np.ndarray, mean_error: float
 ) -> Iterator[str]:
-    """`means` are the training rows' features, each to within `mean_error`. 1 means unknown."""
+    """Yield a warning for each column of `table` that differs greatly from the training rows.
+
+    `features` is the encoded `table`. `means` has each feature's mean over the training rows, to
+    within `mean_error`. A `mean_error` of 1 marks the means as unknown.
+    """
     if not (len(table) and schema.columns):
         return
     margin = SHIFT_MARGIN + 1 / len(table)
-    for column, cells, block, expected in zip(
+    for column, values, block, expected in zip(
         schema.columns,
         select_columns(table, schema.column_names, "the table"),
         schema.split_by_column(features),
         schema.split_by_column(means),
         strict=True,
     ):
-        missing_fraction, index = cells.isna().mean(), column.missing_index
+        missing_fraction, index = values.isna().mean(), column.missing_index
         is_known = mean_error < 1
         allowed = (
             expected[index] + mean_error if is_known and index is not None else UNRECORDED_FRACTION
@@ -38,7 +44,7 @@ def detect_distribution_shift(
         if missing_fraction > allowed + margin:
             yield f"{missing_fraction:.0%} of {column.name!r} is empty. Check that column."
         elif isinstance(column, CategoricalColumn):
-            unknown_fraction = np.mean(column.find_indices(cells) < 0)
+            unknown_fraction = np.mean(column.find_indices(values) < 0)
             allowed = 1 - expected.sum() + mean_error * len(expected) ** 0.5
             if (
                 unknown_fraction
@@ -50,7 +56,7 @@ def detect_distribution_shift(
                 )
         elif problem := _describe_numeric_shift(
             column,
-            cells,
+            values,
             np.einsum("rf,f->r", block, column.scaled_edges.astype(block.dtype)),
             expected @ column.scaled_edges,
             min(1, mean_error * float(np.linalg.norm(column.scaled_edges))),
@@ -61,7 +67,7 @@ def detect_distribution_shift(
 
 def _describe_numeric_shift(
     column: NumericColumn,
-    cells: pd.Series,
+    values: pd.Series,
     scaled: np.ndarray,
     mean: float,
     error: float,
@@ -80,16 +86,19 @@ def _describe_numeric_shift(
         nearest = np.clip(actual, low, high)
         divergence = rel_entr(actual, nearest) + rel_entr(1 - actual, 1 - nearest)
         if len(scaled) * divergence > MIN_LOG_EVIDENCE:
-            typical, present = column.low + mean * span, np.nanmean(column.parse(cells)[0])
+            typical, present = column.low + mean * span, np.nanmean(column.parse(values)[0])
             return f"averages {present:.4g}, and the training rows averaged {typical:.4g}"
-    if np.mean((scaled == 0) | (scaled == 1)) > margin:  # only then are the cells parsed again
-        values, _ = column.parse(cells)
-        for is_beyond, share in [(values > column.high, mean), (values < column.low, 1 - mean)]:
-            if is_beyond.mean() > min(share + error, UNRECORDED_FRACTION) + margin:
+    if np.mean((scaled == 0) | (scaled == 1)) > margin:  # only then is the column parsed again
+        numbers, _ = column.parse(values)
+        for is_beyond, fraction in [
+            (numbers > column.high, mean),
+            (numbers < column.low, 1 - mean),
+        ]:
+            if is_beyond.mean() > min(fraction + error, UNRECORDED_FRACTION) + margin:
                 return (
                     f"is beyond the model's bounds {bounds} in {is_beyond.mean():.0%} of the rows"
                 )
     is_narrow = np.ptp(scaled) < MIN_SPAN and (error >= 1 or abs(actual - mean) > 2 * MIN_SPAN)
-    if is_narrow and cells.nunique() >= MIN_DISTINCT_COUNT:
+    if is_narrow and values.nunique() >= MIN_DISTINCT_COUNT:
         return f"spans only {np.ptp(scaled):.2%} of the model's bounds {bounds}"
     return ""

@@ -36,10 +36,10 @@ _ORDERS = (
 
 @dataclass(frozen=True, order=True)
 class GaussianDpEvent:
-    """`steps` Gaussian releases, each of a sum over its own Poisson sample of the rows.
+    """A series of `steps` Gaussian releases, each of a sum over its own Poisson sample.
 
-    `selection_delta` is the probability that one `select_keys` call returns a key that a single
-    row holds. It is subtracted from δ for each step.
+    `selection_delta` is the probability that one `select_keys` call returns a key that a single row
+    holds. It is subtracted from δ for each step.
     """
 
     noise_multiplier: float
@@ -49,7 +49,11 @@ class GaussianDpEvent:
 
     @property
     def squared_mu(self) -> float:
-        """μ² of Gaussian differential privacy. With sampling it is an estimate, for calibration."""
+        """The μ² of Gaussian differential privacy.
+
+        It is exact without sampling. With sampling it is an estimate, which is used for
+        calibration.
+        """
         precision = self.noise_multiplier**-2
         scale = self.steps * self.sample_rate**2
         return scale * (precision if self.sample_rate == 1 else math.expm1(precision))
@@ -61,7 +65,7 @@ class GaussianDpEvent:
 
 
 def compute_epsilon(events: Iterable[GaussianDpEvent], *, delta: float) -> float:
-    """The ε at `delta` of all `events`, on the same rows."""
+    """Return the ε at `delta` of the composition of all `events` on the same rows."""
     events = list(events)
     delta -= sum(event.steps * event.selection_delta for event in events)
     if not events or delta <= 0:
@@ -75,7 +79,7 @@ def compute_epsilon(events: Iterable[GaussianDpEvent], *, delta: float) -> float
 
 @lru_cache(maxsize=1024)
 def compute_mu(epsilon: float, delta: float) -> float:
-    """The μ of the one Gaussian release that has exactly this ε and δ."""
+    """Return the μ of a single Gaussian release that has exactly this `epsilon` and `delta`."""
     from scipy.optimize import brentq
 
     gdp, epsilon = _import_accountants("analysis.gdp"), min(epsilon, MAX_EXACT_EPSILON)
@@ -86,10 +90,11 @@ def compute_mu(epsilon: float, delta: float) -> float:
 def calibrate_noise(
     events: tuple[GaussianDpEvent, ...], template: GaussianDpEvent, epsilon: float, delta: float
 ) -> GaussianDpEvent | None:
-    """`template` with the least noise, within 1% of ε, that keeps it and `events` within `epsilon`.
+    """Return `template` with the least noise that keeps it and `events` within `epsilon`.
 
-    Each step solves for the noise by μ, and corrects the target by what the accountant certifies.
-    Where that estimate is poor, as with few sampled steps, it bisects.
+    The search aims to spend `epsilon` to within 1%, and returns None if it finds no sufficient
+    noise. Each step solves for the noise by μ, and corrects the target by what the accountant
+    certifies. Where that estimate is poor, as with few sampled steps, it bisects.
     """
     is_sampled = any(event.sample_rate < 1 for event in (*events, template))
     target, best = epsilon * (1 - (2 * PRV_TOLERANCE if is_sampled else 1e-5)), None
@@ -126,9 +131,10 @@ def _compute_merged_epsilon(events: tuple[GaussianDpEvent, ...], delta: float) -
 
 
 def _compute_prv_epsilon(events: tuple[GaussianDpEvent, ...], delta: float, error: float) -> float:
-    """The steps of Opacus's `PRVAccountant`, on a domain that has a fast FFT.
+    """Compute ε as Opacus's `PRVAccountant` does, but on a domain that has a fast FFT.
 
     That class sizes its domain from Rényi bounds at 151 orders, which takes most of its time.
+    `error` is the tolerance on ε, and the result is the upper estimate.
     """
     from scipy.fft import next_fast_len
 
@@ -189,7 +195,11 @@ def _compute_divergences(noise_multiplier: float, sample_rate: float) -> NDArray
 
 @cache
 def _import_accountants(name: str) -> Any:
-    """Opacus takes a second to import, and configures the root logger unless that has a handler."""
+    """Import the module `opacus.accountants.{name}`, and leave logging unconfigured.
+
+    Opacus takes a second to import, so it is imported on first use. It configures the root logger
+    unless that has a handler, so a temporary handler is installed.
+    """
     logging.root.addHandler(handler := logging.NullHandler())
     try:
         return import_module(f"opacus.accountants.{name}")

@@ -47,7 +47,7 @@ class Budget(Protocol):
             steps: The number of releases.
 
         Returns:
-            The object that makes them.
+            The `RowSums` that makes those releases.
 
         Raises:
             RuntimeError: If the budget is exhausted.
@@ -70,7 +70,7 @@ class Budget(Protocol):
             rows: Rows of this part, in any container that can be sliced.
 
         Returns:
-            All of them if they need no protection, and otherwise none.
+            All of `rows` if they need no protection, and otherwise an empty slice.
         """
 
 
@@ -135,11 +135,14 @@ class PrivacyBudget:
     ) -> GaussianDpEvent:
         """Spend the budget as `reserve` does, for releases that were made elsewhere."""
         if not (0 < fraction <= 1 and 0 < sample_rate <= 1 and steps >= 1):
-            raise ValueError("fraction and sample_rate must lie in (0, 1], and steps be at least 1")
+            raise ValueError(
+                f"fraction={fraction} and sample_rate={sample_rate} must lie in (0, 1], and "
+                f"steps={steps} must be at least 1"
+            )
         if self.is_exhausted:
             raise RuntimeError("the privacy budget is exhausted")
         remaining = self._remaining * (1 - fraction)
-        selection_delta = selects * _SELECTION_DELTA_FRACTION * self.delta
+        selection_delta = _SELECTION_DELTA_FRACTION * self.delta if selects else 0.0
         template = GaussianDpEvent(math.inf, sample_rate, steps, selection_delta)
         event: GaussianDpEvent | None
         if remaining:

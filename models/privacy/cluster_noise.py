@@ -25,7 +25,10 @@ RowPart = Literal["training", "validation", "test"]
 
 @dataclass(frozen=True)
 class ClusterNoise:
-    """The parts of the rows are disjoint, so each has the whole ε."""
+    """The (ε, δ) of the noise that the cluster adds before the key holder decrypts a sum.
+
+    The training, validation and test rows are disjoint, so each of these parts has the whole ε.
+    """
 
     epsilon: float
     delta: float
@@ -36,21 +39,24 @@ class ClusterNoise:
     def create(
         cls, epsilon: float | None, row_count: int, log_path: Path, split_id: str
     ) -> Self | None:
-        """Without `epsilon`, log that exact sums are about to be decrypted, and return None."""
+        """Create the noise settings for `row_count` rows, with the default δ.
+
+        If `epsilon` is None, log that exact sums are about to be decrypted, and return None.
+        """
         if epsilon:
             return cls(epsilon, get_default_delta(row_count), log_path, split_id)
         record_exact_decryption(log_path)
         return None
 
     def get_multiplier(self, fraction: float) -> float:
-        """Of one release that takes `fraction` of a part's budget."""
+        """Return the noise multiplier of one release that takes `fraction` of a part's budget."""
         multiplier = 1 / (compute_mu(self.epsilon, self.delta) * fraction**0.5)
         return max(MIN_NOISE_MULTIPLIER, multiplier)
 
     def record_draw(
         self, part: RowPart, multiplier: float, batch_count: int = 1, batch_index: int = 0
     ) -> None:
-        """A draw over one of `batch_count` disjoint batches of `part`."""
+        """Log a noise draw over batch `batch_index` of `batch_count` disjoint batches of `part`."""
         draw = _Draw(part, batch_count, batch_index, multiplier, self.delta, self.split_id)
         _append_draw(self.log_path, draw)
 

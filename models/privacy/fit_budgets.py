@@ -11,9 +11,10 @@ from fairveil.models.privacy.recorder import StepRecorder
 
 @dataclass(frozen=True)
 class FitBudgets:
-    """The parts of the rows are disjoint, so each part's budget has the whole ε.
+    """The budgets of a fit's training, validation and test rows.
 
-    The object is false if the fit has no ε. Its budgets then give exact sums.
+    These parts are disjoint, so each part's budget has the whole ε. The object is false if the fit
+    has no ε. Its budgets then give exact sums.
     """
 
     training: Budget

@@ -1,4 +1,4 @@
-"""The grid to which noised sums are rounded, so that their low bits tell nothing."""
+"""The grid to which noised sums are rounded, so that their low bits leak nothing."""
 
 import math
 

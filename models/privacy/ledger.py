@@ -10,7 +10,10 @@ from fairveil.models.privacy.accounting import MAX_EXACT_EPSILON, GaussianDpEven
 
 @dataclass(frozen=True, kw_only=True)
 class PrivacyLedger:
-    """A row is in one part only, so a fit's ε is the largest of the parts'."""
+    """The Gaussian releases that a fit reserved on each part of the rows.
+
+    A row is in one part only, so the fit's ε is the largest ε of any part.
+    """
 
     training: tuple[GaussianDpEvent, ...]
     validation: tuple[GaussianDpEvent, ...] = ()
@@ -23,15 +26,16 @@ class PrivacyLedger:
 
     @property
     def epsilon(self) -> float:
-        """Against the replacement of a row by a null row."""
+        """The ε at `delta`, for tables that differ by replacing one row with a null row."""
         return compose_ledgers([self], has_one_split=True)
 
     @property
     def replacement_epsilon(self) -> float:
-        """Against the replacement of a row's values by any others, at the same δ.
+        """The ε at `delta`, for tables that differ by replacing one row's values with any others.
 
-        That is two changes, by way of the null row. So (ε, δ') gives (2·ε, (1 + exp(ε))·δ'). The
-        selection of a rare key can happen in either table, and is charged to δ beforehand.
+        Such a replacement is two changes, by way of the null row. So (ε, δ') gives (2·ε, (1 +
+        exp(ε))·δ'). The selection of a rare key can happen in either table, and is charged to δ
+        beforehand.
         """
         parts = [[replace(event, selection_delta=0.0) for event in part] for part in self.parts]
         delta = self.delta - 2 * sum(
@@ -49,21 +53,32 @@ class PrivacyLedger:
 
 
 def compose_ledgers(ledgers: Sequence[PrivacyLedger], *, has_one_split: bool) -> float:
-    """The ε of publishing all these fits, at the largest of their δ.
+    """Return the ε of publishing all the fits in `ledgers`, at the largest of their δ.
 
-    With one split, a row is in the same part in every fit. Otherwise each fit is charged for its
-    training rows and for the costlier of its held-out parts.
+    With `has_one_split`, a row is in the same part in every fit. Otherwise each fit is charged for
+    its training rows and for the costlier of its held-out parts.
     """
     if has_one_split:
-        parts = [list(chain(*same)) for same in zip(*(each.parts for each in ledgers), strict=True)]
+        by_part = zip(*(ledger.parts for ledger in ledgers), strict=True)
+        parts = [list(chain(*ledger_events)) for ledger_events in by_part]
     else:
-        parts = [[e for each in ledgers for e in (*each.training, *_get_costlier_holdout(each))]]
+        parts = [
+            [
+                event
+                for ledger in ledgers
+                for event in (*ledger.training, *_get_costlier_holdout(ledger))
+            ]
+        ]
     delta = max(ledger.delta for ledger in ledgers)
     return max(compute_epsilon(events, delta=delta) for events in parts)
 
 
 def _get_costlier_holdout(ledger: PrivacyLedger) -> tuple[GaussianDpEvent, ...]:
-    """Only plain Gaussian releases are ordered by their μ, so others are both charged."""
+    """Return the events of the validation or the test part, whichever costs more privacy.
+
+    μ orders only Gaussian releases without sampling or selection. If either part has another kind,
+    the events of both parts are returned.
+    """
     both = ledger.validation + ledger.test
     if any(event.sample_rate < 1 or event.selection_delta for event in both):
         return both

@@ -21,7 +21,10 @@ class SecureRandom:
         self._cipher = Cipher(algorithms.AES(token_bytes(32)), modes.CTR(bytes(16))).encryptor()
 
     def sample_normal(self, size: int) -> np.ndarray:
-        """Standard normal float64 numbers, by Marsaglia's polar method on 64-bit uniforms."""
+        """Draw `size` standard normal float64 values, by Marsaglia's polar method.
+
+        The method's uniform inputs have 64 bits.
+        """
         parts, remaining_count = [np.empty(0)], size
         while remaining_count > 0:
             pair_count = 2 * remaining_count // 3 + 8  # a fraction of π/4 is accepted
@@ -35,7 +38,7 @@ class SecureRandom:
         return np.concatenate(parts)[:size]
 
     def sample_poisson(self, row_count: int, rate: float) -> np.ndarray:
-        """Indices of rows, each taken independently with probability `rate` (rounded down).
+        """Return row indices, each drawn independently with probability `rate` (rounded down).
 
         A row is taken if a uniform 32-bit word is below `rate`·2³². The word's high byte excludes
         most rows, so its other bits are drawn only for the rest.
@@ -53,10 +56,12 @@ class SecureRandom:
 
 
 class GaussianMechanism:
-    """The `PrivateRowSums` that make the releases of one `GaussianDpEvent`, and no further one."""
+    """The `PrivateRowSums` that makes the releases of one `GaussianDpEvent`, and no more.
+
+    `row_count` is the public number of rows, by which a released sum may be divided.
+    """
 
     def __init__(self, event: GaussianDpEvent, row_count: float) -> None:
-        """`row_count` is the public number of rows, by which a released sum may be divided."""
         self.event, self.row_count = event, row_count
         self._remaining_count = event.steps
         self._random = SecureRandom()
@@ -66,7 +71,10 @@ class GaussianMechanism:
         return self.event.noise_multiplier
 
     def sample_rows(self, row_count: int) -> np.ndarray:
-        """The rows of the next release. They are secret, and serve that release alone."""
+        """Draw the row indices of the next release.
+
+        They must stay secret, and must be used for that release only.
+        """
         return self._random.sample_poisson(row_count, self.event.sample_rate)
 
     def release(self, total: np.ndarray, *, sensitivity: float) -> np.ndarray:
@@ -86,7 +94,7 @@ class GaussianMechanism:
         return (integers + np.rint(fractions + noise)) * spacing + 0.0  # −0.0 becomes 0.0
 
     def select_keys(self, counts: Mapping[str, int]) -> dict[str, float]:
-        """The common keys of a histogram whose keys are private, by falling noised count.
+        """Release the common keys of a histogram with private keys, largest noised count first.
 
         Each row must count towards one key. This is one release, by Gaussian thresholding.
         """

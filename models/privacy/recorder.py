@@ -11,14 +11,14 @@ from fairveil.core.system.atomic import open_atomic
 
 @dataclass
 class StepRecorder:
-    """Stores each step's arrays in `directory`. Without one, it stores nothing."""
+    """A store for the arrays of each step of a fit. Without a `directory`, it stores nothing."""
 
     directory: Path | None = None
     step_count: int = 0
     replayed_count: int = 0
 
     def load_or_compute(self, compute: Callable[[], Sequence[np.ndarray]]) -> Sequence[np.ndarray]:
-        """The next stored step, or else `compute()`, which is stored before it is returned."""
+        """Return the next step's stored arrays. If there are none, store `compute()` first."""
         if self.directory is None:
             return compute()
         self.step_count += 1

@@ -10,7 +10,7 @@ from fairveil.models.privacy.recorder import StepRecorder
 
 
 class RowSums(Protocol):
-    """Releases sums over rows: exactly, with Gaussian noise, or again from a checkpoint."""
+    """A source of sums over rows: exact, with Gaussian noise, or replayed from a checkpoint."""
 
     @property
     def row_count(self) -> float:
@@ -18,7 +18,7 @@ class RowSums(Protocol):
 
     @property
     def noise_multiplier(self) -> float:
-        """The noise's standard deviation over the sensitivity. It is 0 for exact sums."""
+        """The noise's standard deviation divided by the sensitivity. It is 0 for exact sums."""
 
     def release(self, total: np.ndarray, *, sensitivity: float) -> np.ndarray:
         """Release a sum.
@@ -75,7 +75,10 @@ class ExactSums:
 
 @dataclass(frozen=True)
 class ReplayedSums:
-    """`RowSums` that a resumed fit reads from `recorder`, so that none is released twice."""
+    """A wrapper that stores each release of `inner` in `recorder`.
+
+    A resumed fit reads the stored releases, so that none is made twice.
+    """
 
     inner: RowSums
     recorder: StepRecorder

@@ -23,12 +23,12 @@ TORCHVISION_PREFIX = "torchvision:"
 
 @dataclass(frozen=True)
 class BackboneSpec:
-    """Which network, and where to split it.
+    """The name of a pretrained network, and the point at which to split it.
 
-    `name` is a timm model, or `torchvision:` and a torchvision model. `weights` is a safetensors
-    or PyTorch state-dict file to use in place of the published weights. `convolutions` is how
-    many are trainable; a linear layer applied at each position is a 1×1 convolution and counts.
-    `mean` and `std` replace the published normalisation of pixels in [0, 1].
+    `name` is a timm model, or `torchvision:` and a torchvision model. `weights` is a safetensors or
+    PyTorch state-dict file to use in place of the published weights. `convolutions` is the number
+    of trainable convolutions; a linear layer applied at each position is a 1×1 convolution and
+    counts. `mean` and `std` replace the published normalization of pixels in [0, 1].
     """
 
     name: str = DEFAULT_BACKBONE
@@ -47,7 +47,7 @@ class BackboneSpec:
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """What a network expects of its input: the side of a square, and the normalisation.
+    """The input that a network expects: the side of a square image, and its normalization.
 
     Its `repr` is part of the fingerprint that saved models hold.
     """
@@ -60,7 +60,11 @@ class Preprocessing:
 
 @dataclass(frozen=True)
 class Backbone:
-    """Shared, and never modified. `fingerprint` identifies what they compute."""
+    """A pretrained network, split into frozen and trainable layers.
+
+    Its callers share one instance, and must never modify it. `fingerprint` identifies the function
+    that the layers compute.
+    """
 
     spec: BackboneSpec
     preprocessing: Preprocessing
@@ -79,7 +83,7 @@ class Backbone:
 
 
 def load_backbone(spec: BackboneSpec) -> Backbone:
-    """Build, load and split a network. The latest is cached until its weights file changes."""
+    """Build, load and split a network. The last result is cached until its weights file changes."""
     file_version = None
     if spec.weights is not None:
         if not Path(spec.weights).is_file():

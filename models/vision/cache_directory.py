@@ -44,7 +44,7 @@ def get_cache_root() -> Path:
 
 
 def get_limit_bytes() -> float:
-    """Return the cache's size limit. Raises `UserError` if `FAIRVEIL_CACHE_GB` is invalid."""
+    """Return the cache's size limit, or raise `UserError` if `FAIRVEIL_CACHE_GB` is invalid."""
     text = os.environ.get(LIMIT_VARIABLE) or str(DEFAULT_LIMIT_GB)
     with suppress(ValueError):
         if float(text) >= 0:

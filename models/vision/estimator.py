@@ -37,12 +37,39 @@ class FinetuneClassifier(FinetuneConfig, FairClassifier):
     """A pretrained backbone whose last convolutions are fine-tuned with a fairness term.
 
     `X` is a sequence or one column of image paths. The frozen layers' outputs are cached on disk.
-    Its arguments are the `method` keys of `kind: finetune`, and those of `FairClassifier`.
+    It also takes the arguments of `FairClassifier`.
+
+    Args:
+        fairness: The criterion: "parity", "opportunity" or "odds".
+        fairness_weight: λ, the weight of the fairness term. By default 2, or 0 if a bound is set.
+        max_gap: The largest gap between the groups' rates, as measured on the validation rows.
+        min_ratio: The smallest ratio of the lowest to the highest selection rate among the groups.
+        backbone: A convolutional timm model, or a torchvision one such as "torchvision:resnet50".
+        backbone_weights: A safetensors or state-dict file to use in place of the published weights.
+        convolutions: The number of the backbone's last convolutions that are trained.
+        pooling: "average" averages each channel of the last feature map, and "flatten" keeps it
+            all.
+        pixel_mean: The channel means that normalize pixels in [0, 1]. By default the published
+            ones.
+        pixel_std: The channel standard deviations for the same. By default the published ones.
+        divergence: The distance between the groups' representations: "avg", "mmd" or "sinkhorn".
+        penalty: "weighted" applies the divergence at unit scale, so that shrinking the
+            representation does not lower it. "literal" follows Franco et al. exactly.
+        epochs: The number of passes over the training images.
+        batch_size: The most images in a batch, or "full".
+        optimizer: "adam", "adadelta" or "sgd".
+        learning_rate: The learning rate of the new layers. By default 0.0005 for "adam", 1 for
+            "adadelta" and 0.01 for "sgd".
     """
 
     def fit_predictor(
         self, config: FinetuneConfig, train: EncodedDataset, context: FitContext
     ) -> FitResult:
+        """Fine-tune the network, and return its last linear layer as the predictor.
+
+        The arguments and the result are those of `FairClassifier.fit_predictor`.
+        """
+
         def on_epoch(metrics: EpochMetrics) -> None:
             if context.on_epoch:
                 context.on_epoch({"loss": metrics.loss, "fairness_term": metrics.penalty})
@@ -69,18 +96,31 @@ class FinetuneClassifier(FinetuneConfig, FairClassifier):
         return FitResult(network, build_logit_adjustment(network, sample))
 
     def embed_features(self, features: CachedFeatures) -> np.ndarray:
+        """Apply the fine-tuned layers and the pooling to the frozen layers' outputs.
+
+        Args:
+            features: The frozen layers' cached outputs for each image.
+
+        Returns:
+            The inputs of `predictor_`, as an array [image, feature].
+        """
         if not hasattr(self, "_image_network"):
             self._image_network = self.image_state_.build_network()
         return self._image_network.compute_representations(features).numpy()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A traced graph does not survive pickling, so it is rebuilt from `image_state_`."""
+        """Return the state to pickle, without the network.
+
+        A traced graph cannot be pickled, so the network is rebuilt from `image_state_`.
+        """
         return {k: v for k, v in super().__getstate__().items() if k != "_image_network"}
 
     def _read_table(self, X: Any, *, reset: bool) -> pd.DataFrame:
         table = pd.DataFrame(X)
         if table.shape[1] != 1:
-            raise UserError(f"X must be one column of image paths, but has {table.shape[1]}.")
+            raise UserError(
+                f"X must be one column of image paths, but has {table.shape[1]} columns."
+            )
         return table
 
     def _fit_schema(self, *_: Any) -> Schema:

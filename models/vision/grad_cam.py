@@ -11,7 +11,7 @@ Head = Callable[[Tensor], Tensor]
 
 
 def compute_grad_cam(head: Head, feature_map: Tensor, target: int | None = None) -> Tensor:
-    """One map an image, (images, height, width): where the evidence for an output lies.
+    """Return maps (images, height, width) of where each image has evidence for an output.
 
     `head` takes (images, channels, height, width) to (images, outputs), each image by itself.
     `target` is the output to explain, by default the one that is highest for the image.
@@ -31,7 +31,7 @@ def compute_attention_maps(
     head: Head | None = None,
     target: int | None = None,
 ) -> Tensor:
-    """Grad-CAM at the last convolution for every row, on the CPU.
+    """Return the Grad-CAM map at the last convolution for every row, as a CPU tensor.
 
     `head` takes the network's representation, on the CPU, to two outputs. By default it is the
     network's own classifier.

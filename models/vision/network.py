@@ -23,13 +23,22 @@ _STORED_NAMES = {"trainable_layers": "tail", "center": "centre", "scale": "sprea
 class FeatureStore(Protocol):
     """The frozen layers' outputs, by row: a tensor, or a cache that reads them from disk."""
 
-    def __len__(self) -> int: ...
+    def __len__(self) -> int:
+        """Return the number of images."""
 
-    def __getitem__(self, indices: Tensor, /) -> Tensor: ...
+    def __getitem__(self, indices: Tensor, /) -> Tensor:
+        """Read the frozen layers' outputs for some of the images.
+
+        Args:
+            indices: The images' row indices.
+
+        Returns:
+            A tensor [image, feature], in the order of `indices`.
+        """
 
 
 class ImageNetwork(nn.Module):
-    """Cached features → trainable layers → pooling → optional sigmoid bottleneck → two outputs.
+    """The trainable layers, pooling, an optional sigmoid bottleneck, and a two-output layer.
 
     Without a bottleneck this is the classical architecture. With one it pretrains the proposed
     architecture, whose encrypted head then replaces `classifier`. Pooling either
@@ -67,14 +76,18 @@ class ImageNetwork(nn.Module):
             nn.init.zeros_(parameter)
 
     def compute_feature_map(self, features: Tensor) -> Tensor:
-        """The output of the last convolution, which may be in bfloat16."""
+        """Return the output of the last convolution, which may be in bfloat16."""
         device = self.center.device
         with create_autocast(device):
             dtype = torch.bfloat16 if torch.is_autocast_enabled(device.type) else torch.float32
             return self.trainable_layers(features.to(device, dtype))
 
     def pool(self, feature_map: Tensor) -> Tensor:
-        """One vector an image, standardized by the calibration or, in a projection, by itself."""
+        """Reduce each image's feature map to one standardized vector.
+
+        A projection standardizes each vector by its own mean and variance. Any other network uses
+        the statistics from `calibrate`.
+        """
         positions = feature_map.movedim(1, -1).flatten(1, 2)
         if self.pooling == "flatten":
             pooled = positions.flatten(1).float()
@@ -85,7 +98,7 @@ class ImageNetwork(nn.Module):
         return (pooled - self.center) / self.scale
 
     def represent(self, feature_map: Tensor) -> Tensor:
-        """What a head reads: the bottleneck's output if there is one, else the pooled map."""
+        """Return a head's input: the bottleneck's output if there is one, else the pooled map."""
         return self.bottleneck(self.pool(feature_map))
 
     def forward(self, features: Tensor) -> Tensor:
@@ -107,14 +120,14 @@ class ImageNetwork(nn.Module):
     def map_feature_maps(
         self, features: FeatureStore, function: Callable[[Tensor], Tensor]
     ) -> Tensor:
-        """`function` of the last feature map of every row, a batch at a time, on the CPU."""
+        """Apply `function` to every row's last feature map in batches, and return a CPU tensor."""
         batches = torch.arange(len(features)).split(INFERENCE_BATCH_SIZE)
         outputs = (
             (indices, function(self.compute_feature_map(features[indices])).cpu())
             for indices in batches
         )
         _, first = next(outputs)
-        # One tensor, filled in place: many small ones among the freed maps fragment the heap.
+        # One tensor is filled in place, as many small ones among the freed maps fragment the heap.
         results = first.new_empty(len(features), *first.shape[1:])
         results[batches[0]] = first
         for indices, values in outputs:
@@ -154,7 +167,10 @@ class ImageNetworkState:
 
 
 def create_random_projection(backbone: Backbone, pooling: Pooling, seed: int) -> ImageNetwork:
-    """A bottleneck that has read no image: the pretrained layers, and a random orthogonal map."""
+    """Create a bottleneck that reads no training image.
+
+    It consists of the pretrained layers and a random orthogonal map.
+    """
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         network = ImageNetwork(backbone, pooling, PROJECTION_SIZE, is_projection=True)
@@ -170,7 +186,7 @@ def _to_stored_name(key: str) -> str:
 
 
 def load_described_backbone(description: Mapping[str, Any]) -> Backbone:
-    """The backbone that a network was trained on. Other weights under its name are refused."""
+    """Load the backbone that a network was trained on, and refuse it if its weights differ."""
     spec = BackboneSpec(**description["backbone"])
     backbone = load_backbone(spec)
     if backbone.fingerprint != description["fingerprint"]:

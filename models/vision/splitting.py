@@ -19,7 +19,7 @@ Shape = tuple[int, ...]
 
 
 class FrozenLayers(nn.Module):
-    """Normalised images to one flat vector of features each."""
+    """The layers that map each normalized image to one flat feature vector."""
 
     def __init__(self, layers: fx.GraphModule) -> None:
         super().__init__()
@@ -31,7 +31,10 @@ class FrozenLayers(nn.Module):
 
 
 class TrainableLayers(nn.Module):
-    """The frozen layers' output to the last feature map, (images, channels, height, width)."""
+    """The layers that map the frozen layers' output to the last feature map.
+
+    That map has the shape (images, channels, height, width).
+    """
 
     def __init__(self, layers: fx.GraphModule, shapes: Sequence[Shape]) -> None:
         super().__init__()
@@ -51,7 +54,10 @@ class TrainableLayers(nn.Module):
 def split_backbone(
     model: nn.Module, name: str, size: int, convolution_count: int
 ) -> tuple[FrozenLayers, TrainableLayers, Shape]:
-    """Both parts for images of side `size`, and the shape of the last feature map."""
+    """Return the frozen layers, the trainable layers and the last feature map's shape.
+
+    The images are squares of side `size`. The last `convolution_count` convolutions are trainable.
+    """
     traced, shapes = _trace_model(model, name, size)
     nodes = [node for node in traced.graph.nodes if node.op != "output"]
     from_image = _find_descendants(nodes, nodes[:1])
@@ -98,7 +104,7 @@ def split_backbone(
 def _trace_model(
     model: nn.Module, name: str, size: int
 ) -> tuple[fx.GraphModule, dict[fx.Node, Shape]]:
-    """The model's graph, and the shape for one image of each tensor in it."""
+    """Return the model's graph, and the shape of each tensor in it for one image."""
     try:
         traced = fx.GraphModule(model, _Tracer(model).trace(model)).eval()
         interpreter = fx.Interpreter(traced, garbage_collect_values=False)
@@ -112,7 +118,10 @@ def _trace_model(
 
 
 class _Tracer(fx.Tracer):
-    """Traces up to the classifier. Convolutions and what timm marks as untraceable are leaves."""
+    """A tracer that stops before the model's classifier.
+
+    Convolutions, and the modules that timm marks as untraceable, are leaves.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(autowrap_functions=tuple(get_notrace_functions()))
@@ -158,12 +167,12 @@ def _build_subgraph(
 
 
 def _is_feature_map(shape: Sequence[int]) -> bool:
-    """Whether a shape is (channels, side, side)."""
+    """Return whether `shape` is (channels, side, side)."""
     return len(shape) == 3 and shape[1] == shape[2]
 
 
 def _flatten_part(part: Tensor) -> Tensor:
-    """Channels go last, the order in which convolutions are fastest."""
+    """Flatten each image's tensor with the channels last, where convolutions are fastest."""
     return (part.movedim(1, -1) if _is_feature_map(part.shape[1:]) else part).flatten(1)
 
 

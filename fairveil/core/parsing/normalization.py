@@ -460,7 +460,9 @@ def _normalize_dates(
         is_day_first = np.full(len(year_last), order)
         is_contradicted = (has_day_first != has_month_first) & (has_day_first != order)
         is_undecided = is_contradicted & (options.day_first is None)
-    if len(ambiguous := year_last[is_undecided & (first != second) & (first <= 12) & (second <= 12)]):
+    if len(
+        ambiguous := year_last[is_undecided & (first != second) & (first <= 12) & (second <= 12)]
+    ):
         raise UserError(
             f"{distinct.describe_first_value(ambiguous)} may have the day or the month first. Set "
             f"{format_key('day_first')} to true or false."

@@ -11,14 +11,14 @@ def _validate_encoding(name: str) -> str:
     try:
         "a".encode(name)
     except (LookupError, ValueError):
-        raise ValueError("it is no text encoding. Name one such as utf-8, cp1251 or gbk") from None
+        raise ValueError("should be a text encoding, such as utf-8, cp1251 or gbk") from None
     return name
 
 
 def _convert_separator(name: str) -> str:
     separator = {"tab": "\t", r"\t": "\t", "space": " "}.get(name, name)
     if len(separator) != 1 or not separator.isascii() or separator in '"\r\n\0':
-        raise ValueError("it must be `tab`, `space` or one ASCII character, such as ';'")
+        raise ValueError("should be `tab`, `space` or one ASCII character, such as ';'")
     return separator
 
 

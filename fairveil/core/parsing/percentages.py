@@ -86,7 +86,9 @@ def validate_percentages(
         raise create_error(f"also {amounts[0]:g}, which has no percent sign")
     for code in bare_codes:
         if np.isclose(percentages[:, None], [code, 100 * code], rtol=1e-12, atol=0).any():
-            raise create_error(f"missing_values has {code:g}, which matches one in one reading")
+            raise create_error(
+                f"missing_values has {code:g}, which may match one of those percentages"
+            )
     for setting in settings:
         numbers = _parse_bare_numbers(setting.values)
         if normalize_label(setting.column) != normalize_label(name) or not len(numbers):

@@ -97,9 +97,9 @@ def parse_numeric(values: pd.Series) -> np.ndarray:
 
 
 def _cast_to_float(values: pd.Series) -> np.ndarray:
-    numbers = (values if values.dtype.kind in "iuf" else values.astype("float64[pyarrow]")).to_numpy(
-        float, na_value=np.nan
-    )
+    numbers = (
+        values if values.dtype.kind in "iuf" else values.astype("float64[pyarrow]")
+    ).to_numpy(float, na_value=np.nan)
     return np.where(np.isinf(numbers), np.nan, numbers) if np.isinf(numbers).any() else numbers
 
 
