@@ -1,1 +1,1 @@
-"""Data, evaluation and stored formats: all that a trial does. It knows nothing of Ray or MLflow."""
+"""A trial's data, evaluation and stored formats. This package does not depend on Ray or MLflow."""

@@ -17,11 +17,14 @@ def format_label(label: object) -> str:
 
 
 def _name_groups(groups: object) -> object:
-    """A list of values, and of lists of values to merge, as a mapping from each group's name."""
+    """Convert a list of groups to a mapping from each group's name to its values.
+
+    An item of the list is one value, or a list of values to merge. Any other input is unchanged.
+    """
     if not isinstance(groups, list | tuple):
         return groups
-    members = (each if isinstance(each, list | tuple) else [each] for each in groups)
-    return {" or ".join(map(format_label, each)): each for each in members}
+    members = (group if isinstance(group, list | tuple) else [group] for group in groups)
+    return {" or ".join(map(format_label, values)): values for values in members}
 
 
 Groups = Annotated[dict[str, Labels], BeforeValidator(_name_groups)]
@@ -45,10 +48,10 @@ class DataConfig(ParserOptions):
     sensitive_as_input: bool = False
     subject_id: Names = ()
     sample_weight: str | None = None
-    baseline_score: str | None = None  # the columns of the user's own model
+    baseline_score: str | None = None  # this and the next key name the user's own model's columns
     baseline_prediction: str | None = None
     copies: bool | None = None  # whether equal rows are one person; by default, that is inferred
-    public_holdout: bool | None = None  # by default, only that of a named data set
+    public_holdout: bool | None = None  # by default, only a named data set's holdout is public
     drop: Names = ()
     drop_incomplete: bool = False
     categorical: Names = ()
@@ -59,7 +62,8 @@ class DataConfig(ParserOptions):
     pretrain_rows: Count | None = None
     test_share: Fraction = 0.3
     validation_share: Fraction = 0.1
-    # Separate owners: their files, or the cluster that serves them, and the key holder's own.
+    # The keys for separate owners: their files or the cluster that serves them, and the key
+    # holder's own files.
     encrypted: tuple[Path, ...] = ()
     cluster: str | None = None
     certificate: Path | None = None
@@ -68,7 +72,7 @@ class DataConfig(ParserOptions):
     key_holder_epsilon: Annotated[float, Field(ge=0.01)] | Literal["none"] = (
         DEFAULT_KEY_HOLDER_EPSILON
     )
-    # They arrive later, and change no trial's key.
+    # The owners' score files arrive after training, so they are excluded from a trial's key.
     scores: tuple[Path, ...] = Field(default=(), exclude=True)
 
     @property
@@ -85,15 +89,17 @@ class DataConfig(ParserOptions):
             raise ValueError("give either `path` or `dataset`, or owners' `encrypted` or `cluster`")
         self._validate_owner_keys()
         if self.dataset and (self.test_path or self.images):
-            raise ValueError("`test_path` and `images` go with `path`, not with `dataset`")
+            raise ValueError(
+                "`test_path` and `images` require `path`, and cannot be used with `dataset`"
+            )
         if self.pretrain_path and not self.images:
-            raise ValueError("`pretrain_path` is a table of images, and goes with `images`")
+            raise ValueError("`pretrain_path` is a table of images, and requires `images`")
         return self
 
     def _validate_owner_keys(self) -> None:
         given = set(self.model_dump(exclude_defaults=True))
         if not self.has_owners and (invalid := given & _OWNER_KEYS):
-            raise ValueError(f"`{min(invalid)}` goes with `encrypted` or `cluster`. Remove it")
+            raise ValueError(f"`{min(invalid)}` requires `encrypted` or `cluster`. Remove it")
         holdout_keys = {
             "test_share",
             "validation_share",
@@ -106,8 +112,8 @@ class DataConfig(ParserOptions):
         if self.has_owners and not self.secret_key:
             raise ValueError("give `secret_key`, the file that `fairveil keys` wrote")
         if self.scores and not self.encrypted:
-            raise ValueError("`scores` goes with `encrypted`. A cluster serves them itself")
+            raise ValueError("`scores` requires `encrypted`. A cluster serves the scores itself")
         if self.has_owners and self.public_holdout and not self.holdout:
-            raise ValueError("`public_holdout` is about `holdout`. Remove it")
+            raise ValueError("with owners' rows, `public_holdout` requires `holdout`. Remove it")
         if bool(self.cluster) != bool(self.certificate):
-            raise ValueError("`cluster` and its `certificate` go together")
+            raise ValueError("`cluster` and `certificate` must be set together")

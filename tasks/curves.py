@@ -14,7 +14,10 @@ from fairveil.tasks.evaluation.holdout import HoldoutReleases
 
 
 class CurveRecorder:
-    """An `EpochListener`. The time that `on_epoch` takes is not part of any epoch's."""
+    """An `EpochListener` that records each epoch's metrics and duration in `curves`.
+
+    The time that `on_epoch` takes is not counted in any epoch.
+    """
 
     def __init__(
         self,
@@ -44,7 +47,10 @@ class CurveRecorder:
         self._epoch_start = time.perf_counter()
 
     def compute_timings(self) -> dict[str, float]:
-        """Return the time since this was built, and the median time of the epochs that ran."""
+        """Return the seconds since this recorder was created, and the median seconds per epoch.
+
+        Epochs that were replayed from a checkpoint are left out of the median.
+        """
         timings = {"fit_seconds": time.perf_counter() - self._fit_start}
         if seconds := [epoch["seconds"] for epoch in self.curves if not np.isnan(epoch["seconds"])]:
             timings["epoch_seconds"] = float(np.median(seconds))

@@ -35,7 +35,7 @@ class ColumnPredictor:
 def evaluate_existing_model(
     method: Method, splits: DatasetSplits, options: TrialOptions
 ) -> TrialResult:
-    """Give the model the study's operating point, and measure it as a trial's model is."""
+    """Apply the study's operating point to the user's model, and evaluate it as in a trial."""
     budgets = open_budgets(splits.metadata.create_policy(method.privacy), splits, options.recorder)
     releases = HoldoutReleases.reserve(budgets, method.config, (), splits, explain=False)
     holdout = PlaintextHoldout(splits.validation, test=splits.test)
@@ -47,7 +47,7 @@ def evaluate_existing_model(
         budgets=budgets,
         recorder=options.recorder,
     ).fit(ColumnPredictor())
-    # The model's own decisions may stand at any threshold.
+    # The model's own decisions may use any threshold, so balanced accuracy judges them.
     validation = score_validation_rows(model, method, holdout, releases, is_balanced=True)
     output = assess_test_rows(
         model, method, holdout, releases, splits.metadata.group_names, options.metrics

@@ -8,7 +8,7 @@ THRESHOLD_PATTERN = re.compile(r"(.+?)\s*(>=|<=|≥|≤|>|<)\s*(\S+)")
 
 
 def list_role_columns(*expressions: str | Sequence[str] | None) -> list[str]:
-    """The names that these expressions may refer to, before the table's columns are known."""
+    """Return every column name that `expressions` may refer to, without knowing the table."""
     names: list[str] = []
     for expression in filter(None, expressions):
         for whole in [expression] if isinstance(expression, str) else expression:

@@ -33,7 +33,7 @@ def predict_table(
     reason_count: int = 0,
     warn: Callable[[str], None] = warnings.warn,
 ) -> pd.DataFrame:
-    """`prediction` and `score` for each row of a normalized `table`.
+    """Return the columns `prediction` and `score` for each row of a normalized `table`.
 
     `prediction` is the label as text or, with `typed`, in its own type.
     """
@@ -79,7 +79,8 @@ def predict_frame(
 ) -> pd.DataFrame:
     """Return the result of `predict_table` for a user's `frame`, under its index.
 
-    A row that is empty or is no record gives an empty row. A warning names each of the latter.
+    A row that is empty or is not a record gets missing values. Each row that is not a record also
+    gets a warning.
     """
     frame = convert_to_pandas(frame)
     table = model.normalize_frame(frame, source).reset_index(drop=True)
@@ -101,7 +102,10 @@ def predict_frame(
 
 
 def predict_encrypted_rows(model: SavedModel, path: Path, key_path: Path | None) -> pd.DataFrame:
-    """The same for an owner's file. Only the model's outputs are decrypted."""
+    """Return `prediction` and `score` for each row of the owner's encrypted file at `path`.
+
+    Only the model's outputs are decrypted, with the secret key at `key_path`.
+    """
     from fairveil.models.ckks.layout import Layout
     from fairveil.models.ckks.shards import BlockSource
     from fairveil.models.encrypted.local import predict_blocks
@@ -109,19 +113,26 @@ def predict_encrypted_rows(model: SavedModel, path: Path, key_path: Path | None)
     from fairveil.tasks.multiparty.row_files import read_row_file, validate_row_files
 
     if key_path is None:
-        raise UserError(f"{path} is no plain table. To score encrypted rows, add --key secret.key.")
+        raise UserError(
+            f"{path} is not a plaintext table. To score encrypted rows, add --key secret.key."
+        )
     secret_bundle = read_secret_bundle(key_path)
     public_bundle, schema = secret_bundle.public_bundle, model.metadata.inputs
     file, parts = read_row_file(path)
     if file.has_labels:
         raise UserError(f"{path} is shuffled for training. Encrypt the table with --to-score.")
     validate_row_files([file], public_bundle, needs_labels=False)
-    ours, theirs = (
-        e.state.tensors if e else {} for e in (model.image_encoder, public_bundle.image_encoder)
+    model_tensors, key_tensors = (
+        encoder.state.tensors if encoder else {}
+        for encoder in (model.image_encoder, public_bundle.image_encoder)
     )
-    has_same_encoder = ours.keys() == theirs.keys() and all(ours[k].equal(theirs[k]) for k in ours)
+    has_same_encoder = model_tensors.keys() == key_tensors.keys() and all(
+        model_tensors[name].equal(key_tensors[name]) for name in model_tensors
+    )
     if schema != public_bundle.schema.inputs or not has_same_encoder:
-        raise UserError(f"{path} is encoded by another schema than the model's. Use another model.")
+        raise UserError(
+            f"{path} was encoded with a different schema from the model's. Use another model."
+        )
     keys = secret_bundle.secret_key, public_bundle.evaluation_keys
     layout = Layout(schema.feature_count + 1, len(public_bundle.schema.groups), ())
     blocks = zip(

@@ -29,9 +29,9 @@ IMAGE_KEYS = frozenset(list_keys(ImageConfig))
 class Method:
     kind: str
     parameters: dict[str, Any]  # the estimator's arguments, as YAML values
-    config: MethodConfig  # of a plug-in: its estimator, which is a `MethodConfig` too
+    config: MethodConfig  # for a plug-in, its estimator, which is a `MethodConfig` too
     image_config: ImageConfig
-    source_digest: str | None = None  # of a plug-in's classes
+    source_digest: str | None = None  # a digest of the source of a plug-in's classes
 
     @cached_property
     def tags(self) -> MethodTags:
@@ -47,7 +47,7 @@ class Method:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """A `method` section that gives this method again. Image keys appear if they are set."""
+        """The `method` section that recreates this method. It omits image keys at their default."""
         defaults, values = get_values(ImageConfig()), get_values(self.image_config)
         image_settings = {key: value for key, value in values.items() if value != defaults[key]}
         return {"kind": self.kind, **to_jsonable_python(image_settings), **self.parameters}
@@ -65,7 +65,11 @@ class Method:
 
 
 def create_method(section: Mapping[str, Any], plugins: PluginLoader) -> Method:
-    """Raises `UserError` if the kind cannot be imported, or rejects a key or a value."""
+    """Validate a `method` section, and build its `Method`.
+
+    Raises:
+        UserError: If the kind cannot be imported, or rejects a key or a value.
+    """
     arguments = dict(section)
     kind = arguments.pop("kind", None)
     method_class, keys = _resolve_kind(kind, plugins), list_method_keys(kind, plugins)
@@ -102,13 +106,15 @@ def create_method(section: Mapping[str, Any], plugins: PluginLoader) -> Method:
 
 
 def list_method_keys(kind: object, plugins: PluginLoader) -> set[str]:
-    """The keys that are arguments of the kind's estimator."""
+    """Return the `method` keys that are arguments of the estimator of `kind`."""
     method_class = _resolve_kind(kind, plugins)
     if kind in METHODS:
         return set(list_keys(method_class))
     parameters = inspect.signature(method_class).parameters.values()
     keys = {
-        each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+        parameter.name
+        for parameter in parameters
+        if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
     }
     return (
         keys - _list_data_arguments()
@@ -151,7 +157,7 @@ def _list_nested_kinds(value: Any) -> list[str]:
 
 
 def _list_data_arguments() -> set[str]:
-    """The arguments of `FairClassifier` that a study's `data` section and `seed` replace."""
+    """Return the arguments of `FairClassifier` that a study's `data` and `seed` replace."""
     from fairveil.models.base import FairClassifier
 
     return set(list_keys(FairClassifier)) - set(list_keys(MethodConfig))
@@ -184,8 +190,8 @@ def _create_plugin_estimator(
             validate_estimator(estimator)
             nested = estimator.get_params().values() if hasattr(estimator, "get_params") else ()
             if any(
-                isinstance(each, MethodConfig) and each.get_privacy_goal().epsilon
-                for each in nested
+                isinstance(value, MethodConfig) and value.get_privacy_goal().epsilon
+                for value in nested
             ):
                 raise UserError(
                     "it keeps no privacy ledger, so an `epsilon` inside it guarantees nothing"

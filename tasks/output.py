@@ -58,12 +58,12 @@ class Explanation(StoredModel):
 
 
 class Evaluation(StoredModel):
-    """A model's figures on labeled rows."""
+    """A model's metrics on labeled rows."""
 
     metrics: dict[str, float]
     group_rates: dict[str, dict[str, float]]
     calibration_curves: dict[str, Array]  # by group: [bin, (mean score, rate of the label)]
-    errors: dict[str, list[float]]  # by metric: its standard error, or each fold's part of that
+    errors: dict[str, list[float]]  # by metric: its standard error, or each fold's contribution
 
     def list_group_rows(self) -> list[dict[str, Any]]:
         return [
@@ -75,11 +75,11 @@ class Evaluation(StoredModel):
 class TrialOutput(StoredModel):
     evaluation: Evaluation  # on the test rows
     other_metrics: dict[str, float]
-    noise_stds: dict[str, float]  # of the privacy noise in the main metrics, if there is any
+    noise_stds: dict[str, float]  # the privacy noise in the main metrics, if there is any
     is_collapsed: bool
     constraint_status: ConstraintStatus | None
     verdict: str  # on `max_gap`, or on a model that does not beat the majority label
-    settings: dict[str, Any]  # the method's, with every default resolved
+    settings: dict[str, Any]  # the method's settings, with every default resolved
     guarantees: list[str]
     explanation: Explanation | None
 
@@ -89,7 +89,7 @@ class TrialOutput(StoredModel):
 
 
 class TrainingProgress(StoredModel):
-    """What is known of a trial from its first epoch on, even if it never finishes."""
+    """The state of a trial that is recorded from its first epoch on, even if it never ends."""
 
     curves: list[dict[str, float]] = []  # the metrics of each epoch
     ledger: PrivacyLedger | None = None

@@ -26,16 +26,17 @@ def is_import_path(name: object) -> bool:
 
 @dataclass(eq=False)
 class PluginLoader:
-    """Searches `directories`, and then `sys.path`. A pickled copy holds all that was loaded.
+    """An importer that searches `directories`, and then `sys.path`.
 
-    That copy carries the code of modules that are not installed, so other nodes need no files.
+    A pickled copy holds every object that was loaded. It carries the code of modules that are not
+    installed, so other nodes need no files.
     """
 
     directories: Sequence[Path] = ()
     _objects: dict[str, Any] = field(default_factory=dict)
 
     def load(self, path: str, key: str) -> Any:
-        """The class or function at `path`. `key` names the setting in the error message."""
+        """Import the class or function at `path`. `key` names the setting in error messages."""
         if path not in self._objects:
             try:
                 with self.extend_import_path():
@@ -60,7 +61,10 @@ class PluginLoader:
             sys.path = original
 
     def compute_source_digest(self, paths: Iterable[str]) -> str | None:
-        """Of the definitions of loaded objects. None if none has a local source file."""
+        """Return a digest of the source code of the loaded objects at `paths`.
+
+        Only objects from local files count. The result is None if there are none.
+        """
         sources = []
         for value in map(self._objects.__getitem__, paths):
             if _get_local_root(inspect.getmodule(value)):
@@ -69,7 +73,10 @@ class PluginLoader:
         return sha256("".join(sources).encode()).hexdigest() if sources else None
 
     def _validate_import_is_current(self, module_name: str, key: str) -> None:
-        """Python imports a module once, so a later study would get another file's or older code."""
+        """Refuse a module that was imported from another file, or whose file has since changed.
+
+        Python imports a module only once, so a later study would otherwise run the wrong code.
+        """
         module = sys.modules.get(module_name)
         spec = PathFinder.find_spec(module_name, list(map(str, self.directories)))
         if not (module and module.__spec__ and spec and spec.origin):
@@ -117,7 +124,7 @@ def _restore_loader(data: bytes) -> PluginLoader:
 
 
 def _get_local_root(module: ModuleType | None) -> Path | None:
-    """The `sys.path` entry of a Python module. None for an installed one, and for fairveil's."""
+    """Return the `sys.path` entry of `module`, or None if it is installed or is fairveil's."""
     attributes = vars(module) if isinstance(module, ModuleType) else {}
     name, file = attributes.get("__name__", ""), attributes.get("__file__") or ""
     depth, parents = name.count(".") + ("__path__" in attributes), Path(file).absolute().parents

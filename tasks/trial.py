@@ -42,14 +42,16 @@ EpochCallback = Callable[[dict[str, float], PrivacyLedger | None], None]
 
 @dataclass(frozen=True)
 class TrialOptions:
+    """The settings and the collaborators of one trial, other than its method and its rows."""
+
     seed: int = 0
     explain: bool = False
     metrics: Mapping[str, Metric] = field(default_factory=dict)
     device: str = "cpu"
     aggregator: GradientAggregator | None = None  # over the encrypted training rows
     recorder: StepRecorder = field(default_factory=StepRecorder)
-    on_epoch: EpochCallback = lambda *_: None  # its time is not part of the epoch's
-    scheduler_epochs: tuple[int, ...] = ()  # those at which a scheduler may stop the trial
+    on_epoch: EpochCallback = lambda *_: None  # its time is not counted in the epoch
+    scheduler_epochs: tuple[int, ...] = ()  # the epochs at which a scheduler may stop the trial
     holdout: Holdout | None = None  # by default, the plaintext rows of the splits
 
 
@@ -118,7 +120,7 @@ def run_trial(method: Method, splits: DatasetSplits, options: TrialOptions) -> T
         explanation=explanation,
     )
     progress = TrainingProgress(curves=curve_recorder.curves, ledger=ledger)
-    return TrialResult(output, progress, _serialize(model, output, method.fairness))
+    return TrialResult(output, progress, _serialize_model(model, output, method.fairness))
 
 
 def open_budgets(
@@ -155,7 +157,9 @@ def _get_resolved_settings(
     return to_jsonable_python({"kind": method.kind} | method.parameters | resolved | image_settings)
 
 
-def _serialize(model: SavedModel, output: TrialOutput, goal: FairnessGoal) -> dict[str, bytes]:
+def _serialize_model(
+    model: SavedModel, output: TrialOutput, goal: FairnessGoal
+) -> dict[str, bytes]:
     files, serialization_error = model.serialize()
     return files | {
         CARD_FILE: render_model_card(model.metadata, output, goal, serialization_error).encode()

@@ -16,15 +16,20 @@ from fairveil.tasks.plugins import PluginLoader
 
 
 def serialize_predictor(predictor: Predictor) -> bytes:
-    """Raises whatever skops does for an attribute that it cannot store."""
+    """Serialize `predictor` with skops, which raises for an attribute that it cannot store."""
     stored = vars(predictor) if isinstance(predictor, ExternalPredictor) else predictor
     return skops.io.dumps(replace_pandas_objects(stored), compression=zipfile.ZIP_DEFLATED)
 
 
 def load_predictor(path: Path, trusted: Sequence[str]) -> Predictor:
-    """`trusted` names modules or packages whose classes the file may import and fill in.
+    """Load a predictor from the skops file at `path`.
 
+    `trusted` names the modules or packages whose classes the file may import and instantiate.
     scikit-learn's own estimators and NumPy's arrays need no trust.
+
+    Raises:
+        UserError: If the file names code that is untrusted, is in the file's own directory, or
+            cannot be imported.
     """
     data = path.read_bytes()
     names = skops.io.get_untrusted_types(data=data)
@@ -52,7 +57,7 @@ def load_predictor(path: Path, trusted: Sequence[str]) -> Predictor:
 
 
 def _is_supplied_by(name: str, directory: Path) -> bool:
-    """Whether importing a dotted name could read a file in `directory`."""
+    """Return whether importing the dotted `name` could read a file in `directory`."""
     parts = name.split(".")
     prefixes = (
         Path(entry, *parts[:count]).resolve()

@@ -22,7 +22,7 @@ _CONSTRUCTORS: dict[str, Callable[..., Any]] = {
 
 @dataclass
 class PandasState:
-    """A deep copy of this is the pandas object that it describes."""
+    """A description of a pandas object. `copy.deepcopy` turns it back into that object."""
 
     kind: str
     arguments: list[Any]
@@ -32,7 +32,10 @@ class PandasState:
 
 
 def replace_pandas_objects(value: object) -> object:
-    """A copy of `value` with a `PandasState` for each. `copy.deepcopy` is the inverse."""
+    """Return a copy of `value` in which each pandas object is replaced by a `PandasState`.
+
+    `copy.deepcopy` of the result restores the pandas objects.
+    """
     buffer = io.BytesIO()
     _StatePickler(buffer).dump(value)
     return pickle.loads(buffer.getbuffer())

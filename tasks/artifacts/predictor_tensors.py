@@ -14,7 +14,7 @@ TREES_PREFIX, GROUP_PREFIX, SHIFT_NAME = "trees.", "group_trees.", "group_shift"
 
 
 def split_predictor(predictor: Predictor) -> tuple[dict[str, np.ndarray], Predictor | None]:
-    """The tensors, and the object that they do not hold."""
+    """Return a predictor's tensors, and the plug-in's object that they do not hold, if any."""
     from fairveil.models.nn.network import Network  # PyTorch is slow to import
 
     if isinstance(predictor, Network):

@@ -54,19 +54,24 @@ IMAGE_BATCH_SIZE = 256
 
 @runtime_checkable
 class TrainsImageNetwork(Protocol):
+    """An estimator that trains an image network, whose state a saved model must include."""
+
     image_state_: "ImageNetworkState"
 
 
 @runtime_checkable
 class MayReadGroups(Protocol):
+    """A predictor whose decisions may depend on each row's group."""
+
     @property
-    def needs_groups(self) -> bool: ...
+    def needs_groups(self) -> bool:
+        """Whether `predict` must be given `sensitive_features`."""
 
 
 class ModelMetadata(
     BaseModel, frozen=True, extra="forbid", validate_by_name=True, serialize_by_alias=True
 ):
-    """`model.json`. Format 1 lacks the fields from `label_values` on."""
+    """The content of `model.json`. Format 1 lacks the fields from `label_values` on."""
 
     format: int = FORMAT_VERSION
     method: dict[str, Any]
@@ -80,19 +85,19 @@ class ModelMetadata(
     parser_options: ParserOptions = Field(
         DEFAULT_OPTIONS, validation_alias="reading", serialization_alias="reading"
     )
-    # Of a model for images: the column that names them, and the network that gives the features.
+    # A model of images has the column of their paths, and the network that computes their features.
     image_column: str | None = None
     vision: dict[str, Any] | None = None
-    label_values: tuple[Label, ...] | None = None  # `labels` as a DataFrame typed them
-    # Of a plug-in whose `predict` reads the group: its expression, its columns and its values.
+    label_values: tuple[Label, ...] | None = None  # `labels`, in the type that a DataFrame had
+    # A plug-in whose `predict` reads the group has the group's expression, columns and values.
     sensitive: str | None = None
     sensitive_columns: tuple[str, ...] = ()
     groups: tuple[str, ...] = ()
     group_members: dict[str, tuple[Label, ...]] = create_optional_field({})  # `data.groups`
     rule: DecisionRule = DecisionRule()
     has_estimator_file: bool = False
-    baseline_error: float = 0.05  # of each of `baseline_features`; 1 if the mean row is unknown
-    checksum: str | None = None  # of the other fields and of the model's other files
+    baseline_error: float = 0.05  # the error of each baseline feature; 1 if the mean is unknown
+    checksum: str | None = None  # a digest of the other fields and of the model's other files
 
     @property
     def input_columns(self) -> list[str]:
@@ -103,7 +108,10 @@ class ModelMetadata(
         return list(dict.fromkeys([*self.input_columns, *self.sensitive_columns]))
 
     def get_label_values(self) -> np.ndarray:
-        """Labels that came from a text file get the type that `pandas.read_csv` would give."""
+        """Return the negative and the positive label in their original type.
+
+        Labels that came from a text file get the type that `pandas.read_csv` would give them.
+        """
         values: Sequence[Label] = self.label_values or self.labels
         if not self.label_values and {label.lower() for label in self.labels} == {"true", "false"}:
             values = [label.lower() == "true" for label in self.labels]
@@ -115,7 +123,7 @@ class ModelMetadata(
 
 @dataclass(frozen=True)
 class ImageEncoder:
-    """Turns a column of image paths into features."""
+    """An encoder from a column of image paths to features."""
 
     column: str
     state: "ImageNetworkState"
@@ -125,12 +133,12 @@ class ImageEncoder:
         return self.state.build_network()
 
     def encode(self, table: pd.DataFrame, source: str) -> np.ndarray:
-        """The paths are relative to the file `source`."""
+        """Return the features of the images in `table`, whose paths are relative to `source`."""
         from fairveil.models.vision.images import load_image_files
 
-        (cells,) = select_columns(table, [self.column], source)
+        (paths,) = select_columns(table, [self.column], source)
         batches = batched(
-            load_image_files(resolve_image_paths(cells, Path(source))), IMAGE_BATCH_SIZE
+            load_image_files(resolve_image_paths(paths, Path(source))), IMAGE_BATCH_SIZE
         )
         return np.vstack(
             [
@@ -177,7 +185,7 @@ class SavedModel:
         """Read the file at `path`. `options` override those of the study.
 
         Columns that the model does not use are left as they are. A row that is no record is left
-        out, and named to `warn`.
+        out, and `warn` receives a message about it.
         """
         return read_table_file(
             path,
@@ -201,11 +209,13 @@ class SavedModel:
         return self.metadata.inputs.encode(table, source, order="F")
 
     def read_groups(self, table: pd.DataFrame, source: str) -> np.ndarray | None:
-        """Each row's group index, if the predictor needs it."""
+        """Return each row's group index, or None if the predictor does not read the group."""
         if not self.metadata.sensitive:
             return None
-        role = evaluate_expression(table, self.metadata.sensitive, source)
-        return encode_known_classes(role, self.metadata.groups, source, self.metadata.group_members)
+        sensitive = evaluate_expression(table, self.metadata.sensitive, source)
+        return encode_known_classes(
+            sensitive, self.metadata.groups, source, self.metadata.group_members
+        )
 
     def format_predictions(self, predictions: Predictions, *, typed: bool = False) -> pd.DataFrame:
         labels = (
@@ -217,7 +227,10 @@ class SavedModel:
         )
 
     def serialize(self) -> tuple[dict[str, bytes], str]:
-        """The model's files, and the reason if a plug-in's fitted object is not among them."""
+        """Return the model's files by name, and an error message, which is usually empty.
+
+        The message says why a plug-in's fitted object could not be stored among the files.
+        """
         tensors, external = split_predictor(self.raw_predictor)
         if self.image_encoder:
             vision = self.image_encoder.state.tensors
@@ -246,7 +259,10 @@ class SavedModel:
         return set(map(normalize_label, self.metadata.required_columns))
 
     def _list_settings(self) -> list[ColumnSetting]:
-        """Return the bounds that suggest that the training rows had 12 where new ones have 12%."""
+        """Return the input bounds that the reader checks against columns of percentages.
+
+        A bound above 1 suggests that the training rows had 12 where new rows have 12%.
+        """
         return list_input_settings(self.metadata.inputs, "the model's range", min_bound=1)
 
     def _is_required(self, column: str) -> bool:
@@ -298,7 +314,7 @@ def load_model(directory: Path, trusted: Sequence[str] = ()) -> SavedModel:
         if stored["format"] > FORMAT_VERSION:
             raise UserError(f"{directory} was saved by a newer fairveil. Upgrade to read it.")
         metadata = ModelMetadata.model_validate(stored)
-        names = [WEIGHTS_FILE, *[ESTIMATOR_FILE] * metadata.has_estimator_file]
+        names = [WEIGHTS_FILE, ESTIMATOR_FILE] if metadata.has_estimator_file else [WEIGHTS_FILE]
         files = {name: (directory / name).read_bytes() for name in names}
         if (metadata.format > 1 or metadata.checksum) and metadata.checksum != _compute_checksum(
             stored, files
@@ -332,7 +348,7 @@ def load_model(directory: Path, trusted: Sequence[str] = ()) -> SavedModel:
 
 
 def _migrate_metadata(metadata: ModelMetadata) -> ModelMetadata:
-    """Return `metadata` in the current format, with the reader keys that its own one implied."""
+    """Return `metadata` in the current format, with the parser options of its own format."""
     if metadata.format > 2:
         return metadata
     options = metadata.parser_options.model_copy(

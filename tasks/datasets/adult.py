@@ -37,7 +37,10 @@ BOUNDS = {
 
 
 def load_adult() -> DatasetSource:
-    """Both files pooled, less `fnlwgt` (a survey weight) and `education` (there as a number)."""
+    """Load and concatenate both files.
+
+    `fnlwgt` is dropped as a survey weight, and `education` as a duplicate of `education-num`.
+    """
     parts = [
         pd.read_csv(
             fetch_file(f"adult/{name}", URL + name, sha256),

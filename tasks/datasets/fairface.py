@@ -38,9 +38,9 @@ def load_fairface() -> DatasetSource:
 
 
 def read_fairface(directory: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The training and the test table, as text: `image` (a path), `age`, `gender` and `race`.
+    """Return the training and the test table, with `image` (a path), `age`, `gender` and `race`.
 
-    The test table is what FairFace calls `val`.
+    All values are text. The test table is what FairFace calls `val`.
     """
     return _read_split(directory, "train"), _read_split(directory, "val")
 

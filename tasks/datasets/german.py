@@ -14,7 +14,7 @@ SHA256 = "b21f3d81db8071257d5ff1deaeba1fd4303b62712e6fcc9715c7a86202cb5871"
 
 
 def _declare_coded(name: str, attribute: int, first: int, last: int) -> CategoricalColumn:
-    """The code book calls value v of attribute a `A{a}{v}`."""
+    """Declare the categories `first` to `last`. The code book names each `A{attribute}{value}`."""
     return declare_categorical(name, [f"A{attribute}{value}" for value in range(first, last + 1)])
 
 
@@ -43,7 +43,7 @@ COLUMNS = (
 
 
 def load_german() -> DatasetSource:
-    """Attribute 9 mixes sex with marital status; only the sex is kept."""
+    """Load the data set. Attribute 9 mixes sex with marital status, and only the sex is kept."""
     header = [*(column.name for column in COLUMNS), "risk"]
     table = pd.read_csv(
         fetch_file("german/german.data", URL, SHA256), sep=" ", names=header, dtype=str

@@ -36,7 +36,11 @@ def load_source(
     plugins: PluginLoader | None = None,
     frames: Mapping[str, pd.DataFrame] | None = None,
 ) -> DatasetSource:
-    """`frames` holds the table for each of `path` and `test_path` that is `IN_MEMORY_PATH`."""
+    """Load the table that the `data` section names, with its default column roles.
+
+    `plugins` imports a data set that is named by an import path. `frames` holds the table for each
+    of the keys `path` and `test_path` whose value is `IN_MEMORY_PATH`.
+    """
     if data.path:
         return _load_user_tables(data, data.path, frames or {})
     if is_import_path(data.dataset):
@@ -135,6 +139,9 @@ def _load_plugin(path: str, data: DataConfig, plugins: PluginLoader) -> DatasetS
 
 
 def _create_column_filter(data: DataConfig) -> Callable[[str], bool]:
-    """Return the test for the columns to normalize. Identifiers stay as they are written."""
+    """Return a predicate on column names that is true for the columns to normalize.
+
+    Dropped columns and people's identifiers stay as they are written.
+    """
     excluded = set(map(normalize_label, [*data.drop, *data.subject_id]))
     return lambda name: normalize_label(name) not in excluded

@@ -15,7 +15,27 @@ from fairveil.models.preprocessing.schema import Column
 
 @dataclass(frozen=True)
 class DatasetSource:
-    """A table, with the default roles of its columns, which a study's `data` keys override."""
+    """A table, with the default roles of its columns, which a study's `data` keys override.
+
+    A function that `data.dataset` names may return one.
+
+    Args:
+        name: The data set's name in messages and reports.
+        table: The rows, with their input, target and sensitive columns.
+        target: The default for `data.target`.
+        positive: The default for `data.positive`. It applies only to this `target`.
+        sensitive: The default for `data.sensitive`.
+        declared: The columns whose bounds or categories are known without reading the rows.
+        test_row_count: The number of rows at the end of `table` that are its test split. With 0,
+            the study draws its own.
+        pretrain_row_count: The number of rows just before the test split that are public images for
+            pretraining.
+        is_public: Whether the rows are published, so that none needs protection.
+        image_column: The column of image paths, if the rows are images.
+        original: The user's DataFrame before normalization. fairveil sets it.
+        nominal: The columns whose numbers are categories.
+        inferred: The parser options that were inferred from a file. fairveil sets it.
+    """
 
     name: str
     table: pd.DataFrame
@@ -23,21 +43,34 @@ class DatasetSource:
     positive: Label | None = None
     sensitive: str | None = None
     declared: tuple[Column, ...] = ()
-    test_row_count: int = 0  # the number of rows at the table's end that are its test split
-    pretrain_row_count: int = 0  # of public images, just before the test split
-    is_public: bool = False  # none of its rows needs protection
-    image_column: str | None = None  # the column of paths, where the rows are images
-    original: pd.DataFrame | None = None  # set by fairveil: a DataFrame before normalization
-    nominal: tuple[str, ...] = ()  # the columns whose numbers are categories
-    inferred: dict[str, Any] = field(default_factory=dict)  # set by fairveil: see `TableFile`
+    test_row_count: int = 0
+    pretrain_row_count: int = 0
+    is_public: bool = False
+    image_column: str | None = None
+    original: pd.DataFrame | None = None
+    nominal: tuple[str, ...] = ()
+    inferred: dict[str, Any] = field(default_factory=dict)
 
 
 def get_data_directory() -> Path:
+    """Return the directory of the named data sets: `FAIRVEIL_DATA`, or else the user's cache."""
     return Path(os.environ.get("FAIRVEIL_DATA") or platformdirs.user_cache_dir("fairveil"))
 
 
 def fetch_file(name: str, url: str, sha256: str) -> Path:
-    """The file `name` under the data directory, downloaded unless it has that hash."""
+    """Download a file into the data directory, unless it is there with the expected hash.
+
+    Args:
+        name: The file's path, relative to the data directory.
+        url: The address to download it from.
+        sha256: The expected SHA-256 digest, in hexadecimal.
+
+    Returns:
+        The file's path.
+
+    Raises:
+        UserError: If there is no valid copy, and none can be downloaded.
+    """
     import pooch  # slow to import
 
     path = get_data_directory() / name

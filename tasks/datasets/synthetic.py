@@ -19,7 +19,10 @@ DECLARED = (
 
 
 def generate_applicants(row_count: int, seed: int = 0) -> pd.DataFrame:
-    """Group B earns less and works in other sectors, and past approvals held that against it."""
+    """Generate `row_count` loan applicants whose approvals are biased against group B.
+
+    Group B earns less and works in other sectors, and its approval rate is lower at equal merit.
+    """
     rng = np.random.default_rng(seed)
     is_group_b = rng.random(row_count) < 0.4
     age = rng.uniform(21, 70, row_count)

@@ -24,7 +24,7 @@ from fairveil.tasks.evaluation.scoring import evaluate_measurement, sample_count
 from fairveil.tasks.methods import Method
 from fairveil.tasks.output import TrialOutput
 
-MIN_MARGIN_PROBABILITY = 0.99  # with which a useful model beats the majority label
+MIN_MARGIN_PROBABILITY = 0.99  # a useful model beats the majority label with this probability
 
 
 def score_validation_rows(
@@ -37,8 +37,8 @@ def score_validation_rows(
 ) -> dict[str, float]:
     """Return the `validation_*` metrics, by which a study selects a model.
 
-    A useful model is clearly better than the majority label, and stays so under its bound. With
-    `is_balanced`, that is judged by balanced accuracy.
+    `validation_useful` is 1 if the model is clearly better than the majority label, and stays so
+    under its bound. With `is_balanced`, that is judged by balanced accuracy.
     """
     goal, predictor, candidate = method.fairness, model.predictor, model.candidate
     if candidate:
@@ -50,13 +50,13 @@ def score_validation_rows(
         )
         counts = counts[: holdout.group_count]
     margins = compute_baseline_margin(sample_counts(counts, noise), is_balanced=is_balanced)
-    is_useful = np.mean(margins > 0) >= MIN_MARGIN_PROBABILITY and (
+    exceeds_baseline = np.mean(margins > 0) >= MIN_MARGIN_PROBABILITY and (
         not candidate or candidate.exceeds_baseline
     )
     return compute_validation_metrics(counts) | {
         "validation_gap_error": estimate_gap_error(counts, goal.measured_criterion, noise),
         "validation_collapsed": float(has_collapsed(counts, goal)),
-        "validation_useful": float(is_useful and not has_collapsed(counts, goal)),
+        "validation_useful": float(exceeds_baseline and not has_collapsed(counts, goal)),
     }
 
 
@@ -68,7 +68,10 @@ def assess_test_rows(
     group_names: Sequence[str],
     custom_metrics: Mapping[str, Metric],
 ) -> TrialOutput:
-    """Return a trial's output with the test figures and the verdict, and nothing else yet."""
+    """Return a `TrialOutput` with the test metrics and the verdict.
+
+    The caller adds the guarantees, the explanation and the other metrics with `extend_output`.
+    """
     goal, threshold = method.fairness, model.predictor.rule.threshold
     is_balanced = threshold != DEFAULT_THRESHOLD
     measurement = holdout.measure_test_rows(model.predictor, releases)

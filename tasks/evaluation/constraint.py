@@ -1,4 +1,4 @@
-"""Whether a model meets its bound on the test rows, and whether it beats the trivial model."""
+"""Judge whether a model meets its bound on the test rows, and beats the majority label."""
 
 from itertools import combinations
 from statistics import NormalDist
@@ -21,15 +21,15 @@ from fairveil.tasks.output import ConstraintStatus
 if TYPE_CHECKING:
     from fairveil.models.fairness.search import Candidate
 
-_REMEDY = "More rows, a looser bound or, under privacy, a larger epsilon would help."
+_HINT = "More rows, a looser bound or, under privacy, a larger epsilon would help."
 
 
 def compute_gap_interval(
     counts: np.ndarray, criterion: Criterion, noise_multiplier: float = 0
 ) -> tuple[float, float]:
-    """A 95% interval for the gap: Agresti and Caffo's for each pair of groups, by Bonferroni.
+    """Return a 95% confidence interval for the gap, widened by the privacy noise in `counts`.
 
-    It is widened by the privacy noise of `counts`.
+    It combines Agresti and Caffo's interval for each pair of groups by Bonferroni's correction.
     """
     rates, sizes = compute_compared_rates(counts, criterion)
     smoothed = (np.nan_to_num(rates) * sizes + 1) / (sizes + 2)
@@ -43,7 +43,11 @@ def compute_gap_interval(
 
 
 def has_collapsed(counts: np.ndarray, goal: FairnessGoal) -> bool:
-    """A small `selection_rate` asks for a rare decision."""
+    """Return whether nearly all rows get the same decision, though `goal` does not ask for that.
+
+    A small `selection_rate` asks for a rare decision. With one, a model has collapsed only if one
+    of the decisions never occurs.
+    """
     return is_collapsed(counts) and not (goal.selection_rate and counts.sum(axis=(0, 1)).all())
 
 
@@ -55,7 +59,7 @@ def evaluate_constraint(
     *,
     is_balanced: bool = False,
 ) -> tuple[ConstraintStatus, str]:
-    """The status of the bound on the test rows' `counts`, and the reason for it."""
+    """Return the status of the bound on the test rows' `counts`, and the reason for it."""
     criterion = goal.measured_criterion
     metrics = compute_metrics(counts)
     bound = compute_bound(counts, goal)
@@ -69,7 +73,7 @@ def evaluate_constraint(
     if has_collapsed(counts, goal):
         return (
             ConstraintStatus.MISSED,
-            f"nearly everyone gets one decision, so the gap means nothing. {_REMEDY}",
+            f"nearly everyone gets one decision, so the gap means nothing. {_HINT}",
         )
     if (
         candidate.gap <= candidate.bound
@@ -91,11 +95,11 @@ def evaluate_constraint(
     ):
         return (
             ConstraintStatus.MISSED,
-            f"it does no better than the majority label; {measured}. {_REMEDY}",
+            f"it does no better than the majority label; {measured}. {_HINT}",
         )
     if not candidate.gap <= candidate.bound:
         closest = f"the closest candidate has a gap of {candidate.gap:.3f} on validation rows"
-        return ConstraintStatus.MISSED, f"{closest}; {measured}. {_REMEDY}"
+        return ConstraintStatus.MISSED, f"{closest}; {measured}. {_HINT}"
     if low > bound:
         return ConstraintStatus.MISSED, f"{held} {measured}. More validation rows would help."
     if high <= bound:
@@ -110,7 +114,7 @@ def evaluate_constraint(
 def describe_baseline_failure(
     counts: np.ndarray, goal: FairnessGoal, *, is_balanced: bool, is_noised: bool
 ) -> str:
-    """A warning for a model that does not beat the majority label, and else the empty string."""
+    """Return a warning if the model does not beat the majority label, and else an empty string."""
     if has_collapsed(counts, goal):
         finding = (
             "The model has collapsed: nearly everyone gets one decision, so its gaps mean nothing."

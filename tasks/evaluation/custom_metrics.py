@@ -22,15 +22,20 @@ _RESERVED_NAMES = (
 
 
 def load_metrics(paths: Mapping[str, str], plugins: PluginLoader) -> dict[str, Metric]:
-    """Raises `UserError` for a function that cannot be called as `compute_custom_metrics` does."""
+    """Import each metric function of `paths`, which maps column names to import paths.
+
+    Raises:
+        UserError: If a name is invalid or reserved, or a function cannot be imported or does not
+            accept the arguments of `compute_custom_metrics`.
+    """
     metrics = {name: plugins.load(path, f"metrics.{name}") for name, path in paths.items()}
     for name, metric in metrics.items():
         if not re.fullmatch(r"[A-Za-z_]\w{0,99}", name, re.ASCII) or re.fullmatch(
             _RESERVED_NAMES, name
         ):
             raise UserError(
-                f"metrics: {name!r} is no identifier, or names one of fairveil's columns. Give a "
-                f"mapping, as in {{my_{name}: {paths[name]}}}."
+                f"metrics: {name!r} is not an identifier, or names one of fairveil's columns. "
+                f"Give a mapping, as in {{my_{name}: {paths[name]}}}."
             )
         try:
             signature = inspect.signature(metric)
@@ -54,7 +59,7 @@ def reads_scores(metric: Metric) -> bool:
 def compute_custom_metrics(
     metrics: Mapping[str, Metric], predictions: "Predictions", dataset: "EncodedDataset"
 ) -> dict[str, float]:
-    """A metric that reads scores is NaN without them."""
+    """Return the value of each of `metrics`. One that needs scores is NaN if there are none."""
     values = {}
     for name, metric in metrics.items():
         parameters = list(inspect.signature(metric).parameters)

@@ -21,9 +21,11 @@ from fairveil.tasks.evaluation.synthesis import synthesize_measurement
 from fairveil.tasks.splits.encoded import DatasetSplits
 
 CURVE_EPOCHS = (1, 2, 4, 8, 16, 32, 64, 128)
-# Of the validation rows' budget. A scheduler decides by the curves, and so needs less noise.
+# The fraction of the validation rows' budget for the curves. A scheduler stops trials by the
+# curves, and so needs less noise in them.
 CURVE_FRACTION, SCHEDULED_CURVE_FRACTION = 0.1, 0.4
-# Of the test rows' budget, for the explanation and then for the scores. The counts get the rest.
+# The fractions of the test rows' budget for the explanation and then for the scores. The confusion
+# matrices get the rest.
 SMALL_TEST_FRACTIONS, LARGE_TEST_FRACTIONS, MIN_LARGE_TEST_COUNT = (0.2, 0.25), (0.05, 0.07), 10_000
 SCORE_BIN_COUNT = len(SCORE_EDGES) - 1
 
@@ -34,7 +36,7 @@ class HoldoutReleases:
 
     curve_epochs: tuple[int, ...]
     curves: RowSums
-    validation: RowSums | None  # None under a bound, where the search's counts serve
+    validation: RowSums | None  # None under a bound, where the search's counts are reused
     explanation: RowSums | None  # None if the model is not explained
     scores: RowSums
     test: RowSums
@@ -49,7 +51,10 @@ class HoldoutReleases:
         *,
         explain: bool,
     ) -> Self:
-        """Reserve them, and leave part of the validation budget to a fit that reads those rows."""
+        """Reserve a trial's releases from the validation and test budgets.
+
+        Part of the validation budget is left for the fit, if that reads the validation rows.
+        """
         epochs = scheduler_epochs or CURVE_EPOCHS
         curves = budgets.validation.reserve(
             fraction=SCHEDULED_CURVE_FRACTION if scheduler_epochs else CURVE_FRACTION,
@@ -77,12 +82,12 @@ class HoldoutReleases:
         )
 
     def has_curve_point(self, epoch: int) -> bool:
-        """Tell whether `epoch` is scored. Exact counts cost nothing, so every epoch then is."""
+        """Return whether to score `epoch`. Exact counts cost no budget, so then every epoch is."""
         return epoch in self.curve_epochs or not self.curves.noise_multiplier
 
 
 class Holdout(HoldoutScorer, Protocol):
-    """The validation and test rows: in plaintext here, or with their owners."""
+    """The validation and test rows, which are in plaintext here or are kept by their owners."""
 
     @property
     def test_rows(self) -> EncodedDataset:
@@ -95,7 +100,8 @@ class Holdout(HoldoutScorer, Protocol):
 
         Args:
             predictor: The model, with its decision rule.
-            releases: Its `test` and `scores` release the counts and the scores' histogram.
+            releases: The reserved releases. `test` is for the confusion matrices, and `scores` is
+                for the histogram of the scores.
 
         Returns:
             The exact predictions, or synthetic ones that have the released counts.
@@ -104,7 +110,7 @@ class Holdout(HoldoutScorer, Protocol):
 
 @dataclass(frozen=True)
 class PlaintextHoldout(PlaintextScorer):
-    """The `Holdout` of a table."""
+    """The `Holdout` of validation and test rows that are in plaintext in this process."""
 
     test: EncodedDataset = field(kw_only=True)
 
@@ -129,7 +135,7 @@ class PlaintextHoldout(PlaintextScorer):
 
 
 def release_score_histogram(scores: np.ndarray, rows: EncodedDataset, sums: RowSums) -> np.ndarray:
-    """Release the counts [stratum, score bin]. A row adds one to one of them."""
+    """Release the counts [stratum, score bin]. Each row adds 1 to exactly one count."""
     bins = rows.stratum_ids * SCORE_BIN_COUNT + bin_scores(scores)
     counts = np.bincount(bins, minlength=rows.stratum_count * SCORE_BIN_COUNT)
     return sums.release(counts, sensitivity=1).reshape(-1, SCORE_BIN_COUNT)

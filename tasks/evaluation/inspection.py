@@ -19,8 +19,9 @@ from fairveil.models.preprocessing.schema import CategoricalColumn, Column, Nume
 from fairveil.tasks.splits.partition import Partition
 from fairveil.tasks.splits.table import LabeledTable
 
-LEAKAGE_ERROR_FRACTION = 0.1  # of the class-balanced error of a constant prediction
-SUSPECT_ERROR_FRACTION = 0.3  # the same, in a table that is known to have leaking columns
+# A column leaks if its class-balanced error is at most this fraction of a constant prediction's.
+LEAKAGE_ERROR_FRACTION = 0.1
+SUSPECT_ERROR_FRACTION = 0.3  # the same limit, in a table that is known to have leaking columns
 MIN_EXCEPTION_COUNT = 5
 LEAKAGE_SAMPLE_SIZE = 20_000
 LEAKAGE_ADVICE = "it leaks the target. Drop it, unless it is known before the decision"
@@ -38,7 +39,7 @@ SUBJECT_ADVICE = (
 class ColumnReport:
     name: str
     read_as: str
-    missing_fraction: float  # of the training rows
+    missing_fraction: float  # among the training rows
     advice: str = ""
     should_drop: bool = False
 
@@ -50,17 +51,18 @@ def inspect_columns(
     training = table.inputs.iloc[np.sort(partition.train)]
     leaking = detect_leakage(table, partition, schema)
     return [
-        _inspect_column(cells, columns.get(str(name)), leaking) for name, cells in training.items()
+        _inspect_column(values, columns.get(str(name)), leaking)
+        for name, values in training.items()
     ]
 
 
 def detect_leakage(table: LabeledTable, partition: Partition, schema: Schema) -> dict[str, str]:
-    """The advice on each column that nearly determines the label or the group."""
+    """Return advice for each column that nearly determines the label or the group, by name."""
     indices, advice = partition.train[:LEAKAGE_SAMPLE_SIZE], {}
     training = table.inputs.iloc[indices]
     labels = table.labels[indices]
     groups = table.sensitive_features[indices]
-    binned = {column.name: _bin_cells(training[column.name], column) for column in schema.columns}
+    binned = {column.name: _bin_values(training[column.name], column) for column in schema.columns}
     for name, (bins, is_ordered) in binned.items():
         if _determines_classes(bins, is_ordered, labels) or _is_present_for_one_label(
             training[name], labels
@@ -83,11 +85,11 @@ def detect_leakage(table: LabeledTable, partition: Partition, schema: Schema) ->
     return advice
 
 
-def is_subject_column(cells: pd.Series) -> bool:
-    """Whether it is named like a person's identifier, and has many values, some repeated."""
-    if not is_subject_name(str(cells.name)) or cells.isna().any():
+def is_subject_column(values: pd.Series) -> bool:
+    """Return whether a column is named like a person's ID and has many values, some repeated."""
+    if not is_subject_name(str(values.name)) or values.isna().any():
         return False
-    return MIN_SUBJECT_COUNT <= cells.nunique() < len(cells)
+    return MIN_SUBJECT_COUNT <= values.nunique() < len(values)
 
 
 def describe_codes(column: Column) -> str:
@@ -112,63 +114,68 @@ def describe_subjects(table: LabeledTable) -> list[str]:
 
 
 def _inspect_column(
-    cells: pd.Series, column: Column | None, leaking: dict[str, str]
+    values: pd.Series, column: Column | None, leaking: dict[str, str]
 ) -> ColumnReport:
-    name, missing_fraction = str(cells.name), float(cells.isna().mean())
-    read_as = _describe_column(cells, column)
+    name, missing_fraction = str(values.name), float(values.isna().mean())
+    read_as = _describe_column(values, column)
     if name in leaking:
         should_drop = leaking[name] != SUSPECT_ADVICE
         return ColumnReport(name, read_as, missing_fraction, leaking[name], should_drop)
-    if is_subject_column(cells):
+    if is_subject_column(values):
         return ColumnReport(name, read_as, missing_fraction, SUBJECT_ADVICE)
     if column is None:
         return ColumnReport(name, read_as, missing_fraction, should_drop=True)
     advice = describe_codes(column)
     if isinstance(column, CategoricalColumn):
-        if (unlisted := np.mean(column.find_indices(cells) < 0)) > 0.5:
+        if (unlisted := np.mean(column.find_indices(values) < 0)) > 0.5:
             advice = f"{unlisted:.0%} of the rows have none of these: perhaps free text"
-        elif (count := np.isfinite(values := parse_numeric(cells)).sum()) and (
-            0.5 < count / cells.count() < 1
+        elif (count := np.isfinite(numbers := parse_numeric(values)).sum()) and (
+            0.5 < count / values.count() < 1
         ):
-            text = cells[np.isnan(values)].dropna().iloc[0]
-            advice = f"mostly numbers, but read as categories for cells such as {text!r:.40}"
+            text = values[np.isnan(numbers)].dropna().iloc[0]
+            advice = (
+                f"mostly numbers, but read as categories because of values such as {text!r:.40}"
+            )
     return ColumnReport(name, read_as, missing_fraction, advice)
 
 
-def _describe_column(cells: pd.Series, column: Column | None) -> str:
+def _describe_column(values: pd.Series, column: Column | None) -> str:
     if isinstance(column, CategoricalColumn):
         pooled = f", and {sum(map(len, column.pools))} in {len(column.pools)} pools"
         return f"categories ({len(column.categories)}{pooled if column.pools else ''})"
     if (
         column
-        and cells.dtype.kind not in "iuf"
-        and any(map(_TIMESTAMP.match, get_leading_texts(cells.dropna())))
+        and values.dtype.kind not in "iuf"
+        and any(map(_TIMESTAMP.match, get_leading_texts(values.dropna())))
     ):
         low, high = (np.datetime64(round(day), "D") for day in (column.low, column.high))
         return f"dates, {low} to {high}"
     if column:
-        segments = f", in {column.segment_count} segments" * bool(column.knots)
-        words = f", or {format_names(column.words)}" * bool(column.words)
+        segments = f", in {column.segment_count} segments" if column.knots else ""
+        words = f", or {format_names(column.words)}" if column.words else ""
         return f"numbers, {column.low:g} to {column.high:g}{segments}{words}"
-    present = cells.dropna()
+    present = values.dropna()
     if present.nunique() < 2:
         return "left out: constant"
     if present.astype("str").str.count(" ").mean() >= 2:
         return "left out: free text"
-    if is_row_identifier(cells) or present.nunique() > 0.9 * len(present):
+    if is_row_identifier(values) or present.nunique() > 0.9 * len(present):
         return "left out: an identifier"
     return "left out: no value is common"
 
 
-def _bin_cells(cells: pd.Series, column: Column) -> tuple[np.ndarray, bool]:
-    """Each cell's category or rank from 1, or 0 if it has none, and whether they are amounts."""
+def _bin_values(values: pd.Series, column: Column) -> tuple[np.ndarray, bool]:
+    """Return each value's bin, and whether the bins are ordered amounts.
+
+    A bin is the value's category or rank, counted from 1. A value that has neither is in bin 0.
+    """
     if isinstance(column, CategoricalColumn):
-        return column.find_indices(cells).astype(int) + 1, False
-    values = parse_numeric(cells)
-    is_present, bins = ~np.isnan(values), np.zeros(len(values), int)
-    distinct, inverse = np.unique(values[is_present], return_inverse=True)
+        return column.find_indices(values).astype(int) + 1, False
+    numbers = parse_numeric(values)
+    is_present, bins = ~np.isnan(numbers), np.zeros(len(numbers), int)
+    distinct, inverse = np.unique(numbers[is_present], return_inverse=True)
     bins[is_present] = 1 + inverse
-    return bins, len(distinct) > min(MAX_GROUP_COUNT, len(cells) / 20)
+    return bins, len(distinct) > min(MAX_GROUP_COUNT, len(values) / 20)
 
 
 def _determines_classes(
@@ -177,9 +184,10 @@ def _determines_classes(
     classes: np.ndarray,
     error_fraction: float = LEAKAGE_ERROR_FRACTION,
 ) -> bool:
-    """Whether its categories, or one threshold and its being empty, nearly determine the class.
+    """Return whether a column's `bins` nearly determine `classes`.
 
-    Classes of `MIN_PURE_COUNT` rows or more weigh the same, so a rare one hides no leak.
+    Ordered bins are first reduced to three: missing, and either side of the best threshold. Classes
+    of `MIN_PURE_COUNT` rows or more have equal weight, so that a leak of a rare class is found too.
     """
     sizes = np.bincount(classes)
     weights = 1 / sizes.clip(MIN_PURE_COUNT)[classes]
@@ -199,10 +207,10 @@ def _determines_classes(
 
 
 def _copies_groups(bins: np.ndarray, is_ordered: bool, groups: np.ndarray) -> bool:
-    """Tell whether a column gives the group, or is a coarser code that the group gives."""
+    """Return whether a column's `bins` determine the group, or the group determines them."""
     if _determines_classes(bins, is_ordered, groups):
         return True
-    if is_ordered:  # several groups may be intervals of it, as age bands are
+    if is_ordered:  # several groups may be intervals of the column, as age bands are
         levels = np.linspace(0, 1, min(4 * MAX_GROUP_COUNT, len(bins) // MIN_PURE_COUNT) + 1)
         intervals = np.searchsorted(np.unique(np.quantile(bins, levels)), bins)
         return _determines_classes(intervals, False, groups)
@@ -210,9 +218,12 @@ def _copies_groups(bins: np.ndarray, is_ordered: bool, groups: np.ndarray) -> bo
     return bool(has_two_values) and _determines_classes(groups, False, bins)
 
 
-def _is_present_for_one_label(cells: pd.Series, labels: np.ndarray) -> bool:
-    """Whether nearly only one label has values, as when they are recorded afterwards."""
-    counts = np.bincount(labels[cells.notna().to_numpy()], minlength=2)
+def _is_present_for_one_label(values: pd.Series, labels: np.ndarray) -> bool:
+    """Return whether the column's non-missing values nearly all belong to one label.
+
+    That happens when the values are recorded after the decision.
+    """
+    counts = np.bincount(labels[values.notna().to_numpy()], minlength=2)
     sizes = np.bincount(labels, minlength=2)
     rates = counts / sizes.clip(1)
     return bool(
@@ -222,18 +233,22 @@ def _is_present_for_one_label(cells: pd.Series, labels: np.ndarray) -> bool:
     )
 
 
-def _list_events(cells: pd.Series, bins: np.ndarray) -> list[np.ndarray]:
-    """Masks of the rows in which a column is filled, or has each of its two values."""
-    if (is_missing := cells.isna().to_numpy()).any():
+def _list_events(values: pd.Series, bins: np.ndarray) -> list[np.ndarray]:
+    """Return a column's events as row masks: that it is filled, or each of its two values.
+
+    A column with no missing value has events only if it has exactly two bins.
+    """
+    if (is_missing := values.isna().to_numpy()).any():
         return [~is_missing]
-    values = np.flatnonzero(np.bincount(bins))
-    return [bins == value for value in values] if len(values) == 2 else []
+    distinct_bins = np.flatnonzero(np.bincount(bins))
+    return [bins == value for value in distinct_bins] if len(distinct_bins) == 2 else []
 
 
 def _implies_event(mask: np.ndarray, event: np.ndarray, labels: np.ndarray) -> bool:
-    """Whether all rows of `mask` have a leaking column's `event`, even those of the other label.
+    """Return whether all rows of `mask`, of both labels, have a leaking column's `event`.
 
-    Such a column follows that later record more closely than the label, as an arrest's date does.
+    The column of `mask` then follows the leaking column more closely than it follows the label, as
+    the date of an arrest does.
     """
     counts = np.bincount(labels[mask], minlength=2)
     return bool(

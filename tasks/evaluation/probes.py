@@ -19,7 +19,7 @@ MAX_LEAK_ROW_COUNT = 50_000
 
 
 def run_probes(network: Network, train: EncodedDataset, test: EncodedDataset) -> dict[str, float]:
-    """The `probe_*` metrics and `leak_auc` on `test`, of models that are fitted to `train`."""
+    """Fit probes to the latent of `train`, and return `probe_*` and `leak_auc` on `test`."""
     if min(len(set(train.labels)), len(set(train.sensitive_features))) < 2:
         return {}
     latent, test_latent = (network.compute_representation(part.features) for part in (train, test))
@@ -32,8 +32,11 @@ def run_probes(network: Network, train: EncodedDataset, test: EncodedDataset) ->
 
 
 def fit_label_probe(latent: np.ndarray, y: np.ndarray, held_out_latent: np.ndarray) -> np.ndarray:
-    """The held-out rows' probability of the positive label, from a logistic regression on the
-    training rows' latent, as in Eponeshnikov et al. (2023)."""
+    """Return the held-out rows' probability of the positive label, predicted from the latent.
+
+    The probe is a logistic regression on the training rows' `latent`, as in Eponeshnikov et al.
+    (2023).
+    """
     probe = make_pipeline(StandardScaler(), LogisticRegression(solver="newton-cholesky"))
     probe.fit(latent.astype(np.float64), y)
     return probe.predict_proba(held_out_latent.astype(np.float64))[:, 1]
@@ -47,7 +50,7 @@ def compute_leak_auc(
     *,
     seed: int = 0,
 ) -> float:
-    """How well boosted trees read the group from the latent: 0.5 is chance and 1 is always.
+    """Measure how well boosted trees predict the group from the latent, from 0.5 (chance) to 1.
 
     This is the area under the ROC curve on held-out rows. With more than two groups it is that of
     the group most easily distinguished from the rest, among those that both sets of rows hold.

@@ -1,4 +1,4 @@
-"""Every figure of a model on labeled rows, overall and by group, with its uncertainty.
+"""Compute a model's metrics on labeled rows, overall and by group, with their uncertainty.
 
 It imports neither PyTorch nor scikit-learn, so `fairveil audit` starts quickly.
 """
@@ -56,17 +56,20 @@ PAIRED_METRICS = (
 
 @dataclass(frozen=True)
 class Measurement:
-    """Where only counts are known, as under ε, `rows` and `predictions` are synthetic."""
+    """A model's confusion matrices, with the rows and predictions that they count.
+
+    If only the counts are known, as under ε, `rows` and `predictions` are synthetic.
+    """
 
     counts: np.ndarray
     predictions: Predictions
     rows: EncodedDataset
-    count_noise: float = 0  # the noise multipliers of the two releases
-    score_noise: float = 0
+    count_noise: float = 0  # the noise multiplier of `counts`
+    score_noise: float = 0  # the noise multiplier of the scores' histogram
     is_synthetic: bool = False
 
     def select_grouped(self, group_count: int) -> tuple[Predictions, EncodedDataset]:
-        """Without the people who have no group."""
+        """Return the predictions and the rows, without the people who have no group."""
         (decisions, scores), is_kept = self.predictions, self.rows.sensitive_features < group_count
         if is_kept.all():
             return self.predictions, self.rows
@@ -78,7 +81,10 @@ class Measurement:
 def evaluate_measurement(
     measurement: Measurement, group_names: Sequence[str], criterion: Criterion = "parity"
 ) -> Evaluation:
-    """A further group in `measurement` is that of the people who have none."""
+    """Compute the overall and the per-group metrics of `measurement`, with their intervals.
+
+    If `measurement` has one more group than `group_names`, it holds the people who have no group.
+    """
     counts, noise, group_count = measurement.counts, measurement.count_noise, len(group_names)
     samples = sample_counts(counts, noise)
     metrics = compute_metrics(counts, group_count)
@@ -117,14 +123,17 @@ def evaluate_measurement(
 
 
 def sample_counts(counts: np.ndarray, noise_multiplier: float) -> np.ndarray:
-    """Plausible true counts: from Jeffreys's posterior, and then undoing random privacy noise."""
+    """Draw `SAMPLE_COUNT` plausible values of the true counts, on a new first axis.
+
+    Each is drawn from Jeffreys's posterior, and then perturbed as by the privacy noise.
+    """
     rng, shape = np.random.default_rng(0), (SAMPLE_COUNT, *counts.shape)
     noise = rng.normal(0, noise_multiplier, shape) @ np.linalg.inv(COUNT_ENCODING)
     return (rng.gamma(counts + 0.5, size=shape) + noise).clip(1e-6)
 
 
 class _ScoreTable:
-    """Each distinct score once, in rising order, so that any subset of the rows needs no sort."""
+    """The distinct scores in ascending order, so that no subset of the rows needs a sort."""
 
     def __init__(self, measurement: Measurement) -> None:
         assert measurement.predictions.scores is not None
@@ -135,7 +144,10 @@ class _ScoreTable:
     def measure(
         self, members: np.ndarray | slice, group_count: int
     ) -> tuple[dict[str, float], np.ndarray]:
-        """The figures, and the calibration curve [bin, (mean score, rate of the label)]."""
+        """Return the AUC and calibration metrics of the rows `members`, and their curve.
+
+        The calibration curve is an array [bin, (mean score, rate of the positive label)].
+        """
         rows, scores = self._rows, self._scores
         weights = None if rows.weights is None else rows.weights[members]
         totals = np.bincount(
@@ -143,8 +155,8 @@ class _ScoreTable:
         )
         negatives, positives = totals.reshape(-1, 2).T
         sizes = negatives.sum(), positives.sum()
-        # DeLong's placements: the fraction of the other label's rows that a row is ranked right
-        # against.
+        # DeLong's placements: for each score, the fraction of the other label's rows that a row
+        # with that score is ranked correctly against.
         of_positives = (negatives.cumsum() - negatives / 2) / sizes[0]
         of_negatives = 1 - (positives.cumsum() - positives / 2) / sizes[1]
         auc = float(positives @ of_positives / sizes[1])
@@ -183,15 +195,17 @@ class _ScoreTable:
 
 
 def _compute_interval(value: np.ndarray | float, samples: np.ndarray) -> np.ndarray:
-    """95%. It holds the value, and is NaN with it."""
+    """Return the 95% interval of `samples`, widened to include `value`, or NaN if that is NaN."""
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         low, high = np.quantile(samples, [0.025, 0.975], axis=0)
     return np.array([np.minimum(low, value), np.maximum(high, value)])
 
 
 def _compute_jackknife_errors(measurement: Measurement, group_count: int) -> dict[str, list[float]]:
-    """Each fold's part of a metric's error. Their squares sum to its variance, and those of two
-    models' differences to the variance of a paired comparison.
+    """Return each fold's jackknife contribution to the error of each of `PAIRED_METRICS`.
+
+    The squared contributions sum to the metric's variance. The squared differences between two
+    models' contributions sum to the variance of their paired comparison.
     """
     rows, decisions = measurement.rows, measurement.predictions.decisions
     fold_slices = (slice(start, None, FOLD_COUNT) for start in range(FOLD_COUNT))

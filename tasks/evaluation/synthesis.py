@@ -1,4 +1,4 @@
-"""Figures from counts alone, by way of rows without features that have those counts."""
+"""Create synthetic rows that have given counts, to compute metrics from counts alone."""
 
 import numpy as np
 
@@ -19,19 +19,26 @@ def synthesize_measurement(
 def synthesize_predictions(
     counts: np.ndarray, histogram: np.ndarray | None
 ) -> tuple[Predictions, EncodedDataset]:
-    """Rows without features that have these noised confusion matrices and scores."""
-    cells = counts.round().astype(int).reshape(-1, 2)
-    stratum_ids, decisions = np.divmod(np.repeat(np.arange(cells.size), cells.ravel()), 2)
+    """Create predictions and featureless rows that match the noised `counts` and `histogram`."""
+    decision_counts = counts.round().astype(int).reshape(-1, 2)
+    stratum_ids, decisions = np.divmod(
+        np.repeat(np.arange(decision_counts.size), decision_counts.ravel()), 2
+    )
     scores = None
     if histogram is not None:
-        scores = np.concatenate(list(map(_compute_quantiles, histogram, cells.sum(axis=1))))
+        scores = np.concatenate(
+            list(map(_compute_quantiles, histogram, decision_counts.sum(axis=1)))
+        )
     labels, groups = BINARY_TARGET.split_stratum_ids(stratum_ids)
     dataset = EncodedDataset(np.zeros((len(decisions), 0)), labels, groups, len(counts))
     return Predictions(decisions == 1, scores), dataset
 
 
 def _compute_quantiles(noised_counts: np.ndarray, row_count: int) -> np.ndarray:
-    """No bin is dropped as noise: the sparse ones hold a rare label's rows."""
+    """Return `row_count` scores, at evenly spaced quantiles of the histogram `noised_counts`.
+
+    No bin is dropped as noise, because the sparse bins hold a rare label's rows.
+    """
     is_kept = noised_counts != 0  # exact counts keep their empty bins
     adjusted = noised_counts + (row_count - noised_counts.sum()) * is_kept / max(1, is_kept.sum())
     cumulative = fit_cumulative(adjusted).clip(max=row_count)

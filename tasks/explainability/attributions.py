@@ -1,4 +1,4 @@
-"""What drove a decision, and how that differs between groups (Franco et al., Section 5.5)."""
+"""Attribute decisions to columns, and compare the groups (Franco et al., Section 5.5)."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
@@ -16,13 +16,13 @@ if TYPE_CHECKING:  # these import Numba and PyTorch, which a saved network does 
 
 Array = NDArray[np.float64]
 
-STEP_COUNT, QUICK_STEP_COUNT = 32, 4  # of integrated gradients
-BATCH_PAIR_COUNT, SINGLE_ROW_PAIR_COUNT = 4, 256  # of column orders
+STEP_COUNT, QUICK_STEP_COUNT = 32, 4  # the numbers of steps of integrated gradients
+BATCH_PAIR_COUNT, SINGLE_ROW_PAIR_COUNT = 4, 256  # pairs of a column order and its reverse
 MAX_SCORED_ROW_COUNT = 200_000
 
 
 def scale_to_peak(maps: ArrayLike) -> Array:
-    """Each attention map divided by its highest value. An empty map stays empty.
+    """Divide each attention map by its highest value. A map of zeros is unchanged.
 
     A raw map grows with its model's outputs, so only scaled maps compare between models.
     """
@@ -32,7 +32,7 @@ def scale_to_peak(maps: ArrayLike) -> Array:
 
 
 def compute_frobenius_distance(averages: dict[int, Array]) -> float:
-    """FRO: the largest distance between two groups' averages, or NaN without two groups."""
+    """Return FRO, the largest distance between two groups' averages, or NaN without two."""
     from scipy.spatial.distance import pdist  # slow to import
 
     if len(averages) < 2:
@@ -47,7 +47,7 @@ def compute_attributions(
     *,
     is_quick: bool = False,
 ) -> np.ndarray:
-    """Each column's contribution to a row's score less the baseline row's.
+    """Return each column's contribution to score(row) − score(baseline), as [row, column].
 
     A network gets integrated gradients. Any other model gets Shapley values of its scores, or of
     its decisions if it has no scores. `is_quick` gives a coarser estimate, for many rows, that
@@ -82,12 +82,13 @@ def estimate_shapley_values(
     column_ids: np.ndarray,
     max_pair_count: int | None = None,
 ) -> Array:
-    """Each column's contribution to score(row) − score(baseline), (rows, columns), for any model.
+    """Estimate each column's contribution to score(row) − score(baseline), as [row, column].
 
     `column_ids` gives each feature's column. The columns are switched from the baseline to the row
-    in random orders and their reverses (Štrumbelj and Kononenko, 2010), of which fewer rows get
-    more. The contributions sum exactly to the difference, and are exact if columns interact only in
-    pairs. `score` receives the rows tiled, once for each order.
+    in random orders and their reverses (Štrumbelj and Kononenko, 2010). The fewer rows there are,
+    the more orders are used. The contributions sum exactly to the difference, and are exact if
+    columns interact only in pairs. `score` may be any model's, and receives the rows tiled, once
+    for each order.
     """
     column_count, rng = column_ids.max() + 1, np.random.default_rng(0)
     row_count = max(1, len(rows))

@@ -5,7 +5,7 @@ import numpy as np
 from fairveil.models.privacy.row_sums import RowSums
 
 MIN_ROW_COUNT, MIN_DISTINCT_COUNT = 10, 3
-SIZE_WEIGHT = 0.4  # what a row adds to its group's size in the release, over `norm_bound`
+SIZE_WEIGHT = 0.4  # what a row adds to its group's size in the release, relative to `norm_bound`
 MIN_SIZE_STDS = 3
 
 
@@ -17,9 +17,9 @@ def average_by_group(
     norm_bound: float,
     sums: RowSums,
 ) -> dict[int, np.ndarray]:
-    """Return the mean map or attribution of each group whose mean shows no single row.
+    """Return each group's mean map or attribution, unless that could reveal a single row.
 
-    An exact mean needs enough rows with different `records`. A noised one clips each row to
+    An exact mean needs enough rows with different `records`. A noised mean clips each row to
     `norm_bound`.
     """
     if sums.noise_multiplier:
@@ -38,15 +38,17 @@ def release_group_averages(
     groups: np.ndarray,
     group_count: int,
     norm_bound: float,
-    mechanism: RowSums,
+    sums: RowSums,
 ) -> dict[int, np.ndarray]:
     """Release the groups' means at once, and omit the groups whose size may be noise."""
     rows = np.nan_to_num(explanations.reshape(len(groups), -1), posinf=0, neginf=0) / norm_bound
     rows /= np.linalg.norm(rows, axis=1, keepdims=True).clip(1)
-    sums = np.eye(group_count)[groups].T @ np.column_stack([rows, np.full(len(rows), SIZE_WEIGHT)])
+    totals = np.eye(group_count)[groups].T @ np.column_stack(
+        [rows, np.full(len(rows), SIZE_WEIGHT)]
+    )
     sensitivity = float(np.hypot(1, SIZE_WEIGHT))
-    noised = mechanism.release(sums, sensitivity=sensitivity)
-    size_std = mechanism.noise_multiplier * sensitivity / SIZE_WEIGHT
+    noised = sums.release(totals, sensitivity=sensitivity)
+    size_std = sums.noise_multiplier * sensitivity / SIZE_WEIGHT
     return {
         group: (norm_bound * noised[group, :-1] / size).reshape(explanations.shape[1:])
         for group, size in enumerate(noised[:, -1] / SIZE_WEIGHT)

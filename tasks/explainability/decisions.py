@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 def explain_file(
     model: SavedModel, path: Path, row_number: int, options: ParserOptions = DEFAULT_OPTIONS
 ) -> LocalExplanation:
-    """Explain an image, or a table's row of that number, counted from 1."""
+    """Explain the decision on the image at `path`, or on a table's row `row_number` (from 1)."""
     if model.image_encoder:
         from fairveil.models.vision.images import load_image_files
 
@@ -75,7 +75,7 @@ def explain_images(
 
 
 def compute_attention(model: SavedModel, features: "FeatureStore") -> np.ndarray:
-    """Grad-CAM for the decision that each image gets, scaled to a peak of 1."""
+    """Return the Grad-CAM map for each image's decision, scaled to a peak of 1."""
     import torch
 
     from fairveil.models.vision.grad_cam import compute_attention_maps

@@ -22,7 +22,10 @@ PERPLEXITY = 30
 
 
 def compute_tsne(representation: ArrayLike, labels: ArrayLike, seed: int = 0) -> Array:
-    """t-SNE, (rows, 2). A wide representation first goes through L1 selection and PCA."""
+    """Embed `representation` in two dimensions with t-SNE, as an array [row, 2].
+
+    A wide representation is first reduced by L1 feature selection and PCA.
+    """
     points = np.asarray(representation, dtype=np.float32)
     if points.shape[1] > COMPONENT_COUNT:
         points = points[:, select_features(points, np.asarray(labels), seed)]
@@ -43,7 +46,7 @@ def compute_tsne(representation: ArrayLike, labels: ArrayLike, seed: int = 0) ->
 
 
 def select_features(points: NDArray, labels: NDArray, seed: int = 0) -> NDArray[np.intp]:
-    """The features that a cross-validated L1 logistic regression on the label keeps.
+    """Return the indices of the features that a cross-validated L1 logistic regression keeps.
 
     The candidates are the `MAX_CANDIDATE_COUNT` features that correlate most with the label. All of
     them are kept if the labels are too few to validate on, or if the regression keeps none.
@@ -62,7 +65,7 @@ def select_features(points: NDArray, labels: NDArray, seed: int = 0) -> NDArray[
 
 
 def compute_ks_distance(points: ArrayLike, groups: ArrayLike) -> float:
-    """KS: the largest two-dimensional Kolmogorov–Smirnov distance between two groups.
+    """Return KS, the largest two-dimensional Kolmogorov–Smirnov distance between two groups.
 
     Fasano and Franceschini's (1987) statistic: the largest difference between two groups' fractions
     in a quadrant around one group's points, averaged over the two choices of that group. It is

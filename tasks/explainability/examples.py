@@ -1,4 +1,4 @@
-"""Example rows that describe nobody: they follow from a saved model alone."""
+"""Synthetic example rows, which depend on a saved model alone and so describe no real person."""
 
 import numpy as np
 
@@ -6,12 +6,12 @@ from fairveil.models.preprocessing.schema import CategoricalColumn, Schema
 from fairveil.tasks.artifacts.saved_model import SavedModel
 
 POPULATION_SIZE = 1_000
-CONCENTRATION = 4  # of the Beta distribution that a number is drawn from
+CONCENTRATION = 4  # α + β of the Beta distribution that a number is drawn from
 EXAMPLE_QUANTILES = {"low": 0.1, "middle": 0.5, "high": 0.95}
 
 
 def create_example_rows(model: SavedModel) -> tuple[np.ndarray, list[str]]:
-    """The features and names of rows that have a low, a middle and a high score."""
+    """Return the features and names of three rows, with a low, a middle and a high score."""
     rows = sample_rows(model.metadata.inputs, np.array(model.metadata.baseline_features))
     decisions, scores = model.predictor.predict(rows, np.zeros(len(rows), int))
     order = np.argsort(decisions if scores is None else scores, kind="stable")
@@ -20,7 +20,7 @@ def create_example_rows(model: SavedModel) -> tuple[np.ndarray, list[str]]:
 
 
 def sample_rows(schema: Schema, means: np.ndarray) -> np.ndarray:
-    """Valid rows whose features have about these `means`. Each column is drawn independently."""
+    """Draw valid encoded rows with about these feature `means`, each column independently."""
     rng = np.random.default_rng(0)
     blocks: list[np.ndarray] = []
     for column, mean in zip(schema.columns, schema.split_by_column(means), strict=True):

@@ -23,7 +23,7 @@ MAX_EXAMPLE_GROUP_COUNT = 8
 MAX_ROW_COUNT, MAX_SHAPLEY_ROW_COUNT = 3_000, 1_000
 MAX_NOISED_ROW_COUNT = 20_000  # more rows dilute the noise
 ATTRIBUTION_NORM_BOUND = 0.5  # in units of the score, under ε
-BASELINE_FRACTION = 0.01  # of the privacy budget
+BASELINE_FRACTION = 0.01  # the fraction of the privacy budget for the mean training row
 BASELINE_ERROR_STDS = 4
 
 
@@ -37,7 +37,7 @@ def explain_model(
 ) -> Explanation | None:
     """Explain a model on `test`, which holds its predictor's inputs. `sums` releases the averages.
 
-    On images, a model that is no network gets None.
+    Returns None for a model of images that is not a network.
     """
     network = model.network
     group_names, images = splits.metadata.group_names, splits.images
@@ -45,7 +45,7 @@ def explain_model(
     sample = test.sample_rows(max_count if network else MAX_SHAPLEY_ROW_COUNT)
     if not images:
         groups, norm_bound = sample.sensitive_features, ATTRIBUTION_NORM_BOUND
-        # The null rows keep the number of column orders, which follows the row count, public.
+        # The number of column orders depends on the row count. Null rows keep that count public.
         features, padded_groups = map(sample.insert_null_rows, (sample.features, groups))
         values = compute_attributions(model, features, padded_groups)
         values = values if sample.is_included is None else values[sample.is_included]
@@ -84,10 +84,10 @@ def explain_model(
 def compute_baseline_features(
     splits: DatasetSplits, budget: Budget, recorder: StepRecorder
 ) -> tuple[list[float], float]:
-    """The reference of attributions, and a bound on its error.
+    """Return the baseline row of attributions, and a bound on each feature's error.
 
-    It is the mean training row, noised under ε. Owners' rows cannot be read, so for them it is the
-    center of the schema.
+    The baseline is the mean training row, which is noised under ε. Owners' encrypted rows cannot be
+    read, so for them it is the center of the schema. An error of 1 marks the mean as unknown.
     """
     schema = splits.schema
     if splits.images:
@@ -105,7 +105,10 @@ def compute_baseline_features(
 def _explain_examples(
     model: SavedModel, splits: DatasetSplits, test: EncodedDataset
 ) -> list[LocalExplanation]:
-    """Explain the first of `test` in each stratum, or else synthetic rows. Images have none."""
+    """Explain the first row of each stratum in `test`, or synthetic rows if `test` is empty.
+
+    There are no synthetic images, so a model of images then has no examples.
+    """
     metadata = splits.metadata
     if not len(test):
         if splits.images:

@@ -10,7 +10,7 @@ from fairveil.core.system.threads import map_in_threads
 from fairveil.tasks.artifacts.saved_model import SavedModel
 from fairveil.tasks.explainability.attributions import compute_attributions
 
-BATCH_SIZE = 2048  # rows, whose attributions stay in the cache
+BATCH_SIZE = 2048  # a number of rows whose attributions fit in the CPU's cache
 NO_REASON = "none: a typical row gets this decision too"
 
 
@@ -22,7 +22,10 @@ def list_reasons(
     decisions: np.ndarray,
     count: int,
 ) -> pd.DataFrame:
-    """`reason_1` and on, as `column = value`. A later one is empty if no column qualifies."""
+    """Return each row's `count` main reasons as `column = value`, in `reason_1` and so on.
+
+    A reason after the first is missing if no further column supports the row's decision.
+    """
     if model.image_encoder:
         raise UserError(
             "--reasons names columns, and this model reads images. Use `fairveil explain`."
@@ -46,12 +49,12 @@ def list_reasons(
         ranked = map_in_threads(rank_batch, starts, row_count=len(table))
     column_ids = np.concatenate([np.empty((0, count), np.int16), *ranked], dtype=np.int16)
     texts, text_ids = list[str](), np.full(column_ids.shape, -1)
-    for index, cells in enumerate(select_columns(table, names, "the table")):
+    for index, values in enumerate(select_columns(table, names, "the table")):
         positions = np.flatnonzero(column_ids == index)
-        codes, values = factorize_values(cells.iloc[positions // count])
+        codes, distinct_texts = factorize_values(values.iloc[positions // count])
         text_ids.flat[positions] = len(texts) + 1 + codes.astype(int)
         texts.append(f"{names[index]} is missing")
-        texts += [f"{names[index]} = {value.removesuffix('T00:00:00')}" for value in values]
+        texts += [f"{names[index]} = {value.removesuffix('T00:00:00')}" for value in distinct_texts]
     text_ids[column_ids[:, 0] < 0, 0] = len(texts)
     distinct = pd.array([*texts, NO_REASON], "str")
     return pd.DataFrame(
@@ -63,7 +66,10 @@ def list_reasons(
 
 
 def _rank_columns(support: np.ndarray, count: int) -> np.ndarray:
-    """Each row's `count` largest positive entries, by index, and then -1. Overwrites `support`."""
+    """Return the column indices of each row's `count` largest positive entries of `support`.
+
+    A row with fewer such entries is padded with -1. `support` is overwritten.
+    """
     rows, column_ids = np.arange(len(support)), np.empty((len(support), count), int)
     for rank in range(count):
         largest = support.argmax(axis=1)

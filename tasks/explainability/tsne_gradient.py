@@ -15,7 +15,10 @@ from fairveil.models.kernels.jit import compile_cached
 def compute_kl_gradient(
     embedding: np.ndarray, affinities: csr_matrix, **_: Any
 ) -> tuple[float, np.ndarray]:
-    """A quarter of the gradient of KL(P‖Q), as openTSNE defines it, after an unused objective."""
+    """Return NaN for the unused objective, and the gradient of KL(P‖Q) divided by 4.
+
+    That scale is openTSNE's convention.
+    """
     affinities.sort_indices()  # in place, and only the first time
     x, y = np.ascontiguousarray(np.asarray(embedding).T, np.float32)
     attraction, repulsion = np.zeros((2, 2, len(x)), np.float32)
@@ -34,7 +37,10 @@ def _add_attraction(
     force_x: np.ndarray,
     force_y: np.ndarray,
 ) -> None:
-    """Visits each edge once. `affinities` is symmetric, and a row's neighbors are sorted."""
+    """Accumulate the attractive forces in `force_x` and `force_y`, visiting each edge once.
+
+    The CSR matrix of `affinities` must be symmetric, and each row's `neighbors` must be sorted.
+    """
     # Not vectorized: gather instructions are slower than scalar loads on many processors.
     for i in range(len(x)):
         own_x, own_y = x[i], y[i]
@@ -53,7 +59,10 @@ def _add_attraction(
 
 @compile_cached("(f4[::1], f4[::1], f4[::1], f4[::1])", fastmath={"reassoc", "contract"})
 def _add_repulsion(x: np.ndarray, y: np.ndarray, force_x: np.ndarray, force_y: np.ndarray) -> float:
-    """Visits each pair once. Returns the sum of the Student kernel over the ordered pairs."""
+    """Accumulate the repulsive forces in `force_x` and `force_y`, visiting each pair once.
+
+    Returns the sum of the Student kernel over the ordered pairs.
+    """
     kernel_sum = 0.0
     for i in range(len(x)):
         own_x, own_y = x[i], y[i]

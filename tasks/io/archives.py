@@ -43,15 +43,16 @@ _SIGNATURE_BYTE_COUNT = 4096
 
 class Payload(NamedTuple):
     content: bytes
-    suffix: str  # of the file, once it is unpacked
-    member: str | None  # the one that was chosen, if an archive has several
+    suffix: str  # the suffix of the unpacked file
+    member: str | None  # the member that was chosen, if an archive has several
 
 
 def read_payload(
     path: Path, member: str | None, default_member: str | None, binary_suffixes: Collection[str]
 ) -> Payload:
-    """Return the decompressed file, or its `member`, or else `default_member` or its only table.
+    """Read and decompress the file at `path`, or one member if it is an archive.
 
+    The member is `member`, or else `default_member` if the archive has it, or else the only table.
     A large file is scanned in chunks first, so one that exceeds a limit takes little memory.
     """
 
@@ -100,7 +101,10 @@ def _reject_web_page(head: bytes, path: Path) -> None:
 def _open_stream(
     path: Path, select_member: Callable[[Sequence[str]], str]
 ) -> Iterator[tuple[IO[bytes], str, str | None]]:
-    """Yield the stream, its file name, and that name again if it is one of several members."""
+    """Yield the decompressed stream, its file name, and the selected member's name.
+
+    The last is None unless the file is an archive with several members.
+    """
     suffix, file_size = path.suffix.lower(), path.stat().st_size
     name = path.stem if suffix in _DECOMPRESSORS else path.name
     if suffix == ".gz" and file_size > MAX_BYTES / MAX_EXPANSION_RATIO:
@@ -129,7 +133,10 @@ def _open_stream(
 
 
 def _validate_gzip_trailer(path: Path) -> None:
-    """Check the size modulo 2³² in the last four bytes, which spares decompressing the file."""
+    """Check the decompressed size against the limit, without decompressing the file.
+
+    The last four bytes of a gzip file hold that size modulo 2³².
+    """
     with path.open("rb") as file:
         file.seek(-4, io.SEEK_END)
         validate_size(

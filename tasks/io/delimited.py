@@ -20,14 +20,14 @@ from fairveil.tasks.io.lines import (
 )
 from fairveil.tasks.io.row_parser import RowFormat, RowParser
 
-_MIN_CATEGORY_COUNT = 5  # the rows of a value, for a prefix of it to count as truncated
+_MIN_CATEGORY_COUNT = 5  # the fewest rows with a value for its prefix to count as a truncation
 
 
 class DelimitedTable(NamedTuple):
     records: pa.Table  # text, with a column for each name in `ParserOptions.columns`
-    row_numbers: np.ndarray  # of `records`
-    all_row_numbers: range  # also of the rows that hold no record
-    is_truncated: bool  # whether the last of `records` is
+    row_numbers: np.ndarray  # the row number of each of `records`
+    all_row_numbers: range  # includes the rows that hold no record
+    is_truncated: bool  # whether the last of `records` is truncated
 
 
 def parse_delimited(content: bytes, options: ParserOptions, source: str) -> DelimitedTable:
@@ -76,9 +76,10 @@ def _build_row_format(content: bytes, options: ParserOptions) -> RowFormat:
 
 
 def _find_records(rows: pa.Table, header: Row) -> np.ndarray:
-    """Return false for empty rows, repeats of `header`, and notes below a gap at the end.
+    """Return a mask of the rows that are records.
 
-    Each column is read only for the rows that are still undecided.
+    It excludes empty rows, repeats of `header`, and notes below a gap at the end. Each column is
+    read only for the rows that are still undecided.
     """
     filled_counts, indices = np.zeros(len(rows), np.int8), np.arange(len(rows))
     for column in rows.columns:
@@ -118,7 +119,7 @@ def _is_truncated(
 
 
 def _ends_in_category_prefix(column: pa.ChunkedArray) -> bool:
-    """Return whether the last value is the only one that occurs once, and starts a common one."""
+    """Return whether the last value is the only unique one, and is a prefix of a common value."""
     last_value = column[-1].as_py()
     if not any(map(str.isalpha, last_value)):
         return False

@@ -1,7 +1,7 @@
-"""Detect what a file's reader keys leave open, and return explicit `ParserOptions`.
+"""Detect the parser options that the user left unset, and return explicit `ParserOptions`.
 
 Only this step uses the expected column names and another file's options. `decimal` and `day_first`
-depend on every value, so normalization settles those.
+depend on every value, so normalization infers those.
 """
 
 from collections.abc import Collection
@@ -32,7 +32,7 @@ _NAMED_ROW_COUNT = 9  # the leading rows in which an expected name rules out spa
 class UnpackedFile:
     """A file's content, which detection had to load and parsing then reuses."""
 
-    source: str  # its name in a message
+    source: str  # the file's name in error messages
     suffix: str
     content: bytes  # decompressed; UTF-8 if it is text, and CSV if it is a workbook's sheet
     sheet: Sheet | None = None
@@ -64,7 +64,7 @@ def detect_options(
         loads_sheet_values: Whether a workbook's `Sheet` also gets its typed values.
 
     Raises:
-        UserError: The file exceeds a limit, or leaves a key open.
+        UserError: The file exceeds a limit, or an unset option cannot be detected.
     """
     source = str(path)
     unset_keys = [key for key in _INHERITED_KEYS if getattr(options, key) in (None, (), {})]

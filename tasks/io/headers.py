@@ -14,13 +14,13 @@ from fairveil.tasks.io.lines import Row, count_filled_cells
 
 _NUMERIC = re.compile(r"[\W\d]*\d[\W\d]*([eE][+-]?\d+)?")  # also amounts and dates
 _MAX_TESTED_COLUMN_COUNT = 100
-_MIN_EVIDENCE_COUNT = 10  # of a column's values, for a new value to be evidence of a name
+_MIN_EVIDENCE_COUNT = 10  # the fewest values in a column for a new value to be evidence of a name
 
 
 @dataclass(frozen=True)
 class Header:
     names: Row  # "" for a column that has none
-    row_count: int  # of the rows above the first record
+    row_count: int  # the number of rows above the first record
     follows_other_header: bool = False  # it was chosen over another header above it
 
 
@@ -34,8 +34,8 @@ def find_header(
 ) -> Header:
     """Return the header among a file's leading `rows`, most of which have `width` cells.
 
-    The header is the row with the most `expected` names, or else the first full one. The `columns`
-    of `defaults` name those of a file that has no header with these names.
+    The header is the row with the most `expected` names, or else the first full row. If no row has
+    most of those names, `defaults.columns` names the columns, if it is set.
     """
     forms = set(map(normalize_label, expected))
     match_counts = [len(forms & set(map(normalize_label, set(row)))) for row in rows[:50] if forms]
@@ -76,7 +76,10 @@ def find_header(
 def _get_header_index(rows: Sequence[Row], options: ParserOptions, source: str) -> int:
     assert options.header_row
     if options.header_row > len(rows):
-        raise UserError(f"{source}: {format_key('header_row')} must be at most {len(rows)}.")
+        raise UserError(
+            f"{source}: {format_key('header_row')} is {options.header_row}, and must be at most "
+            f"{len(rows)}."
+        )
     return options.header_row - 1
 
 
@@ -158,22 +161,25 @@ def _apply_columns(rows: Sequence[Row], width: int, options: ParserOptions, sour
 
 
 def _count_used_cells(row: Row) -> int:
-    return next((len(row) - i for i, cell in enumerate(reversed(row)) if cell.strip()), 0)
+    return next((len(row) - i for i, text in enumerate(reversed(row)) if text.strip()), 0)
 
 
 def _list_columns(rows: Sequence[Row], index: int) -> list[tuple[str, Counter[str]]]:
-    """Return each value of row `index`, and the counts of those below it, except in its repeats."""
+    """Pair each value of row `index` with the counts of the values below it in its column.
+
+    Later rows that repeat row `index` are not counted.
+    """
     later_rows = [row for row in rows[index + 1 :] if row != rows[index]]
     columns = zip_longest(rows[index], *later_rows, fillvalue="")
-    return [(cell.strip(), Counter(map(str.strip, others))) for cell, *others in columns]
+    return [(text.strip(), Counter(map(str.strip, others))) for text, *others in columns]
 
 
 def _has_recurring_name(rows: Sequence[Row], index: int, forms: Collection[str]) -> bool:
     """Return whether each expected name in the row is also a value in its column."""
     return all(
-        cell in counts
-        for cell, counts in _list_columns(rows, index)
-        if normalize_label(cell) in forms
+        text in counts
+        for text, counts in _list_columns(rows, index)
+        if normalize_label(text) in forms
     )
 
 
@@ -191,11 +197,11 @@ def _is_header(rows: Sequence[Row], index: int) -> bool:
 def _may_be_record(rows: Sequence[Row], index: int) -> bool:
     """Return whether row `index` lacks the evidence to be a header.
 
-    Without a column of numbers, a record's rare value differs as a name does. So a header then
-    needs over twice as many values that differ as values that recur.
+    If no column is numeric, a record's rare value differs from the values below it just as a name
+    does. A header then needs over twice as many values that differ as values that recur.
     """
     value_count, name_count = _count_values_and_names(rows, index)
-    later_texts = [cell.strip() for row in rows[index + 1 :] for cell in row]
+    later_texts = [text.strip() for row in rows[index + 1 :] for text in row]
     if not any(later_texts) or any(_is_numeric(counts) for _, counts in _list_columns(rows, index)):
         return value_count > name_count
     return 2 * value_count >= name_count
@@ -213,18 +219,18 @@ def _count_values_and_names(rows: Sequence[Row], index: int) -> tuple[int, int]:
     """Count the values of row `index` that resemble those below them, and those that differ."""
     if index >= len(rows):
         return 0, 0
-    numbers = [int(cell) for cell in rows[index] if cell.strip().isdecimal() and len(cell) < 9]
+    numbers = [int(text) for text in rows[index] if text.strip().isdecimal() and len(text) < 9]
     steps = [b - a for a, b in pairwise(numbers)]  # names may be years, or 0, 1, 2
     is_sequence = steps == [1] or (len(steps) > 1 and min(steps) == max(steps) > 0)
     value_count = name_count = 0
-    for cell, counts in _list_columns(rows, index)[-_MAX_TESTED_COLUMN_COUNT:]:
+    for text, counts in _list_columns(rows, index)[-_MAX_TESTED_COLUMN_COUNT:]:
         counts = Counter(
             {value: count for value, count in counts.items() if value.lower() not in MISSING_VALUES}
         )
-        if cell.lower() in MISSING_VALUES or not counts or (is_sequence and cell.isdecimal()):
+        if text.lower() in MISSING_VALUES or not counts or (is_sequence and text.isdecimal()):
             continue
         is_numeric = _is_numeric(counts)
-        if cell in counts or (is_numeric and _NUMERIC.fullmatch(cell)):
+        if text in counts or (is_numeric and _NUMERIC.fullmatch(text)):
             value_count += 1
         elif is_numeric or counts.total() >= max(_MIN_EVIDENCE_COUNT, 5 * len(counts)):
             name_count += 1

@@ -38,7 +38,7 @@ def count_line_breaks(content: bytes | memoryview) -> int:
 
 
 def compute_expansion_limit(file_size: int) -> int:
-    """Return the bytes that a file of `file_size` bytes may take once it is decoded."""
+    """Return the most bytes that a file of `file_size` bytes may expand to when it is decoded."""
     return max(MIN_EXPANSION_LIMIT, MAX_EXPANSION_RATIO * file_size)
 
 

@@ -19,7 +19,7 @@ class RowSample(NamedTuple):
 
     rows: list[list[str]]
     width: int  # the commonest number of cells
-    regular_row_count: int  # of the rows with that width
+    regular_row_count: int  # the number of rows with that width
 
 
 def sample_rows(content: bytes, separator: str, has_quotes: bool) -> RowSample:

@@ -30,11 +30,12 @@ from fairveil.tasks.io.typed_tables import (
 @dataclass(frozen=True)
 class ParsedTable:
     table: pd.DataFrame  # its index holds row numbers, and its names may be empty or repeated
-    row_numbers: pd.Index  # of all rows below the header, also those that `table` omits
+    # The numbers of all rows below the header, including those that `table` omits.
+    row_numbers: pd.Index
     # Returns the column at an index in the file's own type, with a value for each row of `table`.
     read_stored_column: Callable[[int], pa.Array | pa.ChunkedArray]
     nominal: tuple[str, ...] = ()  # the columns that the file declares as categories
-    is_truncated: bool = False  # whether the last row of `table` is
+    is_truncated: bool = False  # whether the last row of `table` is truncated
 
 
 def parse_file(

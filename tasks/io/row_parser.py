@@ -20,7 +20,7 @@ from fairveil.tasks.io.lines import (
     split_rows,
 )
 
-_MIN_SEPARATOR_COUNT = 4  # in the lines of one cell, for them to count as rows
+_MIN_SEPARATOR_COUNT = 4  # the fewest separators in one cell's lines for them to count as rows
 _BLOCK_BYTES_PER_COLUMN = 2**13
 
 
@@ -35,7 +35,7 @@ class RowFormat:
 
 
 class RowParser:
-    """Parse one file. Arrow reads the regular rows, and passes on those of another width."""
+    """A parser for one file. Arrow reads the regular rows, and this class pads the others."""
 
     def __init__(self, row_format: RowFormat, source: str) -> None:
         self.row_format, self._source = row_format, source
@@ -68,7 +68,11 @@ class RowParser:
         )
 
     def _read_regular_rows(self, content: pa.Buffer, line_count: int) -> pa.Table:
-        """Read on all cores if no row is ragged. Arrow numbers such a row only on one thread."""
+        """Return the rows of the regular width, and store the others in `_ragged_rows`.
+
+        The first attempt reads on all cores. If a row is ragged, the file is read again on one
+        thread, because only then does Arrow report row numbers.
+        """
         width, has_quotes = self.row_format.width, self.row_format.has_quotes
         schema = pa.schema((str(index), pa.large_string()) for index in range(width))
         block_size = max(2 * MAX_ROW_BYTES, _BLOCK_BYTES_PER_COLUMN * width)

@@ -55,9 +55,10 @@ def load_sheet(workbook: CalamineWorkbook, name: str) -> CalamineSheet:
 def export_sheets(
     memory_limit: int, selected: str | None, has_values: bool, has_duration_text: bool
 ) -> None:
-    """Print the `selected` sheet, or else all of them. Any other is printed without its cells.
+    """Print one JSON line for each sheet of the workbook on standard input.
 
-    With `has_values`, each line also holds the rows of typed values, a date as {"date": text}.
+    If `selected` names a sheet, the other sheets are printed without their cells. With
+    `has_values`, each line also holds the rows of typed values, with a date as {"date": text}.
     """
     content = io.BytesIO(sys.stdin.buffer.read())
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core file would hold the rows
@@ -69,7 +70,8 @@ def export_sheets(
     for name in workbook.sheet_names:
         text, cell_count, rows = "", 0, list[object]()
         if selected in (name, None):
-            print(json.dumps([name, text, cell_count, rows]), flush=True)  # in case that it aborts
+            # Name the sheet first, in case loading it aborts the process.
+            print(json.dumps([name, text, cell_count, rows]), flush=True)
             sheet = load_sheet(workbook, name)
             text, cell_count = format_sheet(sheet, has_duration_text)
             rows = list(sheet.iter_rows()) if has_values and sheet.height else []

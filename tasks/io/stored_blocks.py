@@ -1,4 +1,4 @@
-"""Locate a stored block of ciphertexts. Workers import this, and no key file."""
+"""Locate a stored block of ciphertexts. Workers import this module, so it imports no key file."""
 
 from typing import NamedTuple
 

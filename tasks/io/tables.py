@@ -44,8 +44,9 @@ _PARSER_ERRORS = (
 @dataclass(frozen=True)
 class TableFile:
     table: pd.DataFrame  # its index holds the file's row numbers
-    row_numbers: pd.Index  # of all rows below the header: also the empty ones, which `table` omits
-    inferred: dict[str, Any]  # the `ParserOptions` that the file's content settled
+    # The numbers of all rows below the header, including the empty ones that `table` omits.
+    row_numbers: pd.Index
+    inferred: dict[str, Any]  # the `ParserOptions` that were inferred from the file's content
     nominal: tuple[str, ...] = ()  # the columns that the file declares as categories
     # The requested columns as the file stores them, with a value for each of `row_numbers`.
     kept: dict[str, pa.Array | pa.ChunkedArray] = field(default_factory=dict)
@@ -78,14 +79,15 @@ def read_table_file(
     kept_names: Sequence[str] = (),
     on_non_record: Callable[[str], None] | None = None,
 ) -> TableFile:
-    """Read a table. Each column holds numbers or normalized text, and NaN for a missing cell.
+    """Read a table. Each column holds numbers or normalized text, and NaN for a missing value.
 
     Text with few distinct values has the dtype `category`.
 
     Args:
         path: The table's file.
-        options: The reader keys that the user set.
-        is_used: Columns for which it is false stay as they are written, and raise no error.
+        options: The parser options that the user set.
+        is_used: Whether to normalize the column of that name. Other columns stay as they are
+            written, and raise no error.
         expected: Names that the header is known to have, by which it is found.
         defaults: The options of another file, such as a model's training table. Each applies
             where `options` has none and this file leaves it open.
@@ -159,7 +161,10 @@ def _validate_has_rows(table: pd.DataFrame, path: Path) -> None:
 def _read_kept_columns(
     parsed: ParsedTable, kept_names: Sequence[str], path: Path
 ) -> dict[str, pa.Array | pa.ChunkedArray]:
-    """Return each of those columns by its name in the file, with null for an omitted row."""
+    """Return the columns `kept_names` as the file stores them, with null for an omitted row.
+
+    The keys are the names as the file spells them.
+    """
     if not kept_names:
         return {}
     kept_forms, all_names = set(map(normalize_label, kept_names)), list(parsed.table.columns)
@@ -178,7 +183,7 @@ def _read_kept_columns(
 def _select_named_columns(
     table: pd.DataFrame, is_used: Callable[[str], bool], path: Path
 ) -> pd.DataFrame:
-    """Drop the columns without a name, and all but the first of those with one name."""
+    """Drop the columns without a name, and all but the first of those that share a name."""
     names: Sequence[str] = list(table.columns)
     indices: dict[str, int] = {}
     for index, name in enumerate(names):

@@ -41,7 +41,7 @@ def convert_to_utf_8(content: bytes, encoding: str, source: str) -> tuple[bytes,
 
 
 def detect_encoding(content: bytes, default: str | None, source: str) -> str:
-    """Return a Unicode encoding, or else the code page `default`, or else Windows-1252.
+    """Return the Unicode encoding of `content`, or else the code page `default` or Windows-1252.
 
     Raises:
         UserError: chardet takes `content` for binary data or for another code page. A table has

@@ -28,7 +28,7 @@ STATISTICAL_READERS = {
     ".xpt": "read_xport",
 }
 ValueLabels = dict[str, dict[float | str, str]]  # by column
-_CELL_BYTES = 8  # of a number, or of a text's offset
+_CELL_BYTES = 8  # the size of a number, or of a text's offset
 
 
 def read_parquet(content: bytes, source: str) -> pd.DataFrame:
@@ -55,7 +55,7 @@ def read_parquet(content: bytes, source: str) -> pd.DataFrame:
 
 
 def read_parquet_column(content: bytes, values: pd.Series) -> pa.ChunkedArray:
-    """Return a column of the result of `read_parquet` again, in the type that the file stores."""
+    """Read the column `values` of `read_parquet` again, in the type that the file stores."""
     import pyarrow.parquet as pq
 
     table = pq.ParquetFile(pa.BufferReader(content)).read([str(values.name)])
@@ -103,7 +103,7 @@ def apply_value_labels(
     options: ParserOptions,
     source: str,
 ) -> pd.DataFrame:
-    """Return `frame` with labels for its codes, and refuse a column that has only some.
+    """Replace the codes in `frame` by their labels, and refuse a partly labeled column.
 
     Such a column may be an amount with a top code, or categories with an unknown one. Deciding by
     the other values would let one row change the meaning of the others.

@@ -30,11 +30,11 @@ _VALUE_PARSERS: dict[str, Any] = {
 
 class Sheet(NamedTuple):
     text: str  # as CSV, whose rows have the sheet's numbers
-    cell_count: int  # of those that are filled
+    cell_count: int  # the number of filled cells
     rows: list[list[Any]]  # the values as `sheet_export` writes them, if they were requested
 
     def get_values(self, column_index: int, row_numbers: Sequence[int]) -> pa.Array:
-        """Return those cells of a column in their own type, or as text if they have several."""
+        """Return a column's values at `row_numbers`, in their type, or as text if types differ."""
         values = [_parse_value(self.rows[number - 1][column_index]) for number in row_numbers]
         types = set(map(type, values)) - {type(None)}
         if types == {date, datetime}:  # calamine gives a date for midnight
@@ -61,9 +61,10 @@ def read_sheet(
     *,
     loads_values: bool,
 ) -> tuple[Sheet, str | None]:
-    """Return the sheet, and its name if the workbook has several.
+    """Return the selected sheet, and its name if the workbook has several.
 
-    Unless `options` or `default_name` names one, it has over ten times the cells of any other.
+    The sheet is `options.sheet`, or else `default_name` if the workbook has it, or else the sheet
+    with over ten times the filled cells of any other.
     """
     if zipfile.is_zipfile(io.BytesIO(content)) and content.startswith(b"PK"):
         with zipfile.ZipFile(io.BytesIO(content)) as archive:

@@ -17,7 +17,10 @@ def format_values(values: pa.Array | pa.ChunkedArray) -> pd.Series:
 
 
 def write_delimited(table: pd.DataFrame, file: IO[bytes], separator: str) -> None:
-    """Write `table` to `file`. Arrow quotes all text or none, so it does only if some needs it."""
+    """Write `table` to `file` as delimited text.
+
+    Arrow quotes either all text values or none, so they are quoted only if one of them needs it.
+    """
     arrow_table = pa.Table.from_pandas(table, preserve_index=False, nthreads=1)
 
     def format_table(quoting: str) -> pa.Buffer:

@@ -1,1 +1,1 @@
-"""From a table to encoded training, validation and test rows."""
+"""Split a table into encoded training, validation and test rows."""

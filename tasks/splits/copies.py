@@ -11,20 +11,20 @@ import numpy as np
 import pandas as pd
 
 MIN_DISTINCT_COUNT = 50  # with fewer distinct rows, the table as a whole is not tested
-MAX_COPY_COUNT = 100  # nor do more equal rows than this count in that test
-MIN_EXCESS_RATIO = 5  # of the equal rows, over those that chance explains
-MIN_RECORD_COPY_COUNT = 5  # from which one record is tested by itself
-MAX_RECORD_FRACTION = 0.25  # more equal rows are a kind of people, and no one person
-MIN_EXPECTED_NEIGHBOR_COUNT = 20  # of such a record, so that their absence is evidence
-MIN_ISOLATION_RATIO = 100  # of those expected neighbors, over the actual ones
-MAX_UNDECLARED_COPY_FRACTION = 0.02  # under ε
+MAX_COPY_COUNT = 100  # that test ignores a record with more equal rows than this
+MIN_EXCESS_RATIO = 5  # the least ratio of equal pairs to those that chance explains
+MIN_RECORD_COPY_COUNT = 5  # a record with this many copies is also tested by itself
+MAX_RECORD_FRACTION = 0.25  # a larger set of equal rows is a type of person, not one person
+MIN_EXPECTED_NEIGHBOR_COUNT = 20  # the fewest expected neighbors for their absence to be evidence
+MIN_ISOLATION_RATIO = 100  # the least ratio of expected to actual neighbors
+MAX_UNDECLARED_COPY_FRACTION = 0.02  # under ε, more copies than this require `data.copies`
 MAX_TESTED_COLUMN_COUNT = 16
 
 
 @dataclass(frozen=True, eq=False)
 class CopyDetection:
     record_ids: np.ndarray  # equal for the copies of one record
-    is_inferred: bool  # from values that ε must protect, and not by `data.copies`
+    is_inferred: bool  # detected from values that ε must protect, and not declared by `data.copies`
 
     @property
     def needs_declaration(self) -> bool:
@@ -45,7 +45,10 @@ def identify_equal_rows(columns: Sequence[pd.Series]) -> np.ndarray:
 
 
 def identify_copies(columns: Sequence[pd.Series]) -> np.ndarray | None:
-    """Return the same for the equal rows that chance does not explain, or None without any."""
+    """Return an integer for each row, which is equal only for the copies of one record.
+
+    Copies are equal rows that chance does not explain. The result is None if there are none.
+    """
     if not _has_equal_rows(columns):
         return None
     rows = _RowHashes(columns)
@@ -60,7 +63,7 @@ def identify_copies(columns: Sequence[pd.Series]) -> np.ndarray | None:
 
 
 class _RowHashes:
-    """Tabulation hashes of the rows, from which any one column can be subtracted."""
+    """Hashes of the rows by tabulation, from which any one column's hash can be subtracted."""
 
     def __init__(self, columns: Sequence[pd.Series]) -> None:
         rng = np.random.default_rng(0)
@@ -73,7 +76,10 @@ class _RowHashes:
             self._columns = [*self._columns, (codes, code_hashes)][-MAX_TESTED_COLUMN_COUNT:]
 
     def has_excess_pairs(self, is_tested: np.ndarray) -> bool:
-        """Tell whether the equal pairs among these rows far exceed what every column predicts."""
+        """Return whether the rows `is_tested` have far more equal pairs than chance explains.
+
+        Each column predicts that number from the pairs that differ in that column alone.
+        """
         if not (equal_count := _count_equal_pairs(self.hashes[is_tested])):
             return False
         for codes, code_hashes in self._columns:
@@ -85,9 +91,10 @@ class _RowHashes:
         return True
 
     def find_isolated_records(self, sizes: np.ndarray) -> np.ndarray:
-        """Mark each often repeated record that has almost no neighbors, in all columns but one.
+        """Return a mask of the rows whose record repeats often and has almost no neighbors.
 
-        The exception is for a person with one rare value, whose other values many people share.
+        A neighbor is a row that differs in one column only. The column with the most neighbors is
+        ignored, to allow for a person with one rare value whose other values many people share.
         `sizes` has the number of rows that are equal to each row.
         """
         rows, is_isolated = (
@@ -112,10 +119,13 @@ class _RowHashes:
 
 
 def _has_equal_rows(columns: Sequence[pd.Series]) -> bool:
-    """Each column is read only for the rows that are still tied."""
+    """Return whether any two rows are equal in all `columns`.
+
+    Each column is read only for the rows that are still tied.
+    """
     indices, keys = np.arange(len(columns[0])), np.zeros(len(columns[0]), int)
-    for cells in columns:
-        codes = pd.factorize(cells.iloc[indices], use_na_sentinel=False)[0]
+    for values in columns:
+        codes = pd.factorize(values.iloc[indices], use_na_sentinel=False)[0]
         keys = pd.factorize(keys * len(indices) * 2 + codes)[0]
         is_tied = np.bincount(keys)[keys] > 1
         indices, keys = indices[is_tied], keys[is_tied]

@@ -22,7 +22,7 @@ MAX_ENCODED_VALUE_COUNT = 10**9  # rows × features, of four bytes each
 
 @dataclass(frozen=True)
 class ImageSplits:
-    """What explaining and saving a model of images needs besides its features."""
+    """The images and the network that are needed to explain and save a model of images."""
 
     column: str
     test: "CachedFeatures"
@@ -37,7 +37,7 @@ class OwnerHoldout:
 
     files: Any  # a sequence of `RowFile`
     service: Any  # a `CountService`
-    row_counts: tuple[int, int]  # of the validation rows and of the test rows
+    row_counts: tuple[int, int]  # the numbers of validation rows and of test rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +66,10 @@ class DatasetSplits:
 def create_splits(
     table: LabeledTable, partition: Partition, schema: Schema, features: Any
 ) -> DatasetSplits:
-    """`features` is an array or a `CachedFeatures` with a row for each row of `table`."""
+    """Divide the rows of `table` and their `features` among the parts of `partition`.
+
+    `features` is an array or a `CachedFeatures` with a row for each row of `table`.
+    """
     select = features.__getitem__ if isinstance(features, np.ndarray) else features.select
     group_count = len(table.metadata.group_names)
     train, validation, test = (
@@ -87,7 +90,7 @@ def create_splits(
 def fit_training_schema(
     table: LabeledTable, partition: Partition, policy: DisclosurePolicy = NO_GUARANTEE
 ) -> Schema:
-    """Fit a schema to the training rows, as exactly as `policy` allows."""
+    """Fit a schema to the training rows: exactly, or within the privacy budget of `policy`."""
     indices = np.sort(partition.train)  # ascending rows are faster to gather
     budget = policy.open_budgets(*partition.count_split_rows()).training
     subject_ids = None if table.subject_ids is None else table.subject_ids[indices]

@@ -1,4 +1,4 @@
-"""Columns that are no inputs: the rows' weights, and an existing model's scores and decisions."""
+"""Read the columns that are not inputs: row weights, and an existing model's outputs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -85,16 +85,16 @@ class OutputColumns:
 def read_numbers(
     table: pd.DataFrame, name: str, location: str, low: float = -np.inf, high: float = np.inf
 ) -> np.ndarray:
-    cells = table[find_column(table.columns, name, location)]
-    values = parse_numeric(cells)
-    if len(invalid := cells[~((values >= low) & (values <= high))].astype("str").fillna("")):
+    values = table[find_column(table.columns, name, location)]
+    numbers = parse_numeric(values)
+    if len(invalid := values[~((numbers >= low) & (numbers <= high))].astype("str").fillna("")):
         limits = f" from {low:g} to {high:g}" if high < np.inf else f" of at least {low:g}"
         limits = limits if low > -np.inf else ""
         raise UserError(
-            f"{location}: every {cells.name!r} must be a number{limits}, but row "
+            f"{location}: every {values.name!r} must be a number{limits}, but row "
             f"{invalid.index[0]} has {str(invalid.iloc[0])!r}. Correct or remove that row."
         )
-    return values
+    return numbers
 
 
 def read_weights(table: pd.DataFrame, name: str, location: str) -> np.ndarray:
@@ -112,19 +112,21 @@ def read_decisions(
     target: ColumnExpression,
     labels: np.ndarray,
 ) -> tuple[np.ndarray, ColumnExpression]:
-    """True for the positive label: in the target's own labels, as 0 and 1, or as a threshold.
+    """Return whether each row's decision is positive, and the evaluated `expression`.
 
-    `labels` are the rows' true ones, into which the values of `target` may have been merged.
+    The decisions may be written as the target's own labels, as a conventional pair such as 0 and 1,
+    or as a threshold on a column. `labels` are the rows' true labels, into which several values of
+    `target` may have been merged.
     """
-    role = evaluate_expression(table, expression, location)
-    forms = set(normalize_labels(role.cells.drop_duplicates()))
-    if role.satisfied_label and "" not in forms:
-        return (role.cells == role.satisfied_label).to_numpy(), role
+    decisions = evaluate_expression(table, expression, location)
+    forms = set(normalize_labels(decisions.cells.drop_duplicates()))
+    if decisions.satisfied_label and "" not in forms:
+        return (decisions.cells == decisions.satisfied_label).to_numpy(), decisions
     if not forms <= set(map(normalize_label, label_names)):
         known = pd.Series(labels, normalize_labels(target.cells)).groupby(level=0).first()
         if forms <= set(known.index):
-            return known[normalize_labels(role.cells)].to_numpy() == 1, role
+            return known[normalize_labels(decisions.cells)].to_numpy() == 1, decisions
         label_names = next(
             (sorted(pair) for pair in CONVENTIONAL_LABELS if forms <= pair), label_names
         )
-    return encode_known_classes(role, label_names, location) == 1, role
+    return encode_known_classes(decisions, label_names, location) == 1, decisions

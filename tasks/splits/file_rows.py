@@ -9,13 +9,14 @@ import pandas as pd
 
 @dataclass(frozen=True, eq=False)
 class FileRows:
-    """The main file's rows come first, then those of a pretraining file, then of a test file.
+    """The layout of a data set's rows in its files, before any filter.
 
-    Everything here but `is_included` is public under ε.
+    The main file's rows come first, then those of a pretraining file, then those of a test file.
+    Every field but `is_included` is public under ε.
     """
 
     is_included: np.ndarray  # False for a row that `data.groups` or `drop_incomplete` leaves out
-    has_filter: bool = False  # the study has such a key, whether or not it leaves a row out
+    has_filter: bool = False  # whether the study sets such a key, even if it excludes no row
     subject_ids: np.ndarray | None = None  # from `data.subject_id`: equal for one person's rows
     pretrain_row_count: int = 0
     test_row_count: int = 0
@@ -24,29 +25,32 @@ class FileRows:
         return len(self.is_included)
 
     @cached_property
-    def leaders(self) -> np.ndarray:
-        """For each row, the position of the row that stands for its person."""
+    def representatives(self) -> np.ndarray:
+        """The index of the row that represents each row's person."""
         positions = np.arange(len(self))
         if self.subject_ids is None:
             return positions
-        return self.find_leaders(self.subject_ids, positions)
+        return self.find_representatives(self.subject_ids, positions)
 
     def get_file_ids(self) -> np.ndarray:
         """Return 0, 1 or 2 for each row of the main, the pretraining or the test file."""
         sizes = [self.pretrain_row_count, self.test_row_count]
         return np.repeat(np.arange(3), [len(self) - sum(sizes), *sizes])
 
-    def find_leaders(self, person_ids: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        """Find each person's first row in the last file that has one.
+    def find_representatives(self, person_ids: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """Return the row that represents each row's person: their first in their last file.
 
-        `person_ids` and `positions` describe the same rows, and the result indexes them.
+        `person_ids` and `positions` describe the same rows, and the result indexes those arrays.
         """
         order = np.argsort(-self.get_file_ids()[positions], kind="stable")
         first = pd.Series(order, order).groupby(person_ids[order]).transform("first")
         return first.sort_index().to_numpy()
 
     def list_people_by_file(self) -> list[np.ndarray]:
-        """List the leaders' positions in the main, the pretraining and the test file."""
-        people = np.flatnonzero(self.leaders == np.arange(len(self)))
+        """List the indices of the rows that represent a person, for each of the three files.
+
+        The files are the main, the pretraining and the test file, in that order.
+        """
+        people = np.flatnonzero(self.representatives == np.arange(len(self)))
         file_ids = self.get_file_ids()[people]
         return [people[file_ids == file_id] for file_id in range(3)]

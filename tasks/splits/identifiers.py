@@ -10,7 +10,7 @@ from fairveil.core.parsing.values import MISSING_VALUES
 def normalize_identifiers(values: pd.Series, location: str) -> pd.Series:
     """Undo what a spreadsheet changes: case, spaces, leading zeros, separators and a final `.0`.
 
-    Indices store digests of the results, so these rules are part of that format.
+    Index files store digests of the results, so these rules are part of that file format.
 
     Raises:
         UserError: If an identifier is missing, or has lost digits.

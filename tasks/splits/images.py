@@ -23,7 +23,7 @@ from fairveil.tasks.splits.encoded import DatasetSplits, ImageSplits, create_spl
 from fairveil.tasks.splits.partition import Partition
 from fairveil.tasks.splits.table import LabeledTable
 
-# Fills the caches that it is given.
+# A function that computes the missing entries of the caches that it is given.
 FeatureExtractor = Callable[[list[CachedFeatures]], None]
 
 
@@ -41,7 +41,7 @@ def extract_image_splits(
     backbone: Backbone,
     extract: FeatureExtractor,
 ) -> DatasetSplits:
-    """Splits whose features are the outputs of the backbone's frozen layers."""
+    """Create splits whose features are the outputs of the backbone's frozen layers."""
     cache, column = open_cache(backbone, table.image_files), str(table.inputs.columns[0])
     splits = create_splits(table, partition, Schema(columns=()), cache)
     attention = splits.test.features, splits.test.sensitive_features
@@ -55,7 +55,10 @@ def extract_image_splits(
 def pretrain_bottleneck(
     table: LabeledTable, partition: Partition, config: ImageConfig, seed: int, device: str
 ) -> ImageNetwork:
-    """In plaintext, on the images that `partition` reserves for it, which must be cached."""
+    """Train the bottleneck in plaintext, on the images in `partition.pretrain`.
+
+    The frozen layers' outputs for those images must already be cached.
+    """
     backbone, indices = load_configured_backbone(config), partition.pretrain
     training = FinetuneConfig(
         fairness_weight=0,

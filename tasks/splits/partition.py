@@ -16,7 +16,7 @@ from fairveil.tasks.config import DataConfig
 from fairveil.tasks.splits.copies import CopyDetection
 from fairveil.tasks.splits.table import LabeledTable
 
-PRETRAIN_FRACTION = 0.6  # of the training images, unless data.pretrain_rows is set
+PRETRAIN_FRACTION = 0.6  # the fraction of the training images, unless data.pretrain_rows is set
 MIN_GROUP_SIZE_IN_SPLIT = 3
 PART_NAMES = ("train", "validation", "test", "pretrain")
 
@@ -30,7 +30,8 @@ class Partition:
     test: np.ndarray
     pretrain: np.ndarray  # images for the bottleneck
     inclusion_masks: dict[str, np.ndarray]  # by part, if it may have null rows
-    positions: dict[str, np.ndarray]  # by part: in the file. Under ε, they depend on no value
+    # Each part's row indices in the file. Under ε, they depend on no row's values.
+    positions: dict[str, np.ndarray]
 
     @property
     def parts(self) -> list[np.ndarray]:
@@ -53,7 +54,14 @@ def partition_rows(
     *,
     pretrain: bool = False,
 ) -> Partition:
-    """With `pretrain`, training images go to the bottleneck, unless the data has its own for it."""
+    """Assign the people of `table` to the training, validation and test rows, by `seed`.
+
+    With `pretrain`, some training images are reserved for the bottleneck, unless the data set has
+    its own pretraining images.
+
+    Raises:
+        UserError: If a part has too few rows, or has only one label.
+    """
     name, file_rows = table.metadata.name, table.file_rows
     own, public, separate_test = file_rows.list_people_by_file()
     order = np.random.default_rng(seed).permutation(own)
@@ -66,7 +74,8 @@ def partition_rows(
         reserved_count = data.pretrain_rows or round(PRETRAIN_FRACTION * len(train))
         if reserved_count >= len(train):
             raise UserError(
-                f"data.pretrain_rows leaves none of the {len(train)} images for training. Lower it."
+                f"data.pretrain_rows is {reserved_count}, which leaves none of the {len(train)} "
+                "images for training. Lower it."
             )
     people = (
         train[reserved_count:],
@@ -96,33 +105,35 @@ def assign_rows(
     policy: DisclosurePolicy,
     max_train_count: int | None = None,
 ) -> Partition:
-    """Give each part the rows of its `people`, who are named by their first positions in the file.
+    """Build the `Partition` that gives each part the rows of its `people`.
 
-    Where `policy` protects people, each gives one random row, so that a row's ε is the person's.
+    `people` has an array for each of `PART_NAMES`, of the file indices of the rows that represent
+    its people. If `policy` protects people, each person contributes one random row, so that the ε
+    of a row is the ε of a person.
     """
     file_rows, copies, is_private = table.file_rows, table.copies, policy.protects_people
     if is_private and copies and copies.is_inferred:
         _validate_inferred_copies(copies, table.metadata.name)
         copies = None  # acting on them would let one row's values decide what a person is
     included = np.flatnonzero(file_rows.is_included)
-    leaders = file_rows.leaders[included]
+    representatives = file_rows.representatives[included]
     if copies:
-        leaders = included[file_rows.find_leaders(copies.record_ids, included)]
+        representatives = included[file_rows.find_representatives(copies.record_ids, included)]
     file_ids = file_rows.get_file_ids()
     # A person who is in a test or pretraining file loses their rows in the other files.
-    rows = np.flatnonzero(file_ids[included] == file_ids[leaders])
+    rows = np.flatnonzero(file_ids[included] == file_ids[representatives])
     if is_private:
         priorities = np.random.default_rng([seed, 1]).random(len(file_ids))[included[rows]]
         rows = rows[np.argsort(priorities)]
-        rows = rows[~pd.Index(leaders[rows]).duplicated()]
+        rows = rows[~pd.Index(representatives[rows]).duplicated()]
     indices, masks, positions = {}, {}, {}
     for name, members in zip(PART_NAMES, people, strict=True):
         limit = max_train_count if name == "train" else None
         positions[name] = members[:limit] if is_private else members
-        ranks = pd.Index(positions[name]).get_indexer(leaders[rows])
+        ranks = pd.Index(positions[name]).get_indexer(representatives[rows])
         indices[name] = rows[np.argsort(ranks, kind="stable")[np.sum(ranks < 0) :]][:limit]
         if is_private and (file_rows.has_filter or copies):
-            masks[name] = np.isin(positions[name], leaders[rows])
+            masks[name] = np.isin(positions[name], representatives[rows])
     return Partition(**indices, inclusion_masks=masks, positions=positions)
 
 

@@ -27,7 +27,7 @@ OTHER_VALUES = "*"  # in `data.groups`
 # A third label that is rarer than either of these may be a typing error.
 MIN_LABEL_COUNT, MIN_LABEL_FRACTION = 5, 0.01
 
-_COMPARISONS = {  # each with its opposite
+_COMPARISONS = {  # each sign's operator, and the opposite sign
     ">=": (operator.ge, "<"),
     "<=": (operator.le, ">"),
     "≥": (operator.ge, "<"),
@@ -39,21 +39,28 @@ _COMPARISONS = {  # each with its opposite
 
 @dataclass(frozen=True)
 class ColumnExpression:
+    """The result of evaluating a column name, a threshold or a crossing on a table."""
+
     cells: pd.Series  # each row's label or group, as text
-    columns: tuple[str, ...]  # those that it is read from
-    satisfied_label: str | None = None  # of a threshold: the label of the rows that meet it
+    columns: tuple[str, ...]  # the columns that the expression reads
+    satisfied_label: str | None = None  # for a threshold, the label of the rows that meet it
 
 
 def evaluate_expression(
     table: pd.DataFrame, expression: str | Sequence[str], location: str
 ) -> ColumnExpression:
-    """Read `sex`, `age >= 30` or `[sex, age >= 30]`. A column's own name always means it."""
+    """Evaluate an expression such as `sex`, `age >= 30` or `[sex, age >= 30]` on `table`.
+
+    Text that equals a column's name always means that column, even if it looks like a threshold.
+    """
     if not isinstance(expression, str):
-        return _cross_roles([evaluate_expression(table, each, location) for each in expression])
+        return _cross_expressions(
+            [evaluate_expression(table, part, location) for part in expression]
+        )
     if normalize_label(expression) not in map(normalize_label, table.columns):
         if CROSS.strip() in expression:
             return evaluate_expression(
-                table, [each.strip() for each in expression.split(CROSS.strip())], location
+                table, [part.strip() for part in expression.split(CROSS.strip())], location
             )
         if threshold := THRESHOLD_PATTERN.fullmatch(expression.strip()):
             return _apply_threshold(table, location, *threshold.groups())
@@ -68,22 +75,22 @@ def merge_groups(
     *,
     is_strict: bool = True,
 ) -> tuple[ColumnExpression, np.ndarray]:
-    """Replace each value by its name in `groups`, and tell which rows have a listed value.
+    """Replace each value by its group's name in `groups`, and mark the rows with a listed value.
 
-    An empty cell counts as listed, and stays empty. With `is_strict`, every listed value must
+    A missing value counts as listed, and stays missing. With `is_strict`, every listed value must
     occur.
     """
-    cells = sensitive.cells
+    values = sensitive.cells
     if not groups:
-        return sensitive, np.ones(len(cells), bool)
-    names, spellings = dict[str, str](), _count_spellings(cells)
-    for name, values in groups.items():
-        for value in values:
+        return sensitive, np.ones(len(values), bool)
+    names, spellings = dict[str, str](), _find_common_spellings(values)
+    for name, members in groups.items():
+        for value in members:
             if names.setdefault(form := normalize_label(value), name) != name:
                 raise UserError(f"{location}: {value!r} is in two groups. List it once.")
             if is_strict and form not in spellings and form != OTHER_VALUES:
                 raise UserError(
-                    f"{location}: {cells.name!r} has no value {value!r}. "
+                    f"{location}: {values.name!r} has no value {value!r}. "
                     f"{suggest_name(str(value), spellings.values())}"
                 )
     if len(groups) < 2:
@@ -92,7 +99,7 @@ def merge_groups(
             f"{{White: Caucasian, Other: '{OTHER_VALUES}'}}."
         )
     names = {form: names.get(form) or names.get(OTHER_VALUES, "") for form in spellings}
-    merged = normalize_labels(cells).map(names).astype("str").rename(cells.name)
+    merged = normalize_labels(values).map(names).astype("str").rename(values.name)
     return replace(sensitive, cells=merged.mask(merged == "")), (merged != "").to_numpy()
 
 
@@ -103,7 +110,7 @@ def encode_target(
     positive_key: str = "data.positive",
     subject_ids: np.ndarray | None = None,
 ) -> tuple[np.ndarray, tuple[str, ...]]:
-    """Each row's label as 0 or 1, and the two labels: the negative one first.
+    """Return each row's label as 0 or 1, and the names of the negative and the positive label.
 
     `positive` is a label or a list of them. If the target has more than one other, those are
     merged into the negative label. With `subject_ids`, a label's size is its number of people.
@@ -149,7 +156,7 @@ def encode_sensitive(
     min_size: int = MIN_GROUP_SIZE,
     groups_key: str = "data.groups",
 ) -> tuple[np.ndarray, tuple[str, ...]]:
-    """Each row's group index, and the groups' names."""
+    """Return each row's group index, and the groups' names."""
     name = sensitive.cells.name
     codes, classes = _encode_classes(sensitive.cells, "sensitive attribute", source)
     class_names = tuple(classes.values())
@@ -162,7 +169,7 @@ def encode_sensitive(
     sizes = np.bincount(codes)
     if sizes.min() < min_size:
         large = [name for name, size in zip(class_names, sizes, strict=True) if size >= min_size]
-        example = f", as in [{format_names(large, MAX_GROUP_COUNT)}]" * (len(large) > 1)
+        example = f", as in [{format_names(large, MAX_GROUP_COUNT)}]" if len(large) > 1 else ""
         raise UserError(
             f"{source}: group {class_names[sizes.argmin()]!r} of {name!r} has {sizes.min()} "
             f"row(s), and measuring one takes {min_size}. In {groups_key}, merge it with another, "
@@ -172,23 +179,26 @@ def encode_sensitive(
 
 
 def encode_known_classes(
-    role: ColumnExpression,
+    expression: ColumnExpression,
     class_names: Sequence[str],
     source: str,
     members: Mapping[str, Sequence[Label]] | None = None,
     hint: str = "Correct or remove the row.",
 ) -> np.ndarray:
-    """Each row's index in `class_names`. Raises `UserError` for any other value.
+    """Return each row's index in `class_names`, and raise `UserError` for any other value.
 
     `members` has the values that are merged into each class, as `data.groups` does.
     """
-    merged, is_listed = merge_groups(role, members or {}, source, is_strict=False)
-    role = replace(role, cells=merged.cells.where(is_listed, role.cells))
-    indices = pd.Index(map(normalize_label, class_names)).get_indexer(normalize_labels(role.cells))
-    if len(unknown := role.cells[indices < 0].fillna("")):
+    merged, is_listed = merge_groups(expression, members or {}, source, is_strict=False)
+    expression = replace(expression, cells=merged.cells.where(is_listed, expression.cells))
+    indices = pd.Index(map(normalize_label, class_names)).get_indexer(
+        normalize_labels(expression.cells)
+    )
+    if len(unknown := expression.cells[indices < 0].fillna("")):
         raise UserError(
-            f"{source}: row {unknown.index[0]} has {unknown.iloc[0]!r} under {role.cells.name!r}, "
-            f"and the known values are {format_names(class_names, MAX_GROUP_COUNT)}. {hint}"
+            f"{source}: row {unknown.index[0]} has {unknown.iloc[0]!r} under "
+            f"{expression.cells.name!r}, and the known values are "
+            f"{format_names(class_names, MAX_GROUP_COUNT)}. {hint}"
         )
     return indices
 
@@ -201,49 +211,49 @@ def _apply_threshold(
     if np.isnan(bound):
         raise UserError(f"{location}: write the threshold {limit!r} as 30, 0.5, 10% or 2024-12-31.")
     try:
-        values = parse_numeric_strictly(table[name])
+        numbers = parse_numeric_strictly(table[name])
     except UserError as error:
         raise UserError(f"{location}: {error}") from None
     compare, opposite = _COMPARISONS[sign]
     satisfied_label, unsatisfied_label = f"{name} {sign} {limit}", f"{name} {opposite} {limit}"
-    cells = pd.Series(
-        np.where(compare(values, bound), satisfied_label, unsatisfied_label),
+    values = pd.Series(
+        np.where(compare(numbers, bound), satisfied_label, unsatisfied_label),
         table.index,
         name=satisfied_label,
     )
-    return ColumnExpression(cells.mask(np.isnan(values)), (name,), satisfied_label)
+    return ColumnExpression(values.mask(np.isnan(numbers)), (name,), satisfied_label)
 
 
-def _cross_roles(parts: list[ColumnExpression]) -> ColumnExpression:
+def _cross_expressions(parts: list[ColumnExpression]) -> ColumnExpression:
     if len(parts) == 1:
         return parts[0]
     first, *others = (part.cells for part in parts)
-    for cells in others:
-        first = normalize_labels(first).map(_count_spellings(first)).astype("str")
-        first += CROSS + normalize_labels(cells).map(_count_spellings(cells)).astype("str")
+    for values in others:
+        first = normalize_labels(first).map(_find_common_spellings(first)).astype("str")
+        first += CROSS + normalize_labels(values).map(_find_common_spellings(values)).astype("str")
     name = CROSS.join(str(part.cells.name) for part in parts)
     return ColumnExpression(
         first.rename(name), tuple(column for part in parts for column in part.columns)
     )
 
 
-def _count_spellings(cells: pd.Series) -> dict[str, str]:
-    """Each normalized value's commonest spelling."""
-    return {normalize_label(text): text for text in cells.value_counts().index[::-1]}
+def _find_common_spellings(values: pd.Series) -> dict[str, str]:
+    """Return the most frequent spelling of each normalized value."""
+    return {normalize_label(text): text for text in values.value_counts().index[::-1]}
 
 
 def _encode_classes(
-    cells: pd.Series, description: str, source: str
+    values: pd.Series, description: str, source: str
 ) -> tuple[np.ndarray, dict[str, str]]:
-    """Each row's class index, and the commonest spelling of each normalized class."""
-    empty = cells.index[cells.isna()]
+    """Return each row's class index, and the most frequent spelling of each normalized class."""
+    empty = values.index[values.isna()]
     if len(empty):
         raise UserError(
-            f"{source}: the {description} {cells.name!r} is empty in {len(empty)} row(s), first "
+            f"{source}: the {description} {values.name!r} is empty in {len(empty)} row(s), first "
             f"in row {empty[0]}. Fill them in, or leave them out with `data.drop_incomplete: true` "
             f"or --drop-incomplete. If NA is a real value, list it in "
             f"{format_key('literal_values')}."
         )
-    codes, forms = factorize_labels(cells)
-    spellings = _count_spellings(cells)
+    codes, forms = factorize_labels(values)
+    spellings = _find_common_spellings(values)
     return codes, {form: spellings[form] for form in forms}

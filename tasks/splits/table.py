@@ -41,14 +41,14 @@ if TYPE_CHECKING:  # it imports PyTorch, which reading a table does not need
 
 @dataclass(frozen=True)
 class DatasetMetadata:
-    """What is public of a data set, also under ε."""
+    """The facts about a data set that are public, even under ε."""
 
     name: str
     label_names: tuple[str, ...]  # the negative one, then the positive one
     group_names: tuple[str, ...]
     sensitive: str = ""  # the expression that gives the groups
     sensitive_columns: tuple[str, ...] = ()
-    label_values: tuple[Label, ...] | None = None  # the labels as a DataFrame typed them
+    label_values: tuple[Label, ...] | None = None  # the labels, in the type that a DataFrame had
     parser_options: ParserOptions = DEFAULT_OPTIONS
     subject_columns: tuple[str, ...] = ()
     target: str = ""
@@ -70,7 +70,7 @@ class LabeledTable:
     inputs: pd.DataFrame
     labels: np.ndarray
     sensitive_features: np.ndarray
-    file_rows: FileRows  # of which this table has the included ones
+    file_rows: FileRows  # all rows of the files; this table has the included ones
     hints: SchemaHints
     weights: np.ndarray | None = None
     baseline: np.ndarray | None = None  # [row, (score, decision)] of the user's own model
@@ -94,9 +94,9 @@ class LabeledTable:
         return len(self.inputs.columns) - len(self.hints.declared)
 
     def compute_full_fingerprint(self) -> str:
-        """Digest every row and name that a study reads, and which rows are one person's."""
+        """Return a digest of every row and name that a study reads, and of each row's person."""
         file_rows, metadata = self.file_rows, self.metadata
-        arrays = [file_rows.is_included, file_rows.leaders, file_rows.get_file_ids()]
+        arrays = [file_rows.is_included, file_rows.representatives, file_rows.get_file_ids()]
         arrays += [a for a in (self.subject_ids, self.weights, self.baseline) if a is not None]
         digests = [
             self.compute_fingerprint(slice(None)),
@@ -118,16 +118,16 @@ def extract_labels_and_groups(source: DatasetSource, data: DataConfig) -> Labele
     def find_listed(key: str) -> list[str]:
         return find_columns(table.columns, getattr(data, key), f"{source.name}, data.{key}")
 
-    def read(key: str, expression: str | Sequence[str] | None) -> ColumnExpression:
+    def evaluate_key(key: str, expression: str | Sequence[str] | None) -> ColumnExpression:
         if expression is None:
             raise UserError(
                 f"data.{key} is missing. Name one of {format_names(source.table.columns, 30)}."
             )
         return evaluate_expression(source.table, expression, f"{source.name}, data.{key}")
 
-    target = read("target", data.target or source.target)
+    target = evaluate_key("target", data.target or source.target)
     sensitive, is_listed = merge_groups(
-        read("sensitive", data.sensitive or source.sensitive),
+        evaluate_key("sensitive", data.sensitive or source.sensitive),
         data.groups,
         f"{source.name}, data.groups",
     )
@@ -153,7 +153,7 @@ def extract_labels_and_groups(source: DatasetSource, data: DataConfig) -> Labele
     if not is_kept.all():
         source = replace(source, table=table[is_kept])
         target, sensitive = (
-            replace(each, cells=each.cells[is_kept]) for each in (target, sensitive)
+            replace(column, cells=column.cells[is_kept]) for column in (target, sensitive)
         )
     table = source.table
 
@@ -224,7 +224,11 @@ def extract_labels_and_groups(source: DatasetSource, data: DataConfig) -> Labele
 
 
 def mark_copies(table: LabeledTable, copies: bool | None) -> LabeledTable:
-    """Make the copies of a record or an image one person. A row's number is not compared."""
+    """Return `table` with the copies of each record or image marked as one person.
+
+    `copies` is `data.copies`: True marks all equal rows, False marks none, and None marks those
+    that chance does not explain. Columns that number the rows are not compared.
+    """
     if copies is False or not len(table):
         return table
     if table.image_files:
@@ -242,7 +246,7 @@ def mark_copies(table: LabeledTable, copies: bool | None) -> LabeledTable:
 
 
 def generalize_negative_label(table: LabeledTable, data: DataConfig) -> LabeledTable:
-    """Name the negative label so that it does not show whether one person has a third label."""
+    """Rename the negative label so that it does not reveal whether anyone has a third label."""
     if not isinstance(data.positive, tuple):
         return table
     metadata = table.metadata
@@ -258,7 +262,7 @@ def _read_extra_columns(
     labels: np.ndarray,
     label_names: tuple[str, ...],
 ) -> tuple[np.ndarray | None, np.ndarray | None, list[str]]:
-    """The weights, the existing model's outputs, and the names of their columns."""
+    """Return the row weights, the existing model's outputs, and the names of their columns."""
     table, weights, baseline = source.table, None, None
     names = find_columns(
         table.columns,
@@ -274,7 +278,7 @@ def _read_extra_columns(
                 table, data.baseline_score, f"{source.name}, data.baseline_score", 0, 1
             )
         if data.baseline_prediction:
-            baseline[:, 1], role = read_decisions(
+            baseline[:, 1], decisions = read_decisions(
                 table,
                 data.baseline_prediction,
                 label_names,
@@ -282,7 +286,7 @@ def _read_extra_columns(
                 target,
                 labels,
             )
-            names += role.columns
+            names += decisions.columns
     return weights, baseline, names
 
 
