@@ -5,7 +5,10 @@ from fairveil.models.privacy.mechanisms import GaussianMechanism
 
 @pytest.fixture
 def releases(monkeypatch):
-    """What goes into each release, over its stated sensitivity, with the noise left out."""
+    """Return a list that records each release's exact sum, divided by its sensitivity.
+
+    The releases add no noise.
+    """
     values = []
 
     def release(self, total, *, sensitivity):

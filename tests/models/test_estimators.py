@@ -24,7 +24,7 @@ PLAINTEXT = EncryptedClassifier(encryption="none", random_state=0)
 
 
 def make_table(row_count, seed=0):
-    """Inputs with categories, dates and missing values; the labels; and the groups."""
+    """Return inputs with categories, dates and missing values, and their labels and groups."""
     table = generate_applicants(row_count, seed).set_axis(np.arange(row_count)[::-1] // 2)
     inputs = table.drop(columns=["approved", "group"]).astype(
         {"sector": "category", "age": "Int64"}

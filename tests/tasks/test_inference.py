@@ -1,4 +1,4 @@
-"""What a saved model makes of new files, and what its card admits."""
+"""How a saved model reads new files, and which limitations its card reports."""
 
 from dataclasses import replace
 
@@ -56,15 +56,15 @@ def test_unknown_means_raise_no_warning_on_a_binary_column():
     schema = Schema(columns=(declare_numeric("flag", 0, 1), declare_numeric("income", 0, 1e5)))
     table = pd.DataFrame({"flag": np.arange(100) < 3, "income": np.arange(100) * 500}, dtype=float)
 
-    def detect(rows):
+    def detect_shift(rows):
         return list(
             detect_distribution_shift(
                 schema, rows, schema.encode(rows, ""), np.array(schema.center), 1
             )
         )
 
-    assert detect(table) == []
-    assert [len(detect(table * [1, factor])) for factor in (0.001, 1000)] == [1, 1]
+    assert detect_shift(table) == []
+    assert [len(detect_shift(table * [1, factor])) for factor in (0.001, 1000)] == [1, 1]
 
 
 def test_card_reports_a_collapsed_model(path):

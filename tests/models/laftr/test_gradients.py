@@ -41,7 +41,10 @@ configs = st.fixed_dictionaries(
 
 
 def create_game(config, rng, row_count, feature_count, group_count, spread=1):
-    """With random biases and row weights. Most features are zero, and the rest up to `spread`."""
+    """Create a game with random biases and row weights.
+
+    Most features are zero, and the others are at most `spread`.
+    """
     shape, ramps = (row_count, feature_count), np.eye(feature_count)
     ramps[:4, :4] = np.tril(np.ones_like(ramps[:4, :4]))
     train = EncodedDataset(
@@ -59,7 +62,7 @@ def create_game(config, rng, row_count, feature_count, group_count, spread=1):
 
 
 def create_backends(game, expected_batch_size):
-    """Dense and sparse in Numba, and PyTorch's on the CPU."""
+    """Create the dense and the sparse Numba backend, and the PyTorch one on the CPU."""
     return [
         FusedBackend(replace(game, sparse_features=None)),
         FusedBackend(game),
@@ -123,7 +126,7 @@ def test_sums_match_autograd(values, feature_count, group_count, batch_size, spr
     for backend in create_backends(game, 20) + (
         [TorchBackend(game, "cuda", 20)] if HAS_GPU else []
     ):
-        backend.compute_sums(np.arange(3, 60), 1, -penalties, 0)  # it must leave nothing behind
+        backend.compute_sums(np.arange(3, 60), 1, -penalties, 0)  # must not affect the next call
         sums = backend.compute_sums(batch, FAIRNESS_WEIGHT, penalties, THRESHOLD)
         np.testing.assert_allclose(sums.counts, counts, rtol=1e-5)
         actual_gradients = np.split(sums.gradient, [len(gradients[0])])

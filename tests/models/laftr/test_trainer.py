@@ -17,7 +17,7 @@ from tests.support.trials import load_splits
 
 
 def make_biased_dataset(row_count, group_count=2, seed=0):
-    """Feature 0 reveals the group, and the label follows it and feature 1."""
+    """Generate rows whose feature 0 reveals the group, and whose label uses features 0 and 1."""
     rng = np.random.default_rng(seed)
     group = rng.integers(group_count, size=row_count)
     x = rng.random((row_count, 5))
@@ -27,7 +27,7 @@ def make_biased_dataset(row_count, group_count=2, seed=0):
 
 
 def create_config(**settings):
-    """With the defaults of a large table, which has hidden layers."""
+    """Create a config with the defaults of a large table, which include hidden layers."""
     return LAFTRConfig(**settings).resolve(30_000)
 
 
@@ -55,7 +55,7 @@ def compute_accuracy_and_gap(model, table, labels=(0, 1)):
 
 
 class RecordingMechanism(GaussianMechanism):
-    """Adds no noise, and keeps what it was last asked to release."""
+    """A mechanism with negligible noise, which records the arguments of its last release."""
 
     def __init__(self):
         super().__init__(GaussianDpEvent(1e-9, 1.0, 10**6), row_count=100)
@@ -116,7 +116,7 @@ def test_each_criterion_reduces_its_gap(fairness, compared, group_count, epsilon
 
 @requires_data("adult")
 def test_strong_adversary_does_not_collapse_training():
-    """Without `batch_clip`, over a third of such fits end by giving everyone one label."""
+    """Check `batch_clip`: without it, over a third of such fits give everyone one label."""
     splits = load_splits("adult", train_rows=8000)
     train, held_out = splits.train, splits.validation
     strong = {"adversary": "4x64", "fairness_weight": 16, "decision_weight": 6}
@@ -206,7 +206,7 @@ def test_retries_share_one_budget():
         create_trainer(table, config, double)
 
 
-def test_non_private_adversary_forfeits_the_guarantee():
+def test_non_private_adversary_invalidates_the_guarantee():
     settings = create_config(private_adversary=False)
     budget = PrivacyBudget(epsilon=1, delta=1e-5, row_count=100)
     mechanisms = LAFTRMechanisms.from_budget(budget, settings)

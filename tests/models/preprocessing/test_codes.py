@@ -1,4 +1,4 @@
-"""Numbers that are no amounts, and categories that are too many for a feature each."""
+"""Numeric codes that are not amounts, and pools for columns with many categories."""
 
 import numpy as np
 import pandas as pd

@@ -16,7 +16,7 @@ def add_word(x, rng, fraction):
     return pd.Series(100 * x).round(1).astype(str).mask(rng.random(len(x)) < fraction, "withheld")
 
 
-# Each turns a standard normal number, whose sign is the label, into a column.
+# Each function turns standard normal numbers, whose sign is the label, into a column.
 DISTORTIONS = {
     "heavy tail": lambda x, _: np.exp(4 * x),
     "missing-value code": lambda x, rng: np.where(rng.random(len(x)) < 0.02, 999_999, x.round(2)),
@@ -56,13 +56,13 @@ def test_knots_go_where_the_label_needs_them():
 
 @given(
     edges=st.lists(st.integers(-50, 50), min_size=2, max_size=9, unique=True).map(sorted),
-    cells=st.lists(
+    texts=st.lists(
         st.one_of(st.floats(-60, 60).map(str), st.sampled_from([None, "99", "n/k", "?!"])),
         min_size=1,
     ),
     flag_missing=st.booleans(),
 )
-def test_features_interpolate_the_number_within_the_norm_bound(edges, cells, flag_missing):
+def test_features_interpolate_the_number_within_the_norm_bound(edges, texts, flag_missing):
     changes = {
         "flag_missing": flag_missing,
         "codes": (99,),
@@ -70,13 +70,13 @@ def test_features_interpolate_the_number_within_the_norm_bound(edges, cells, fla
         "accepts_text": True,
     }
     column = declare_numeric("x", *edges).model_copy(update=changes)
-    schema, table = Schema(columns=(column,)), pd.DataFrame({"x": cells}, dtype="str")
-    features, values = schema.encode(table, "t"), pd.to_numeric(table["x"], errors="coerce")
+    schema, table = Schema(columns=(column,)), pd.DataFrame({"x": texts}, dtype="str")
+    features, numbers = schema.encode(table, "t"), pd.to_numeric(table["x"], errors="coerce")
     assert ((features >= 0) & (features <= 1)).all()
     assert np.linalg.norm(transform_inputs(features, schema), axis=1).max() <= 1 + 1e-6
     decoded = edges[0] + np.ptp(edges) * features @ column.scaled_edges
     np.testing.assert_allclose(
-        decoded[values < 99], values[values < 99].clip(edges[0], edges[-1]), atol=1e-3
+        decoded[numbers < 99], numbers[numbers < 99].clip(edges[0], edges[-1]), atol=1e-3
     )
     np.testing.assert_array_equal(schema.encode(table[-1:], "t"), features[-1:])
     assert NumericColumn.model_validate_json(column.model_dump_json()) == column

@@ -33,10 +33,11 @@ def test_bounds_fit_numbers_of_any_scale():
         "sign": rng.choice([-1, 1], ROW_COUNT),
     }
     actual, budget = estimate_columns(values)
-    for name, cells in values.items():
+    for name, numbers in values.items():
         low, high = actual[name].low, actual[name].high
-        assert (np.abs(cells - cells.clip(low, high)) < 0.01 * np.ptp(cells)).mean() > 0.93, name
-        assert high - low < 2 * np.ptp(cells), name
+        clipping_errors = np.abs(numbers - numbers.clip(low, high))
+        assert (clipping_errors < 0.01 * np.ptp(numbers)).mean() > 0.93, name
+        assert high - low < 2 * np.ptp(numbers), name
         assert low <= actual[name].fill <= high
     assert [event.steps for event in budget.events] == [12]
     assert budget.epsilon_spent == pytest.approx(3 * 0.3**0.5, rel=0.1)
@@ -51,7 +52,8 @@ def test_single_row_adds_no_category_bound_flag_or_type(epsilon):
     }
     for person in (["Tiny", "9e9", "7"], ["12", None, "secret"], [None, "refused", None]):
         table = {
-            name: [*cells, one] for (name, cells), one in zip(common.items(), person, strict=True)
+            name: [*values, added_value]
+            for (name, values), added_value in zip(common.items(), person, strict=True)
         }
         actual, _ = estimate_columns(table, epsilon)
         assert actual["town"] == declare_categorical("town", ["Oslo", "Rome"])

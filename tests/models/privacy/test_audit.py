@@ -42,7 +42,7 @@ class AuditedMechanism(GaussianMechanism):
 
 
 def create_trainer(config, **changes):
-    """Scaling takes no noise on either side, which can only help the auditor."""
+    """Create a trainer whose feature scaling has no noise, which can only help the auditor."""
     reserved = LAFTRMechanisms.from_budget(
         PrivacyBudget(epsilon=EPSILON, delta=DELTA, row_count=ROW_COUNT), config
     )

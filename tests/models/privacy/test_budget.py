@@ -36,13 +36,13 @@ def test_small_samples_are_standard_normal():
 def test_stream_ignores_seeds_and_cannot_be_pickled(monkeypatch):
     monkeypatch.undo()  # restores the operating system's keys
 
-    def draw():
+    def draw_samples():
         torch.manual_seed(0)
         np.random.seed(0)
         stream = SecureRandom()
         return stream.sample_normal(8), stream.sample_normal(8), stream.sample_poisson(500, 0.5)
 
-    first, second = draw(), draw()
+    first, second = draw_samples(), draw_samples()
     assert not any(map(np.array_equal, first, second))
     assert not np.array_equal(first[0], first[1])
     with pytest.raises(TypeError):

@@ -1,4 +1,4 @@
-"""A release has the noise that it is charged for, and its low bits tell nothing."""
+"""A release has the noise that it is charged for, and its low bits leak nothing."""
 
 import numpy as np
 import pytest
@@ -30,7 +30,7 @@ def test_release_is_gaussian_on_a_grid_that_is_the_same_for_every_total(
 
 
 def test_no_release_of_a_count_of_one_is_impossible_for_a_count_of_zero():
-    """Unrounded, two samples of doubles would have no value in common."""
+    """Check the rounding: without it, two samples of doubles would have no value in common."""
     absent, present = release_many(0, 307.0, count=2_000_000), release_many(1, 307.0, count=20_000)
     assert np.isin(present[np.abs(present) < 307], absent).all()
 

@@ -25,7 +25,7 @@ ROW_COUNT = 12
 
 @pytest.fixture(scope="module")
 def splits():
-    """The first row has the largest norm that the schema allows."""
+    """Return splits whose first training row has the largest norm that the schema allows."""
     splits = load_splits("synthetic")
     train = splits.train[np.arange(ROW_COUNT)]
     train.features[0] = [
@@ -34,28 +34,26 @@ def splits():
     return replace(splits, train=train)
 
 
-def release_validation_counts(splits, network, mechanism):
-    release_confusion_matrices(
-        network.predict(splits.train.features).decisions, splits.train, mechanism
-    )
+def release_validation_counts(splits, network, sums):
+    release_confusion_matrices(network.predict(splits.train.features).decisions, splits.train, sums)
 
 
-def release_mean_row(splits, network, mechanism):
+def release_mean_row(splits, network, sums):
     budgets = DisclosurePolicy(PrivacyGoal(epsilon=1)).open_budgets(ROW_COUNT, 1, 1)
     compute_baseline_features(splits, budgets.training, StepRecorder())
 
 
-def release_input_moments(splits, network, mechanism):
-    MomentRegression.from_rows(splits.schema, splits.train, mechanism)
+def release_input_moments(splits, network, sums):
+    MomentRegression.from_rows(splits.schema, splits.train, sums)
 
 
-def release_scores(splits, network, mechanism):
-    release_score_histogram(network.predict(splits.train.features).scores, splits.train, mechanism)
+def release_scores(splits, network, sums):
+    release_score_histogram(network.predict(splits.train.features).scores, splits.train, sums)
 
 
-def release_average_explanations(splits, network, mechanism):
+def release_average_explanations(splits, network, sums):
     values = network.compute_representation(splits.train.features)
-    release_group_averages(values, splits.train.sensitive_features, 2, 1e-3, mechanism)
+    release_group_averages(values, splits.train.sensitive_features, 2, 1e-3, sums)
 
 
 @pytest.mark.parametrize(

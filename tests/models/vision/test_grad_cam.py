@@ -34,7 +34,8 @@ def test_maps_match_captum(bottleneck, target, tmp_path):
     actual = compute_attention_maps(network, backbone.frozen_layers(images), weights, target)
 
     assert actual.shape == (4, 7, 7)
-    assert (actual - expected[:, 0]).norm() < 0.03 * expected.norm()  # The tail may use bfloat16.
+    # These layers may use bfloat16.
+    assert (actual - expected[:, 0]).norm() < 0.03 * expected.norm()
 
 
 def test_default_target_is_each_images_decision():

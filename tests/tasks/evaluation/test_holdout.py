@@ -1,4 +1,4 @@
-"""Figures from noised counts, against the exact ones."""
+"""Metrics from noised counts, against the exact ones."""
 
 import numpy as np
 import pytest
@@ -21,7 +21,7 @@ from tests.support.trials import load_splits, run_method
 
 
 def make_rows(row_count, rng):
-    """With scores whose decisions have a parity gap of 0.2."""
+    """Return rows, and scores whose decisions have a parity gap of 0.2."""
     groups = rng.integers(2, size=row_count)
     scores = (
         np.where(rng.random(row_count) < 0.3 + 0.2 * groups, 0.5, 0) + rng.random(row_count) / 2
@@ -78,16 +78,21 @@ def test_custom_metrics_on_synthetic_rows_approach_the_exact_ones():
 def test_audit_of_the_counts_refutes_epsilon_only_without_noise(noise_scale, is_refuted):
     rows, scores = make_rows(400, np.random.default_rng(0))
     event = PrivacyBudget(epsilon=1, delta=1e-5, row_count=400).reserve().event
-    cell = rows.sensitive_features[0], rows.labels[0], int(scores[0] > 0.5)
+    count_index = rows.sensitive_features[0], rows.labels[0], int(scores[0] > 0.5)
 
-    def collect(start):
+    def collect_releases(start):
         mechanism = create_mechanism(noise_scale * event.noise_multiplier, 600)
         decisions, table = scores[start:] > 0.5, rows[start:]
         return np.array(
-            [release_confusion_matrices(decisions, table, mechanism)[cell] for _ in range(600)]
+            [
+                release_confusion_matrices(decisions, table, mechanism)[count_index]
+                for _ in range(600)
+            ]
         )
 
-    assert (estimate_epsilon_lower_bound(collect(0), collect(1), delta=1e-5) > 1) == is_refuted
+    assert (
+        estimate_epsilon_lower_bound(collect_releases(0), collect_releases(1), delta=1e-5) > 1
+    ) == is_refuted
 
 
 @requires_data("adult")

@@ -27,7 +27,7 @@ LAYERS = {"encoder": ["linear", "square"], "classifier": ["linear"]}
 
 
 def generate_splits(groups, rows=60_000):
-    """Each later group has less merit, and a feature of its own that reveals it."""
+    """Generate splits in which each later group has less merit and a feature that reveals it."""
     rng = np.random.default_rng(0)
     group = rng.integers(groups, size=rows)
     merit = rng.normal(size=rows) - 0.7 * group / (groups - 1)

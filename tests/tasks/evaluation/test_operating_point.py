@@ -66,8 +66,8 @@ def test_threshold_and_selection_rate_exclude_each_other(splits):
 def test_weights_move_the_fit(splits, kind):
     weighted = replace(splits, train=replace(splits.train, weights=1 + 9.0 * splits.train.labels))
     plain, heavy = (
-        run_method(each, kind, threshold=0.3).output.metrics["positive_rate"]
-        for each in (splits, weighted)
+        run_method(dataset, kind, threshold=0.3).output.metrics["positive_rate"]
+        for dataset in (splits, weighted)
     )
     assert heavy > 5 * plain
 

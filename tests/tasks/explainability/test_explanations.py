@@ -57,11 +57,11 @@ def test_examples_are_real_rows_only_if_they_are_public(public_holdout):
     splits = load_splits("synthetic", public_holdout=public_holdout)
     reversed_splits = replace(splits, test=splits.test[np.arange(len(splits.test))[::-1]])
     first, second = (
-        run_method(each, "logistic", TrialOptions(explain=True)).output.explanation.examples
-        for each in (splits, reversed_splits)
+        run_method(dataset, "logistic", TrialOptions(explain=True)).output.explanation.examples
+        for dataset in (splits, reversed_splits)
     )
     assert (
-        np.array_equal(*([each.values for each in examples] for examples in (first, second)))
+        np.array_equal(*([example.values for example in examples] for examples in (first, second)))
         != public_holdout
     )
     assert len(first) == (4 if public_holdout else 3)
@@ -79,7 +79,7 @@ def test_each_map_is_scaled_to_its_peak():
 def test_integrated_gradients_match_captum(activation, output_count, has_shift):
     torch.manual_seed(0)
     encoder = [nn.Linear(5, 8), activation(), nn.Linear(8, 5), activation()] if activation else []
-    parts = encoder, [nn.Linear(5, output_count)], [nn.Linear(5, 1)] * has_shift
+    parts = encoder, [nn.Linear(5, output_count)], ([nn.Linear(5, 1)] if has_shift else [])
     network = Network(*(nn.Sequential(*layers) for layers in parts))
     rows, baseline = torch.randn(300, 5).double(), torch.randn(5).double()
     actual = compute_integrated_gradients(network.to_arrays(), rows.numpy(), baseline.numpy(), 32)
@@ -108,7 +108,7 @@ def test_ks_detects_joint_differences_and_takes_the_maximum():
 
 
 def make_wide_representation():
-    """Of 2,500 features, the last five carry the label."""
+    """Generate 2,500 features, of which only the last five predict the label."""
     labels = np.arange(300) % 2
     points = np.random.default_rng(0).normal(size=(300, 2_500))
     points[:, -5:] += 2 * labels[:, None]
@@ -167,7 +167,10 @@ def test_sample_has_at_most_max_count_rows_and_a_null_row_displaces_no_other():
 
 @pytest.mark.parametrize(("row_count", "power", "tolerance"), [(5, 1, 0), (1, 2, 0.03)])
 def test_shapley_values_match_the_definition(row_count, power, tolerance):
-    """Pairwise interactions are exact. A single row gets enough orders for higher ones."""
+    """Check that pairwise interactions are exact, and that one row gets enough column orders.
+
+    Interactions of more columns need those further orders.
+    """
     rng = np.random.default_rng(0)
     rows, baseline, form = rng.normal(size=(5, 5)), rng.normal(size=5), rng.normal(size=(5, 5))
     rows, column_ids = rows[:row_count], np.array([0, 1, 1, 2, 3])

@@ -62,7 +62,7 @@ def test_mutated_file_is_read_or_refused(tmp_path, name):
     st.sampled_from(",;\t|"),
 )
 def test_rows_are_those_that_the_csv_module_wrote(tmp_path, rows, separator):
-    """Short rows are padded, and empty ones keep their numbers."""
+    """Check also that short rows are padded, and that empty rows keep their numbers."""
     rows = [["x", "y", *row] if row else [] for row in [*rows, ["z"]]]
     writer = csv.writer(text := io.StringIO(), delimiter=separator, quoting=csv.QUOTE_ALL)
     writer.writerows([["title"], list("ABCDE"), *rows])
@@ -75,14 +75,14 @@ def test_rows_are_those_that_the_csv_module_wrote(tmp_path, rows, separator):
 
 @settings(max_examples=40)
 @given(st.lists(st.text("0129.,-/:T e()$%\u0661\uff11Jan", max_size=12), min_size=1, max_size=5))
-def test_cell_has_its_own_value_in_any_column(texts):
-    def parse(column):
+def test_text_has_the_same_value_in_any_column(texts):
+    def parse_column(column):
         options = ParserOptions(decimal="point", day_first=True, percent="fraction")
         return parse_numeric(normalize_frame(pd.DataFrame({"v": column}), "t", options)["v"])
 
     decimals = [f"{index}.25" for index in range(100)]  # they select the fast path
-    np.testing.assert_array_equal(parse([*decimals, *texts])[100:], parse(texts))
-    np.testing.assert_array_equal(parse(texts[:1]), parse(texts)[:1])
+    np.testing.assert_array_equal(parse_column([*decimals, *texts])[100:], parse_column(texts))
+    np.testing.assert_array_equal(parse_column(texts[:1]), parse_column(texts)[:1])
 
 
 @given(st.lists(st.integers(-(10**11), 10**11), min_size=1, max_size=5), st.booleans())

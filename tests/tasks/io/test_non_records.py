@@ -1,4 +1,4 @@
-"""Units, totals and a truncated row are no person, and a person is never taken for one of them."""
+"""Units, totals and truncated rows are not records, and no record is mistaken for one of them."""
 
 import numpy as np
 import pandas as pd
@@ -46,7 +46,10 @@ def path(tmp_path):
 
 
 def assert_non_records(path, row_numbers, record_count=ROW_COUNT):
-    """Training refuses the first of these rows, and a prediction leaves out exactly these."""
+    """Assert that training refuses the first of `row_numbers`, and prediction omits them all.
+
+    Prediction must omit no other row.
+    """
     with pytest.raises(UserError, match=rf"row {row_numbers[0]} .*data\.check_rows"):
         read_table(path)
     messages = []
@@ -190,7 +193,7 @@ def test_literal_value_is_no_missing_marker(path):
 
 
 def test_no_random_table_has_a_row_that_is_no_record():
-    """The tables are small, have gaps, and have categories that are words for totals."""
+    """Use small tables with missing values, and with categories that are words for totals."""
     rng = np.random.default_rng(0)
     for _ in range(300):
         row_count = rng.choice([8, 20, 60])

@@ -1,4 +1,4 @@
-"""`12%` is 0.12 in every format, and no setting that means it as 12 is applied in silence."""
+"""`12%` is 0.12 in every format, and a setting that may mean it as 12 is refused."""
 
 import numpy as np
 import pandas as pd

@@ -250,11 +250,11 @@ def test_parser_options_resolve_ambiguity(tmp_path):
 
 @pytest.mark.parametrize("separator", [",", ";"])
 def test_no_row_changes_the_value_of_another(tmp_path, separator):
-    """Over every column of up to three of these cells, a cell has one value or is rejected."""
+    """Check that a text has one value or is rejected, in every column of up to three texts."""
     values, compared_count = ["1.200", "1,200", "1,5", "1.5", "1/2/70", "13/2/70", "2/13/70"], 0
 
     @cache
-    def parse(column):
+    def parse_column(column):
         lines = (f'{name}{separator}"{text}"\n' for name, text in enumerate(["cell", "0", *column]))
         with suppress(UserError):
             return list(parse_content(tmp_path, "".join(lines))["cell"])
@@ -263,7 +263,10 @@ def test_no_row_changes_the_value_of_another(tmp_path, separator):
     for size in (2, 3):
         for column in combinations(values, size):
             for index in range(size):
-                whole, fewer = parse(column), parse(column[:index] + column[index + 1 :])
+                whole, fewer = (
+                    parse_column(column),
+                    parse_column(column[:index] + column[index + 1 :]),
+                )
                 if whole and fewer:
                     assert whole[: index + 1] + whole[index + 2 :] == fewer
                     compared_count += 1

@@ -46,7 +46,7 @@ def test_no_person_is_in_two_parts(seed, is_private, has_id):
         frame,
         is_private=is_private,
         seed=seed,
-        subject_id=["person"] * has_id,
+        subject_id=["person"] if has_id else [],
         copies=is_private or None,
     )
     for first, second in combinations(partition.parts, 2):
@@ -61,7 +61,7 @@ def test_changing_one_row_moves_nobody_else():
     changed = frame.copy()
     changed.loc[1100] = frame.loc[7]
     for before, after in zip(
-        *(partition_frame(each)[1].parts for each in (frame, changed)), strict=True
+        *(partition_frame(rows)[1].parts for rows in (frame, changed)), strict=True
     ):
         assert set(before) ^ set(after) <= {1100}
 
@@ -69,8 +69,8 @@ def test_changing_one_row_moves_nobody_else():
 def test_under_epsilon_undeclared_copies_change_nothing_or_are_refused():
     frame = generate_applicants(1000)
     plain, copied = (
-        partition_frame(each, is_private=True)[1]
-        for each in (frame, frame.iloc[[*range(995), *range(5)]])
+        partition_frame(rows, is_private=True)[1]
+        for rows in (frame, frame.iloc[[*range(995), *range(5)]])
     )
     assert all(map(np.array_equal, plain.parts, copied.parts))
     with pytest.raises(UserError, match=r"data\.copies"):
@@ -95,7 +95,7 @@ def test_equal_rows_of_few_categories_are_different_people(category_count, colum
     frame = pd.DataFrame(rng.choice(category_count, (5000, column_count), p=weights))
     frame["redundant"] = frame[0] + 1
     assert frame.duplicated().any()
-    assert identify_copies([cells for _, cells in frame.items()]) is None
+    assert identify_copies([values for _, values in frame.items()]) is None
 
 
 def test_missing_identifier_is_refused():
@@ -174,7 +174,9 @@ def test_a_category_is_common_by_its_people_and_not_its_rows(has_id):
     own_rows = frame[:60] if has_id else frame.iloc[[0] * 60]
     frame = pd.concat([frame, own_rows.assign(person=-1, sector="astronaut")])
     for seed in range(4):
-        table, partition = partition_frame(frame, seed=seed, subject_id=["person"] * has_id)
+        table, partition = partition_frame(
+            frame, seed=seed, subject_id=["person"] if has_id else []
+        )
         assert "astronaut" not in fit_training_schema(table, partition).model_dump_json()
 
 
@@ -183,7 +185,7 @@ def test_a_category_is_common_by_its_people_and_not_its_rows(has_id):
 def test_under_epsilon_an_excluded_row_changes_no_count_and_moves_nobody(seed, row, has_id):
     frame = generate_applicants(900).assign(person=np.arange(900) // 2, key=range(900))
     changed = frame.assign(group=frame["group"].mask(frame.index == row, "X"))
-    settings = {"groups": ["A", "B"], "subject_id": ["person"] * has_id}
+    settings = {"groups": ["A", "B"], "subject_id": ["person"] if has_id else []}
     parts = []
     for rows in (frame, changed):
         table, partition = partition_frame(rows, is_private=True, seed=seed, **settings)
