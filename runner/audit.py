@@ -17,7 +17,7 @@ from fairveil.models.fairness.metrics import compute_confusion_matrices
 from fairveil.runner.reporting.audit_report import render_audit_report
 from fairveil.runner.storage.directory import STUDY_FILE, write_csv
 from fairveil.tasks.evaluation.scoring import Measurement, evaluate_measurement
-from fairveil.tasks.expressions import list_role_columns
+from fairveil.tasks.expressions import list_expression_columns
 from fairveil.tasks.io.column_settings import list_group_settings, list_thresholds
 from fairveil.tasks.io.tables import read_table
 from fairveil.tasks.output import Evaluation
@@ -106,7 +106,7 @@ def _read_measurement(
 ) -> tuple[Measurement, tuple[str, ...], tuple[str, ...]]:
     """Read the table of `request`, and return its measurement, label names and group names."""
     source = request.table.name
-    names = list_role_columns(
+    names = list_expression_columns(
         request.target,
         request.sensitive,
         request.outputs.prediction,
@@ -134,7 +134,7 @@ def _read_measurement(
         request.groups,
         f"{source}, --groups",
     )
-    table, sensitive = table[is_listed], replace(sensitive, cells=sensitive.cells[is_listed])
+    table, sensitive = table[is_listed], replace(sensitive, values=sensitive.values[is_listed])
     target = evaluate_expression(table, request.target, f"{source}, --target")
     labels, label_names = encode_target(target, request.positive, source, "--positive")
     groups, group_names = encode_sensitive(sensitive, source, min_size=1, groups_key="--groups")

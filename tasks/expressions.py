@@ -7,7 +7,7 @@ CROSS = " × "
 THRESHOLD_PATTERN = re.compile(r"(.+?)\s*(>=|<=|≥|≤|>|<)\s*(\S+)")
 
 
-def list_role_columns(*expressions: str | Sequence[str] | None) -> list[str]:
+def list_expression_columns(*expressions: str | Sequence[str] | None) -> list[str]:
     """Return every column name that `expressions` may refer to, without knowing the table."""
     names: list[str] = []
     for expression in filter(None, expressions):

@@ -65,7 +65,7 @@ class NoisedKeyHolder(KeyHolder):
         )
 
     def aggregate_batch(self, weights: QuadraticWeights, batch_index: int) -> BatchSums:
-        multiplier = self.noise.get_multiplier((1 - MOMENTS_FRACTION) / self.epoch_count)
+        multiplier = self.noise.compute_noise_multiplier((1 - MOMENTS_FRACTION) / self.epoch_count)
         strengths = np.sqrt(np.linalg.norm(weights.w2, axis=1))
         max_error, _ = compute_row_bounds(weights.validate(), self.constant)
         _, max_hidden = compute_row_bounds(
@@ -85,7 +85,9 @@ class NoisedKeyHolder(KeyHolder):
 
     def compute_moments(self) -> np.ndarray:
         (second_std, first_std), width = self._get_moment_stds(), self.width
-        self.noise.record_draw("training", self.noise.get_multiplier(self._moments_fraction))
+        self.noise.record_draw(
+            "training", self.noise.compute_noise_multiplier(self._moments_fraction)
+        )
         second = self.request_second_moments([], second_std).sum(axis=0)
         sums = self.request_first_moments(first_std)
         moments = np.zeros((len(sums), width, width))
@@ -101,7 +103,7 @@ class NoisedKeyHolder(KeyHolder):
         """Of an entry of Σ x·xᵀ, and of Σ x. One row moves either by a norm of at most 1."""
         sensitivity = 1 + compute_moments_allowance(sum(self.batch_sizes), self.width)
         second, first = (
-            sensitivity * self.noise.get_multiplier(self._moments_fraction * fraction)
+            sensitivity * self.noise.compute_noise_multiplier(self._moments_fraction * fraction)
             for fraction in (SECOND_MOMENTS_FRACTION, 1 - SECOND_MOMENTS_FRACTION)
         )
         return second, first

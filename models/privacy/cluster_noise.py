@@ -48,7 +48,7 @@ class ClusterNoise:
         record_exact_decryption(log_path)
         return None
 
-    def get_multiplier(self, fraction: float) -> float:
+    def compute_noise_multiplier(self, fraction: float) -> float:
         """Return the noise multiplier of one release that takes `fraction` of a part's budget."""
         multiplier = 1 / (compute_mu(self.epsilon, self.delta) * fraction**0.5)
         return max(MIN_NOISE_MULTIPLIER, multiplier)

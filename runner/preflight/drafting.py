@@ -218,7 +218,7 @@ def _guess_target_and_sensitive(
             f"{format_names(table.columns, 30)}."
         )
     expression = evaluate_expression(table, target, f"{source}, data.target")
-    counts = normalize_labels(expression.cells.dropna()).value_counts()
+    counts = normalize_labels(expression.values.dropna()).value_counts()
     if (
         data.positive is None
         and len(counts) == 2

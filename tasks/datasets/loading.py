@@ -17,7 +17,7 @@ from fairveil.tasks.datasets.fairface import load_fairface
 from fairveil.tasks.datasets.german import load_german
 from fairveil.tasks.datasets.source import DatasetSource
 from fairveil.tasks.datasets.synthetic import load_synthetic
-from fairveil.tasks.expressions import list_role_columns
+from fairveil.tasks.expressions import list_expression_columns
 from fairveil.tasks.io.column_settings import list_study_settings
 from fairveil.tasks.io.tables import TableFile, read_table_file, resolve_image_paths
 from fairveil.tasks.plugins import PluginLoader, is_import_path
@@ -91,7 +91,7 @@ def _load_user_tables(
 def _load_table(data: DataConfig, key: str, frames: Mapping[str, pd.DataFrame]) -> TableFile:
     path = getattr(data, key)
     if path != IN_MEMORY_PATH:
-        expected = list_role_columns(data.target, data.sensitive, data.images)
+        expected = list_expression_columns(data.target, data.sensitive, data.images)
         file = read_table_file(
             path,
             data,

@@ -7,7 +7,7 @@ from fairveil.core.parsing.percentages import ColumnSetting, list_schema_setting
 from fairveil.core.settings import Label
 from fairveil.models.preprocessing.schema import NumericColumn, Schema
 from fairveil.tasks.config import DataConfig
-from fairveil.tasks.expressions import THRESHOLD_PATTERN, list_role_columns
+from fairveil.tasks.expressions import THRESHOLD_PATTERN, list_expression_columns
 
 
 def list_study_settings(data: DataConfig) -> list[ColumnSetting]:
@@ -22,7 +22,7 @@ def list_thresholds(*expressions: str | Sequence[str] | None) -> list[ColumnSett
     """Return a setting for each threshold, such as `rate > 10`, in `expressions`."""
     return [
         ColumnSetting(match[1], f"the threshold {match[0]!r}", [match[3]], is_threshold=True)
-        for match in map(THRESHOLD_PATTERN.fullmatch, list_role_columns(*expressions))
+        for match in map(THRESHOLD_PATTERN.fullmatch, list_expression_columns(*expressions))
         if match
     ]
 
@@ -31,7 +31,7 @@ def list_group_settings(
     sensitive: str | Sequence[str] | None, groups: Mapping[str, Sequence[Label]]
 ) -> list[ColumnSetting]:
     values = list(chain.from_iterable(groups.values()))
-    return [ColumnSetting(name, "groups", values) for name in list_role_columns(sensitive)]
+    return [ColumnSetting(name, "groups", values) for name in list_expression_columns(sensitive)]
 
 
 def list_input_settings(schema: Schema, key: str, min_bound: float = 0) -> list[ColumnSetting]:

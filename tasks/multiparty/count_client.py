@@ -81,7 +81,7 @@ class CountClient:
     ) -> NoisedSums:
         sensitivity, std = ALLOWANCE * sensitivity, 0.0
         if self.noise:
-            multiplier = self.noise.get_multiplier(fraction)
+            multiplier = self.noise.compute_noise_multiplier(fraction)
             self.noise.record_draw(selection.part or "test", multiplier, *selection.batch)
             std = multiplier * sensitivity
         # Each sum is repeated in all lanes, whose mean then has `std`.

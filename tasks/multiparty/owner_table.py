@@ -14,7 +14,7 @@ from fairveil.core.parsing.values import normalize_label, normalize_labels, pars
 from fairveil.models.ckks.layout import split_into_blocks
 from fairveil.models.encrypted.config import MIN_BATCH_SIZE
 from fairveil.models.privacy.cluster_noise import RowPart
-from fairveil.tasks.expressions import list_role_columns
+from fairveil.tasks.expressions import list_expression_columns
 from fairveil.tasks.multiparty.index_files import PersonIndex, create_index, read_unique_identifiers
 from fairveil.tasks.multiparty.key_files import PublicKeyBundle
 from fairveil.tasks.multiparty.row_files import BlockLayout
@@ -47,7 +47,7 @@ class OwnerTable:
 
     def select_groups(self, values: Sequence[object]) -> "OwnerTable":
         role = evaluate_expression(self.rows, self.public_bundle.schema.sensitive, self.source)
-        is_kept = normalize_labels(role.cells).isin(list(map(normalize_label, values)))
+        is_kept = normalize_labels(role.values).isin(list(map(normalize_label, values)))
         return replace(self, rows=self.rows[is_kept], excluded=self.rows[~is_kept])
 
     def sort_indexed_rows_first(self, id_column: str, index: PersonIndex) -> "OwnerTable":
@@ -131,7 +131,9 @@ class OwnerTable:
         """Whoever lacks a row or a value gets the index after the last group."""
         schema, is_present = self.public_bundle.schema, order.rows >= 0
         rows = self.rows.iloc[order.rows[is_present]]
-        is_known = evaluate_expression(rows, schema.sensitive, self.source).cells.notna().to_numpy()
+        is_known = (
+            evaluate_expression(rows, schema.sensitive, self.source).values.notna().to_numpy()
+        )
         groups = np.full(len(is_present), len(schema.groups))
         groups[np.flatnonzero(is_present)[is_known]] = schema.encode_groups(
             rows[is_known], self.source
@@ -182,7 +184,7 @@ def compute_table_digest(rows: pd.DataFrame, public_bundle: PublicKeyBundle, key
     columns = {normalize_label(name): values for name, values in rows.items()}
     inputs = set(map(normalize_label, public_bundle.schema.input_columns))
     if inputs and inputs <= columns.keys():
-        targets = map(normalize_label, list_role_columns(public_bundle.schema.target))
+        targets = map(normalize_label, list_expression_columns(public_bundle.schema.target))
         columns = {name: columns[name] for name in columns.keys() & {*inputs, *targets}}
     hashes = np.zeros(len(rows), np.uint64)
     for _, values in sorted(columns.items()):

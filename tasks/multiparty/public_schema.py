@@ -107,7 +107,7 @@ def build_public_schema(file: SchemaFile) -> tuple[PublicSchema, bytes]:
         )
         table = extract_labels_and_groups(source := load_source(data), data)
         percent = percent or source.inferred.get("percent")
-        forms = count_labels(evaluate_expression(source.table, file.target, source.name).cells)
+        forms = count_labels(evaluate_expression(source.table, file.target, source.name).values)
         negatives = tuple(sorted(set(forms) - {normalize_label(file.positive)}))
         budget = ExactBudget(len(table))
         inputs = fit_schema(table.inputs, table.labels, table.hints, budget, table.subject_ids)

@@ -119,13 +119,13 @@ def read_decisions(
     `target` may have been merged.
     """
     decisions = evaluate_expression(table, expression, location)
-    forms = set(normalize_labels(decisions.cells.drop_duplicates()))
+    forms = set(normalize_labels(decisions.values.drop_duplicates()))
     if decisions.satisfied_label and "" not in forms:
-        return (decisions.cells == decisions.satisfied_label).to_numpy(), decisions
+        return (decisions.values == decisions.satisfied_label).to_numpy(), decisions
     if not forms <= set(map(normalize_label, label_names)):
-        known = pd.Series(labels, normalize_labels(target.cells)).groupby(level=0).first()
+        known = pd.Series(labels, normalize_labels(target.values)).groupby(level=0).first()
         if forms <= set(known.index):
-            return known[normalize_labels(decisions.cells)].to_numpy() == 1, decisions
+            return known[normalize_labels(decisions.values)].to_numpy() == 1, decisions
         label_names = next(
             (sorted(pair) for pair in CONVENTIONAL_LABELS if forms <= pair), label_names
         )

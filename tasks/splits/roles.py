@@ -41,7 +41,7 @@ _COMPARISONS = {  # each sign's operator, and the opposite sign
 class ColumnExpression:
     """The result of evaluating a column name, a threshold or a crossing on a table."""
 
-    cells: pd.Series  # each row's label or group, as text
+    values: pd.Series  # each row's label or group, as text
     columns: tuple[str, ...]  # the columns that the expression reads
     satisfied_label: str | None = None  # for a threshold, the label of the rows that meet it
 
@@ -80,7 +80,7 @@ def merge_groups(
     A missing value counts as listed, and stays missing. With `is_strict`, every listed value must
     occur.
     """
-    values = sensitive.cells
+    values = sensitive.values
     if not groups:
         return sensitive, np.ones(len(values), bool)
     names, spellings = dict[str, str](), _find_common_spellings(values)
@@ -100,7 +100,7 @@ def merge_groups(
         )
     names = {form: names.get(form) or names.get(OTHER_VALUES, "") for form in spellings}
     merged = normalize_labels(values).map(names).astype("str").rename(values.name)
-    return replace(sensitive, cells=merged.mask(merged == "")), (merged != "").to_numpy()
+    return replace(sensitive, values=merged.mask(merged == "")), (merged != "").to_numpy()
 
 
 def encode_target(
@@ -115,8 +115,8 @@ def encode_target(
     `positive` is a label or a list of them. If the target has more than one other, those are
     merged into the negative label. With `subject_ids`, a label's size is its number of people.
     """
-    name = target.cells.name
-    codes, classes = _encode_classes(target.cells, "target", source)
+    name = target.values.name
+    codes, classes = _encode_classes(target.values, "target", source)
     class_names = tuple(classes.values())
     is_list = isinstance(positive, list | tuple)
     counted = codes if subject_ids is None else np.unique([codes, subject_ids], axis=1)[0]
@@ -157,8 +157,8 @@ def encode_sensitive(
     groups_key: str = "data.groups",
 ) -> tuple[np.ndarray, tuple[str, ...]]:
     """Return each row's group index, and the groups' names."""
-    name = sensitive.cells.name
-    codes, classes = _encode_classes(sensitive.cells, "sensitive attribute", source)
+    name = sensitive.values.name
+    codes, classes = _encode_classes(sensitive.values, "sensitive attribute", source)
     class_names = tuple(classes.values())
     if not 2 <= len(class_names) <= MAX_GROUP_COUNT:
         raise UserError(
@@ -190,14 +190,14 @@ def encode_known_classes(
     `members` has the values that are merged into each class, as `data.groups` does.
     """
     merged, is_listed = merge_groups(expression, members or {}, source, is_strict=False)
-    expression = replace(expression, cells=merged.cells.where(is_listed, expression.cells))
+    expression = replace(expression, values=merged.values.where(is_listed, expression.values))
     indices = pd.Index(map(normalize_label, class_names)).get_indexer(
-        normalize_labels(expression.cells)
+        normalize_labels(expression.values)
     )
-    if len(unknown := expression.cells[indices < 0].fillna("")):
+    if len(unknown := expression.values[indices < 0].fillna("")):
         raise UserError(
             f"{source}: row {unknown.index[0]} has {unknown.iloc[0]!r} under "
-            f"{expression.cells.name!r}, and the known values are "
+            f"{expression.values.name!r}, and the known values are "
             f"{format_names(class_names, MAX_GROUP_COUNT)}. {hint}"
         )
     return indices
@@ -227,11 +227,11 @@ def _apply_threshold(
 def _cross_expressions(parts: list[ColumnExpression]) -> ColumnExpression:
     if len(parts) == 1:
         return parts[0]
-    first, *others = (part.cells for part in parts)
+    first, *others = (part.values for part in parts)
     for values in others:
         first = normalize_labels(first).map(_find_common_spellings(first)).astype("str")
         first += CROSS + normalize_labels(values).map(_find_common_spellings(values)).astype("str")
-    name = CROSS.join(str(part.cells.name) for part in parts)
+    name = CROSS.join(str(part.values.name) for part in parts)
     return ColumnExpression(
         first.rename(name), tuple(column for part in parts for column in part.columns)
     )

@@ -135,7 +135,7 @@ def extract_labels_and_groups(source: DatasetSource, data: DataConfig) -> Labele
         raise UserError(f"data.target and data.sensitive are both {min(shared)!r}. Change one.")
     is_kept = is_listed
     if data.drop_incomplete:
-        is_kept = (target.cells.notna() & sensitive.cells.notna()).to_numpy()
+        is_kept = (target.values.notna() & sensitive.values.notna()).to_numpy()
     table = source.table
     subject_columns, subject_ids = find_listed("subject_id"), None
     if subject_columns:
@@ -153,11 +153,11 @@ def extract_labels_and_groups(source: DatasetSource, data: DataConfig) -> Labele
     if not is_kept.all():
         source = replace(source, table=table[is_kept])
         target, sensitive = (
-            replace(column, cells=column.cells[is_kept]) for column in (target, sensitive)
+            replace(column, values=column.values[is_kept]) for column in (target, sensitive)
         )
     table = source.table
 
-    default_positive = source.positive if target.cells.name == source.target else None
+    default_positive = source.positive if target.values.name == source.target else None
     positive = default_positive if data.positive is None else data.positive
     labels, label_names = encode_target(
         target,
@@ -190,12 +190,12 @@ def extract_labels_and_groups(source: DatasetSource, data: DataConfig) -> Labele
         source.name,
         label_names,
         group_names,
-        str(sensitive.cells.name),
+        str(sensitive.values.name),
         sensitive.columns,
         _find_label_values(source.original, target, label_names),
         data.get_parser_options(),
         tuple(subject_columns),
-        target=str(target.cells.name),
+        target=str(target.values.name),
         has_subjects=bool(subject_columns or data.copies),
         public_rows=resolve_public_rows(data.public_holdout, is_public_dataset=source.is_public),
         group_members=data.groups,

@@ -94,7 +94,7 @@ def test_whole_view_has_unit_noise_and_a_row_moves_it_within_epsilon(keys, views
 
 def test_repeated_draw_is_charged_and_a_disjoint_one_is_not(tmp_path):
     noise = ClusterNoise(8, 1e-5, tmp_path / "log")
-    multiplier = noise.get_multiplier(1)
+    multiplier = noise.compute_noise_multiplier(1)
     for arguments in [
         ("training", multiplier, 2, 0),
         ("training", multiplier, 2, 1),

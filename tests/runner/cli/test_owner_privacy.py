@@ -103,7 +103,7 @@ def test_the_actors_add_the_noise_that_the_key_holder_is_charged_for(directory, 
             splits, encryption.plan, tmp_path / "steps"
         ) as key_holder:
             first, second = (key_holder.compute_moments()[0, :-1, :-1] for _ in range(2))
-    multiplier = key_holder.noise.get_multiplier(0.6)
+    multiplier = key_holder.noise.compute_noise_multiplier(0.6)
     differences = (first - second)[np.tril_indices(len(first))]
     assert differences.std() == pytest.approx(2 * multiplier, rel=0.3)  # two labels, two draws
     assert compute_logged_epsilon(log_path, has_one_split=True)[0] == pytest.approx(1.47, abs=0.03)
@@ -111,7 +111,7 @@ def test_the_actors_add_the_noise_that_the_key_holder_is_charged_for(directory, 
 
 def test_draws_on_different_splits_of_the_rows_add_up(tmp_path):
     noise = ClusterNoise.create(8, 1000, tmp_path / "log", "first index")
-    noise.record_draw("training", noise.get_multiplier(1))
-    replace(noise, split_id="second index").record_draw("test", noise.get_multiplier(1))
+    noise.record_draw("training", noise.compute_noise_multiplier(1))
+    replace(noise, split_id="second index").record_draw("test", noise.compute_noise_multiplier(1))
     epsilon, _ = compute_logged_epsilon(noise.log_path, has_one_split=True)
     assert epsilon == pytest.approx(12.3, abs=0.05)
