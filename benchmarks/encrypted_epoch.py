@@ -4,7 +4,7 @@
 
 An epoch is the median wall time of a full-batch step of the real training loop, fairness on: it
 includes encrypting the weights, transfer, summing, decryption and the optimizer. Encrypting the
-rows and their moments happens once for a study, and is printed apart.
+rows happens once for a study, and is printed apart.
 """
 
 import process_setup  # noqa: F401
@@ -19,11 +19,10 @@ from threading import Event, Thread
 
 import psutil
 import tenseal_baselines as baselines
-from head_epochs import FEATURE_COUNT, EpochMeasurement, make_rows, measure_epochs
+from head_epochs import FEATURE_COUNT, EpochMeasurement, make_rows, measure_epochs, prepare_rows
 
 from fairveil.core.system.resources import ComputeResources
-from fairveil.models.ckks.layout import Layout
-from fairveil.models.ckks.planning import plan_sharding
+from fairveil.models.ckks.planning import WorkerRequest, plan_sharding
 from fairveil.runner.backends.encryption import encrypt_on_actors
 from fairveil.runner.cluster.session import RaySession
 
@@ -66,14 +65,13 @@ def measure_configuration(
 ) -> Measurement:
     """Sampling memory takes time, so it has a fit of its own."""
     rows = make_rows(row_count, feature_count)
-    plan = plan_sharding(
-        Layout(rows.width, rows.group_count, (row_count,)), available, workers=workers, device="cpu"
-    )
-    with sample_memory() as samples, encrypt_on_actors(rows, plan) as key_holder:
+    owned, layout = prepare_rows(rows)
+    plan = plan_sharding(layout, available, WorkerRequest(epoch_count, workers, "cpu"))
+    with sample_memory() as samples, encrypt_on_actors(owned, plan) as key_holder:
         measure_epochs(key_holder, rows, 2)
     start = time.perf_counter()
-    with encrypt_on_actors(rows, plan) as key_holder:
-        key_holder.aggregate_moments()
+    with encrypt_on_actors(owned, plan) as key_holder:
+        key_holder.workers.get_memory_bytes()  # returns once the workers have stored the rows
         setup_seconds = time.perf_counter() - start
         result = Measurement(
             measure_epochs(key_holder, rows, epoch_count), setup_seconds, max(samples)
@@ -87,7 +85,7 @@ def main() -> None:
     with RaySession() as session:
         measure = partial(measure_configuration, session.get_resources())
         session.start()
-        small, large = measure(SMALL, 10), measure(LARGE, 4)
+        small, large = measure(SMALL, 30), measure(LARGE, 8)
         wide = measure(SMALL, 4, WIDE_FEATURE_COUNT)
         one, two = (measure(LARGE, 4, workers=count) for count in (1, 2))
         double = measure(2 * LARGE, 3)
@@ -96,9 +94,9 @@ def main() -> None:
     columns = {rows: baselines.columns(rows).seconds(rows) for rows in (SMALL, LARGE)}
     print(f"per-sample, {SMALL} rows: {per_sample:.0f} s; columns: {columns}")
     for name, value, target in [
-        (f"{SMALL} rows, speed-up over columns", columns[SMALL] / small.epoch.seconds, "≥ 60"),
+        (f"{SMALL} rows, speed-up over columns", columns[SMALL] / small.epoch.seconds, "≥ 200"),
         (f"{SMALL} rows, speed-up over per-sample", per_sample / small.epoch.seconds, "≥ 10000"),
-        (f"{LARGE} rows, speed-up over columns", columns[LARGE] / large.epoch.seconds, "≥ 45"),
+        (f"{LARGE} rows, speed-up over columns", columns[LARGE] / large.epoch.seconds, "≥ 100"),
         (f"{LARGE} rows, two workers over one", one.epoch.seconds / two.epoch.seconds, "≥ 1.6"),
         (f"{LARGE} rows, GB in all processes", large.gigabytes, "≤ 3"),
         (f"{WIDE_FEATURE_COUNT} features, GB in all processes", wide.gigabytes, "≤ 3"),

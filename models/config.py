@@ -66,6 +66,7 @@ class EncryptionOptions:
     epoch_count: int
     workers: int | None
     needs_moments: bool
+    width: int  # of a row that its owner encrypts for this fit: the hidden inputs and a constant
 
 
 @declare_parameters
@@ -139,7 +140,12 @@ class MethodConfig:
         return "cuda" if has_gpu and is_requested and self.get_method_tags().uses_gpu else "cpu"
 
     def get_encryption_options(
-        self, row_count: int, *, has_owners: bool = False, has_cluster_noise: bool = False
+        self,
+        row_count: int,
+        feature_count: int,
+        *,
+        has_owners: bool = False,
+        has_cluster_noise: bool = False,
     ) -> EncryptionOptions | None:
         """None for a method that trains on plaintext."""
         return None

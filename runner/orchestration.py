@@ -11,6 +11,7 @@ from fairveil.runner.cluster.session import RaySession
 from fairveil.runner.config.study import Study, Trial
 from fairveil.runner.execution.attempts import TrialAttempt, TrialCallbacks, TrialSettings
 from fairveil.runner.execution.devices import select_backbone_device
+from fairveil.runner.execution.encrypted_rows import GroupSetup
 from fairveil.runner.execution.groups import open_group, run_in_process
 from fairveil.runner.execution.image_source import BackboneRunner
 from fairveil.runner.execution.manifest import build_manifest
@@ -139,8 +140,9 @@ def _run_queue(
     with ProgressDisplay(trial_count, console) as display, writer.write_in_background():
         callbacks = TrialCallbacks(writer.record_attempt, display.on_epoch, on_result)
         for group in queue.iterate_groups():
-            display.begin_group("encrypting the rows" if group.encryption else "starting trials")
-            with open_group(group, session, steps_root, callbacks) as (key_holder, group_callbacks):
+            display.begin_group(group)
+            setup = GroupSetup(session, steps_root, display.show_status)
+            with open_group(group, setup, callbacks) as (key_holder, group_callbacks):
                 if trial_count == 1 and session.is_local and not objective:
                     run_in_process(group.pending[0], key_holder, settings, group_callbacks)
                     continue

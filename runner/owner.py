@@ -129,15 +129,23 @@ class ExistingIndex:
 def encrypt_training_rows(
     source: OwnerInput, ordering: Ordering, output: OutputFile, *, as_is: bool
 ) -> None:
-    """Encrypt features and labels, and the groups if the table has them."""
+    """Encrypt the rows and their moments, with the groups if the table has them."""
     with ordering.order_rows(source.read(needs_inputs=True), source.subject_id) as ordered:
-        OwnerWriter(*ordered, output).encrypt_rows(has_labels=True, as_is=as_is)
+        OwnerWriter(*ordered, output).encrypt_training_rows(as_is=as_is)
+
+
+def encrypt_sums(
+    source: OwnerInput, ordering: Ordering, output: OutputFile, *, as_is: bool
+) -> None:
+    """Encrypt the rows' moments alone, for a fit that takes no gradient step."""
+    with ordering.order_rows(source.read(needs_inputs=True), source.subject_id) as ordered:
+        OwnerWriter(*ordered, output).encrypt_sums(as_is=as_is)
 
 
 def encrypt_rows_to_score(source: OwnerInput, output: OutputFile, *, as_is: bool) -> None:
     """Encrypt the features of every row, in the table's order, for `fairveil predict`."""
     owner = source.read(needs_inputs=True)
-    OwnerWriter(owner, owner.order_as_read(), output).encrypt_rows(has_labels=False, as_is=as_is)
+    OwnerWriter(owner, owner.order_as_read(), output).encrypt_rows_to_score(as_is=as_is)
 
 
 def encrypt_groups(source: OwnerInput, index: ExistingIndex, output: OutputFile) -> None:

@@ -60,12 +60,12 @@ class GroupCounter:
         self, source: BlockSource, columns: Sequence[int], values: np.ndarray, groups: np.ndarray
     ) -> None:
         block = Block.from_bytes(source.read(), source.name)
-        cells = block.cells
+        indicators = block.indicators
         if source.read_groups:
-            cells = Block.from_bytes(source.read_groups(), source.name).cells
-        if len(cells) != self.group_count or max(columns) >= len(block.features):
+            indicators = Block.from_bytes(source.read_groups(), source.name).indicators
+        if len(indicators) != self.group_count or max(columns) >= len(block.features):
             raise MalformedDataError.describe(source.name, "a block lacks a column or a group")
         for column, out in zip(columns, values, strict=True):
             parse_ciphertext(block.features[column], SUM_LEVEL, source.name, out)
-        for data, out in zip(cells, groups, strict=True):
+        for data, out in zip(indicators, groups, strict=True):
             parse_ciphertext(data, FRESH_LEVEL, source.name, out)

@@ -11,13 +11,13 @@ type Index = Annotated[int, Field(ge=0)]
 type PackingFactor = Literal[1, 2, 4, 8, 16]
 
 
-class _Message(BaseModel, frozen=True, strict=True, extra="forbid"):
+class _Message(BaseModel, frozen=True, strict=True, extra="forbid", validate_by_name=True):
     def to_bytes(self) -> bytes:
-        return msgpack.packb(vars(self))
+        return msgpack.packb(self.model_dump(by_alias=True))
 
     @classmethod
     def from_bytes(cls, data: bytes, name: str) -> Self:
-        """Raises `MalformedDataError`, naming `name`, if `data` is not such a message."""
+        """Parse `data`, or raise a `MalformedDataError` that names `name`."""
         try:
             return cls.model_validate(msgpack.unpackb(data))
         except (ValidationError, ValueError, msgpack.UnpackException):
@@ -31,17 +31,16 @@ class Block(_Message, frozen=True):
     batch: Index = 0  # a field of format 1; the key holder assigns blocks to batches
     features: list[bytes]
     # For each group: 1 for its rows with label 0, i for those with label 1, and 0 for all others.
-    # Where another party holds the groups, this has the label alone, and theirs the indicators.
-    cells: list[bytes]
+    # Where another party holds the groups, this has the label alone, and theirs the groups.
+    indicators: Annotated[list[bytes], Field(alias="cells")]
 
 
 class Request(_Message, frozen=True):
     """Key holder to worker: encrypted weights, and what to compute with them."""
 
     task: Literal["gradient", "moments", "outputs"]
-    weights: list[bytes]  # each holds `packing_factor` features
+    weights: list[bytes]  # see `PackedWeights`
     packing_factor: PackingFactor
-    offsets: list[bytes] = []  # the factors of the constant feature and of the label
     batch: Index | None = None  # None for all batches
     first_feature: Index = 0  # of the weights, and of the sums
     groups: list[Index] = []  # whose moments to compute; with none, those of all rows together
@@ -55,6 +54,16 @@ class CountRequest(_Message, frozen=True):
     column_set: str
     parts: list[Literal["training", "validation", "test"]]  # empty for all
     columns: Annotated[list[Index], Field(min_length=1)]
+    noise_scales: list[bytes]
+
+
+class MomentRequest(_Message, frozen=True):
+    """Key holder to cluster: which of the moments in which owners' files to add up."""
+
+    digests: Annotated[list[str], Field(min_length=1)]
+    parts: list[Literal["training", "validation", "test"]]  # empty for all
+    order: Literal[1, 2]  # each group's Σ x, or Σ x·xᵀ
+    group: Index | None = None  # whose Σ x·xᵀ to add; with None, that of all rows together
     noise_scales: list[bytes]
 
 
@@ -82,3 +91,13 @@ class WorkerPool(Protocol):
 
     def get_memory_bytes(self) -> int:
         """Return the resident memory of the pool's processes that run beside this one."""
+
+
+class EmptyPool:
+    """The `WorkerPool` of a fit that reads only the moments that owners have stored."""
+
+    def execute_request(self, request: bytes) -> bytes:
+        raise RuntimeError("no worker was planned, as the fit was to read no encrypted row")
+
+    def get_memory_bytes(self) -> int:
+        return 0

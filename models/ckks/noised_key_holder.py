@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from fairveil.models.ckks.key_holder import KeyHolder, StepNoise
+from fairveil.models.ckks.scales import count_noise_rows
 from fairveil.models.linear.moments import (
     LABEL_FRACTION,
     SECOND_FRACTION,
@@ -27,7 +28,7 @@ _ERROR_FRACTION = 0.06  # of a step's budget, for Σ δ
 
 @dataclass(frozen=True)
 class NoisedKeyHolder(KeyHolder):
-    """One trial's view of its moments and of `epoch_count` epochs has the ε of `noise`.
+    """A key holder whose view of the moments and of `epoch_count` epochs has the ε of `noise`.
 
     The moments are the second ones of each label, and the first ones of each stratum.
     """
@@ -37,11 +38,11 @@ class NoisedKeyHolder(KeyHolder):
 
     @property
     def moment_noise_std(self) -> float:  # type: ignore[override]
-        """That of a `release_moments` with as much noise, in the second moments or the label's."""
-        second, first = self._get_moment_stds()
+        """The noise of a `release_moments` that is as uncertain of the covariance or the label."""
+        (second, first), sources = self._get_moment_stds(), self._get_moment_sources()
         return max(
-            second * (2 * 2 * SECOND_FRACTION) ** 0.5,
-            first * (2 * self.layout.group_count * LABEL_FRACTION) ** 0.5,
+            second * (2 * 2 * len(sources.second) * SECOND_FRACTION) ** 0.5,
+            first * (2 * self.layout.group_count * len(sources.first) * LABEL_FRACTION) ** 0.5,
         )
 
     @property
@@ -52,7 +53,7 @@ class NoisedKeyHolder(KeyHolder):
         return replace(self, epoch_count=epoch_count)
 
     def aggregate_moments(self) -> np.ndarray:
-        """Without rounding they are linear in the rows, as further privacy noise requires."""
+        """Return the moments. Unrounded, they are linear in the rows, as further noise requires."""
         moments = self.get_cached_moments()
         if not self.is_rounded:
             return moments
@@ -71,7 +72,7 @@ class NoisedKeyHolder(KeyHolder):
         _, max_hidden = compute_row_bounds(
             weights._replace(w1=weights.w1 * strengths.clip(1e-3 * strengths.max())), self.constant
         )
-        padding = self.count_noise_rows(multiplier / self.constant)
+        padding = count_noise_rows(multiplier / self.constant)
         row_count = self.batch_sizes[batch_index] + padding
         std = multiplier * max_error
         std *= 1 + compute_step_allowance(weights, self.constant, row_count, max_error)
@@ -88,8 +89,10 @@ class NoisedKeyHolder(KeyHolder):
         self.noise.record_draw(
             "training", self.noise.compute_noise_multiplier(self._moments_fraction)
         )
-        second = self.request_second_moments([], second_std).sum(axis=0)
-        sums = self.request_first_moments(first_std)
+        sources, key = self._get_moment_sources(), self.secret_key
+        totals = [source.request_total_moments(key, second_std) for source in sources.second]
+        second = np.sum(totals, axis=(0, 1))
+        sums = np.sum([source.request_stratum_sums(key, first_std) for source in sources.first], 0)
         moments = np.zeros((len(sums), width, width))
         moments[0] = second
         moments[:, -1] = moments[:, :, -1] = self.constant * sums
@@ -100,7 +103,7 @@ class NoisedKeyHolder(KeyHolder):
         return MOMENTS_FRACTION if self.epoch_count else 1
 
     def _get_moment_stds(self) -> tuple[float, float]:
-        """Of an entry of Σ x·xᵀ, and of Σ x. One row moves either by a norm of at most 1."""
+        """Return the noise in an entry of Σ x·xᵀ and of Σ x. A row moves either by at most 1."""
         sensitivity = 1 + compute_moments_allowance(sum(self.batch_sizes), self.width)
         second, first = (
             sensitivity * self.noise.compute_noise_multiplier(self._moments_fraction * fraction)

@@ -13,38 +13,48 @@ from fairveil.models.quadratic.aggregator import PlaintextAggregator
 _TOLERANCE = 1 + 1e-6
 
 
-def encrypt_rows(rows: PlaintextAggregator, encrypt: Encryptor) -> Iterator[bytes]:
-    """The `Block`s of each batch in turn. Features, labels and groups are all encrypted.
-
-    With one group, the only cell is the label. Raises `ValueError` for rows that could overflow
-    the sums: a row's norm must be at most 1, and no entry may exceed the constant in the last
-    column.
-    """
-    if not (np.linalg.norm(rows.x, axis=1) <= _TOLERANCE).all():
-        raise ValueError("a row's norm exceeds 1, so the sums could overflow the ciphertext")
-    if max(rows.x.max(), -rows.x.min()) > _TOLERANCE * rows.x[:, -1].max():
-        raise ValueError("an entry exceeds the constant, so the sums could overflow the ciphertext")
+def encrypt_rows(
+    rows: PlaintextAggregator, encrypt: Encryptor, replica_count: int = 1
+) -> Iterator[bytes]:
+    """Yield the serialized `Block`s of each batch in turn. See `encrypt_block`."""
     for batch in rows.batches:
         for indices in split_into_blocks(batch):
-            cells = _encode_labels(rows.labels[indices]) * _encode_groups(
-                rows.sensitive_features[indices], rows.group_count
-            )
-            cells *= rows.x[indices, -1] > 0  # a null row is in no stratum
-            yield Block(
-                features=_encrypt_columns(ROW_SCALE * rows.x[indices].T, encrypt),
-                cells=_encrypt_columns(ROW_SCALE * cells, encrypt),
-            ).to_bytes()
+            yield encrypt_block(rows, indices, encrypt, replica_count)
+
+
+def encrypt_block(
+    rows: PlaintextAggregator, indices: np.ndarray, encrypt: Encryptor, replica_count: int = 1
+) -> bytes:
+    """Encrypt the features, labels and groups of the rows at `indices`.
+
+    With one group, the only indicator is the label.
+
+    Raises:
+        ValueError: If a row could overflow the sums. Its norm must be at most 1, and no entry may
+            exceed the constant in the last column.
+    """
+    x = rows.x[indices]
+    if not (np.linalg.norm(x, axis=1) <= _TOLERANCE).all():
+        raise ValueError("a row's norm exceeds 1, so the sums could overflow the ciphertext")
+    if (np.abs(x) > _TOLERANCE * x[:, -1:]).any():
+        raise ValueError("an entry exceeds the constant, so the sums could overflow the ciphertext")
+    groups = _encode_groups(rows.sensitive_features[indices], rows.group_count)
+    indicators = _encode_labels(rows.labels[indices]) * groups * (x[:, -1] > 0)  # 0 for a null row
+    return Block(
+        features=_encrypt_columns(ROW_SCALE * x.T, encrypt, replica_count),
+        indicators=_encrypt_columns(ROW_SCALE * indicators, encrypt, replica_count),
+    ).to_bytes()
 
 
 def encrypt_groups(groups: np.ndarray, group_count: int, encrypt: Encryptor) -> list[bytes]:
-    """One block's indicator of each group, and last that of the people who have none."""
+    """Encrypt one block's indicator of each group, and last that of the people who have none."""
     return _encrypt_columns(GROUP_SCALE * _encode_groups(groups, group_count + 1), encrypt)
 
 
 def encrypt_counted_columns(
     columns: np.ndarray, labels: np.ndarray, encrypt: Encryptor
 ) -> list[bytes]:
-    """One block's `columns` [column, row], by an encryptor at `SUM_LEVEL`."""
+    """Encrypt one block's `columns` [column, row], with an encryptor at `SUM_LEVEL`."""
     return _encrypt_columns(ROW_SCALE * columns * _encode_labels(labels), encrypt)
 
 
@@ -56,10 +66,12 @@ def _encode_groups(groups: np.ndarray, group_count: int) -> np.ndarray:
     return groups == np.arange(group_count)[:, None]
 
 
-def _encrypt_columns(columns: Iterable[np.ndarray], encrypt: Encryptor) -> list[bytes]:
+def _encrypt_columns(
+    columns: Iterable[np.ndarray], encrypt: Encryptor, replica_count: int = 1
+) -> list[bytes]:
     ciphertexts = []
     for values in columns:
         slots = np.zeros(SLOT_COUNT, values.dtype)
-        slots[get_row_slots(len(values))] = values
+        slots[get_row_slots(len(values), replica_count)] = values
         ciphertexts.append(encrypt(slots))
     return ciphertexts

@@ -9,6 +9,7 @@ Every slot then holds sums over all rows, and no partial sum is left to decrypt.
 """
 
 from functools import cache
+from math import ceil
 
 import numpy as np
 
@@ -18,15 +19,16 @@ from fairveil.models.ckks.parameters import DEGREE, SLOT_COUNT, get_galois_eleme
 from fairveil.models.quadratic.weights import HIDDEN_SIZE
 
 MAX_PACKING_FACTOR = SLOT_COUNT // HIDDEN_SIZE
+_SUBTREE_SIZE = 8  # the ciphertexts that one task packs
 
 
 def get_packing_steps(packing_factor: int = MAX_PACKING_FACTOR) -> list[int]:
-    """The rotations that serve `packing_factor` vectors, a power of two, in one ciphertext."""
+    """Return the rotations that pack `packing_factor` vectors, a power of two, together."""
     return [HIDDEN_SIZE << level for level in range(packing_factor.bit_length() - 1)]
 
 
 def pack_slots(vectors: np.ndarray, packing_factor: int) -> np.ndarray:
-    """Key holder: from `vectors` [count, 16] to the slots [ciphertext, slot] to encrypt."""
+    """Pack `vectors` [count, 16] into the slots [ciphertext, slot] to encrypt."""
     vectors = np.pad(vectors, [(0, -len(vectors) % packing_factor), (0, 0)])
     for step in get_packing_steps(packing_factor):
         even, odd = vectors[::2], vectors[1::2] * _get_monomial_slots(step)
@@ -37,7 +39,7 @@ def pack_slots(vectors: np.ndarray, packing_factor: int) -> np.ndarray:
 def unpack_ciphertexts(
     evaluator: Evaluator, packed: Array, packing_factor: int, count: int
 ) -> Array:
-    """Worker: the first `count` vectors of `pack_slots`, each repeated along its own ciphertext."""
+    """Return the first `count` vectors of `pack_slots`, each repeated along its own ciphertext."""
     for step in reversed(get_packing_steps(packing_factor)):
         rotated, inverse = evaluator.rotate(packed, step), -_get_monomial_exponent(step)
         pairs = evaluator.backend.allocate((len(packed), 2, *packed.shape[1:]))
@@ -48,20 +50,34 @@ def unpack_ciphertexts(
 
 
 def sum_and_pack_ciphertexts(evaluator: Evaluator, ciphertexts: Array) -> Array:
-    """Worker: in each ciphertext, add the slots that are equal modulo HIDDEN, and pack the sums."""
-    for step in get_packing_steps():
+    """Add the slots of each ciphertext that are equal modulo 16, and pack the sums."""
+    first_steps = get_packing_steps(_SUBTREE_SIZE)
+    roots = evaluator.backend.allocate(
+        (ceil(len(ciphertexts) / _SUBTREE_SIZE), *ciphertexts.shape[1:])
+    )
+
+    def merge_subtrees(trees: slice) -> None:
+        leaves = ciphertexts[trees.start * _SUBTREE_SIZE : trees.stop * _SUBTREE_SIZE]
+        roots[trees] = _merge_pairs(evaluator, leaves, first_steps)
+
+    evaluator.run_on_slices(merge_subtrees, len(roots), _SUBTREE_SIZE)
+    return _merge_pairs(evaluator, roots, get_packing_steps()[len(first_steps) :])
+
+
+def _merge_pairs(evaluator: Evaluator, ciphertexts: Array, steps: list[int]) -> Array:
+    for step in steps:
         even, odd, exponent = ciphertexts[::2], ciphertexts[1::2], _get_monomial_exponent(step)
         plus, minus = evaluator.backend.allocate((2, *even.shape))
         paired = len(odd)
         evaluator.add(even[:paired], odd, (0, exponent), out=plus[:paired])
         evaluator.add(even[:paired], odd, (0, exponent + NEGATION), out=minus[:paired])
         plus[paired:] = minus[paired:] = even[paired:]
-        ciphertexts = evaluator.add(plus, evaluator.rotate(minus, step))
+        ciphertexts = evaluator.add(plus, evaluator.rotate(minus, step), out=plus)
     return ciphertexts
 
 
 def unpack_slots(slots: np.ndarray) -> np.ndarray:
-    """Key holder: from decrypted slots [ciphertext, slot] to sums [count, 16], then zeros."""
+    """Unpack decrypted slots [ciphertext, slot] into the sums [count, 16], followed by zeros."""
     for step in reversed(get_packing_steps()):
         first, second = slots[:, :step], slots[:, step:]
         halves = [(first + second) / 2, (first - second) / (2 * _get_monomial_slots(step))]
@@ -75,6 +91,6 @@ def _get_monomial_exponent(step: int) -> int:
 
 @cache
 def _get_monomial_slots(step: int) -> np.ndarray:
-    """The monomial's first `step` slots. The next `step` are their negation."""
+    """Return the monomial's first `step` slots. The next `step` are their negation."""
     elements = np.array([get_galois_element(slot) for slot in range(step)])
     return np.exp(1j * np.pi * (elements * _get_monomial_exponent(step) % (2 * DEGREE)) / DEGREE)

@@ -17,11 +17,11 @@ SPECIAL_PRIME_INDEX = len(PRIMES) - 1
 FRESH_LEVEL, HIDDEN_LEVEL, SUM_LEVEL = 4, 3, 2
 ROW_SCALE = 2.0**31
 GROUP_SCALE = float(PRIMES[FRESH_LEVEL - 1])  # so a label times a group, rescaled, has ROW_SCALE
+MOMENT_SCALE = 2.0**50  # of the moments that owners store
 NOISE_SCALE = 2.0**50  # of the cluster's standard normal numbers
 ROTATION_STEPS = (*range(-15, 0), *range(1, 16), *(2**power for power in range(4, 12)))
-CIPHERTEXT_BYTES = 2 * FRESH_LEVEL * DEGREE * 8
 
 
 def get_galois_element(step: int) -> int:
-    """The automorphism that moves every slot `step` positions toward slot 0."""
+    """Return the automorphism that moves every slot `step` positions toward slot 0."""
     return pow(3, step % SLOT_COUNT, 2 * DEGREE)

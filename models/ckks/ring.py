@@ -13,6 +13,7 @@ import numpy as np
 from fairveil.models.ckks.parameters import DEGREE, LOG_DEGREE, PRIMES, get_galois_element
 
 MODULI = np.array(PRIMES, float)
+ORBIT_SHIFT = 2
 _BIT_REVERSED = np.arange(DEGREE).reshape([2] * LOG_DEGREE).transpose().ravel()
 
 
@@ -23,20 +24,20 @@ def center_residues(residues: np.ndarray, out: np.ndarray | None = None) -> np.n
 
 
 def uncenter_residues(residues: np.ndarray) -> np.ndarray:
-    """The inverse of `center_residues`, as uint64."""
+    """Invert `center_residues`, and return uint64."""
     moduli = MODULI[: residues.shape[-2], None]
     return (residues + moduli * (residues < 0)).astype("<u8")
 
 
 @cache
 def get_forward_twiddles() -> np.ndarray:
-    """[prime, node]. The butterflies of stage k use nodes 2^k to 2^(k+1) - 1."""
+    """Return the twiddles [prime, node]. Stage k of the transform uses nodes 2^k to 2^(k+1) - 1."""
     return center_residues(np.take(_get_root_powers(), _BIT_REVERSED, axis=1))
 
 
 @cache
 def get_inverse_twiddles() -> np.ndarray:
-    """The inverses of the forward twiddles. Nodes 0 and 1, of the last stage, include 1/N."""
+    """Return the forward twiddles' inverses. Nodes 0 and 1, of the last stage, include 1/N."""
     twiddles = np.take(_get_root_powers(), -_BIT_REVERSED, axis=1)
     for row, prime in zip(twiddles, PRIMES, strict=True):
         row[:2] = [int(twiddle) * pow(DEGREE, -1, prime) % prime for twiddle in row[:2]]
@@ -45,26 +46,37 @@ def get_inverse_twiddles() -> np.ndarray:
 
 @cache
 def get_prime_inverses() -> np.ndarray:
-    """[i, j] is the inverse of prime i modulo prime j. The diagonal is 0."""
+    """Return the inverse of prime i modulo prime j at [i, j], with a diagonal of 0."""
     inverses = [[pow(p, -1, q) if p != q else 0 for p in PRIMES] for q in PRIMES]
     return center_residues(np.array(inverses)).T.copy()
 
 
 def compute_rotation_indices(step: int) -> np.ndarray:
-    """The gather indices that rotate a polynomial in NTT form by `step` slots."""
+    """Return the gather indices that rotate a polynomial in NTT form by `step` slots."""
     exponents = get_galois_element(step) * (2 * _BIT_REVERSED + 1) % (2 * DEGREE)
     return _BIT_REVERSED[exponents // 2].astype(np.int32)
 
 
+def compute_orbit_indices() -> np.ndarray:
+    """Return the gather indices from NTT form to orbit order.
+
+    In that order, index 2k holds the value at ψ^(3^k) and index 2k + 1 that at its inverse. So a
+    rotation by one slot is a cyclic shift by `ORBIT_SHIFT`.
+    """
+    elements = np.array([get_galois_element(step) for step in range(DEGREE // 2)])
+    exponents = np.column_stack([elements, 2 * DEGREE - elements]).ravel()
+    return _BIT_REVERSED[exponents // 2].astype(np.int32)
+
+
 def compute_monomial(exponent: int) -> np.ndarray:
-    """X^exponent in NTT form, [prime, coefficient]. X^DEGREE is -1."""
+    """Return X^exponent in NTT form, [prime, coefficient]. X^DEGREE is -1."""
     exponents = exponent * (2 * _BIT_REVERSED + 1) % (2 * DEGREE)
     return center_residues(np.take(_get_root_powers(), exponents, axis=1))
 
 
 @cache
 def _get_root_powers() -> np.ndarray:
-    """ψ^0 to ψ^(2N - 1) for each prime."""
+    """Return ψ^0 to ψ^(2N - 1) for each prime."""
     return np.stack([_compute_root_powers(prime) for prime in PRIMES])
 
 

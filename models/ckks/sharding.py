@@ -4,12 +4,17 @@ from dataclasses import dataclass, replace
 from math import ceil
 from typing import Literal, Self
 
-from fairveil.models.ckks.layout import FEATURE_CHUNK_SIZE, VIEW_COUNTS, Layout
-from fairveil.models.ckks.parameters import CIPHERTEXT_BYTES
+from fairveil.models.ckks.layout import FEATURE_CHUNK_SIZE, PRIME_BYTES, Layout
+from fairveil.models.ckks.parameters import FRESH_LEVEL, SUM_LEVEL
 
 ROW_BYTES_PER_THREAD = 3 * 2**28
-GPU_VIEW_BYTES = 4 * 2**30
-NTT_SECONDS = 25e-6  # on one core, with its share of the memory traffic
+GPU_VIEW_BYTES = 16 * 2**30
+PASS_BYTES = 2**25  # of a thread's forward pass
+# On one core: an NTT with its share of the other work of a key switch, and a prime's product.
+NTT_SECONDS, PRODUCT_SECONDS = 15e-6, 4e-6
+MEMORY_BYTES_PER_SECOND, DISK_BYTES_PER_SECOND = 15e9, 1.5e9
+# The NTTs of a key switch at the first and the last level, and those for one z and its δ·z.
+_FRESH_SWITCH_COST, _SUM_SWITCH_COST, _HIDDEN_COST = 30, 12, 104
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,7 @@ class WorkerResources:
 
 @dataclass(frozen=True)
 class ShardingPlan:
-    """Sizes and times are those of the worker that has the most blocks."""
+    """The workers' number, layout and resources. Sizes and times are those of the busiest."""
 
     layout: Layout
     worker_count: int
@@ -35,15 +40,19 @@ class ShardingPlan:
             raise ValueError("worker_count, thread_count and row_memory_bytes must be positive")
 
     @classmethod
-    def create(cls, layout: Layout, worker_count: int, resources: WorkerResources) -> Self:
-        """Choose the fastest view count whose working memory fits, or else the smallest."""
+    def create(
+        cls, layout: Layout, worker_count: int, resources: WorkerResources, pass_count: int
+    ) -> Self:
+        """Choose the view count with which storing the rows and `pass_count` epochs is fastest."""
         worker_count = min(worker_count, layout.block_count)
-        plans = [cls(replace(layout, view_count=v), worker_count, resources) for v in VIEW_COUNTS]
+        layouts = (replace(layout, view_count=count) for count in layout.view_counts)
+        plans = [cls(candidate, worker_count, resources) for candidate in layouts]
 
         def get_cost(plan: Self) -> tuple[int, float]:
             # A block must leave room for another, which is being stored or streamed.
             required_bytes = max(plan.working_bytes, 2 * plan.layout.block_bytes)
-            return max(resources.row_memory_bytes, required_bytes), plan.estimate_step_seconds()
+            seconds = plan.estimate_setup_seconds() + pass_count * plan.estimate_epoch_seconds()
+            return max(resources.row_memory_bytes, required_bytes), seconds
 
         return min(plans, key=get_cost)
 
@@ -57,23 +66,38 @@ class ShardingPlan:
 
     @property
     def working_bytes(self) -> int:
-        """For the rotated weights and the sums, and for a block that is streamed from disk."""
+        """The memory for the weights and the sums, and for a block that is streamed from disk."""
         layout = self.layout
-        # Only several blocks need all the features' weights and sums at the same time.
-        is_chunked = layout.block_count <= self.worker_count
+        # Only several shards need all the features' sums at the same time.
+        is_chunked = layout.block_count <= self.worker_count * len(layout.batch_sizes)
         feature_count = min(layout.width, FEATURE_CHUNK_SIZE) if is_chunked else layout.width
+        sum_primes = 3 * SUM_LEVEL * layout.column_count * feature_count // 2
         streamed_bytes = layout.block_bytes if self.spilled_bytes else 0
-        return 7 * layout.column_count * feature_count * CIPHERTEXT_BYTES // 4 + streamed_bytes
+        pass_bytes = self.resources.thread_count * PASS_BYTES
+        return (FRESH_LEVEL * layout.width + sum_primes) * PRIME_BYTES + streamed_bytes + pass_bytes
 
     @property
     def memory_bytes(self) -> int:
         return self.row_bytes - self.spilled_bytes + self.working_bytes
 
-    def estimate_step_seconds(self) -> float:
-        """On a CPU. Costs are in NTTs: counted for the key switches, and measured for the rest."""
+    def estimate_setup_seconds(self) -> float:
+        """Estimate the time that a CPU worker takes to parse and store its blocks."""
         layout = self.layout
-        block_count = ceil(layout.block_count / len(layout.batch_sizes) / self.worker_count)
-        view_cost = 60 + layout.width * (4 + 26 * self.spilled_bytes / self.row_bytes)
-        block_cost = 1000 + 25 * layout.width + layout.view_count * view_cost
-        cost = 60 * layout.width * layout.column_count + block_count * block_cost
-        return cost * NTT_SECONDS / self.resources.thread_count
+        ciphertext_count = layout.width * self.row_bytes / layout.block_bytes
+        seconds = 1e-3 + layout.view_count * 2 * _SUM_SWITCH_COST * NTT_SECONDS
+        return ciphertext_count * seconds / self.resources.thread_count
+
+    def estimate_epoch_seconds(self) -> float:
+        """Estimate the time that a CPU worker takes for a step on each batch."""
+        layout, step_count = self.layout, len(self.layout.weight_steps)
+        step_cost = layout.width * (_FRESH_SWITCH_COST + 2 * _SUM_SWITCH_COST * layout.column_count)
+        block_cost = step_count * (_HIDDEN_COST + _SUM_SWITCH_COST)
+        block_cost -= _SUM_SWITCH_COST * layout.column_count
+        product_count = step_count * layout.width * (FRESH_LEVEL + SUM_LEVEL)
+        block_seconds = block_cost * NTT_SECONDS + product_count * PRODUCT_SECONDS
+        seconds = (
+            len(layout.batch_sizes) * step_cost * NTT_SECONDS
+            + self.row_bytes / layout.block_bytes * block_seconds
+            + self.row_bytes / MEMORY_BYTES_PER_SECOND
+        )
+        return seconds / self.resources.thread_count + self.spilled_bytes / DISK_BYTES_PER_SECOND

@@ -1,16 +1,17 @@
 """A worker's part: validate a request, run the circuit on the stored rows, and reply."""
 
 from collections.abc import Sequence
+from math import ceil
 
 import numpy as np
 
 from fairveil.models.ckks.backends.base import Array
 from fairveil.models.ckks.circuit import Circuit, PackedWeights, get_rotation_steps
 from fairveil.models.ckks.errors import MalformedDataError
-from fairveil.models.ckks.evaluator import Evaluator
+from fairveil.models.ckks.evaluator import Evaluator, split_tiles
 from fairveil.models.ckks.layout import Layout
 from fairveil.models.ckks.messages import Reply, Request
-from fairveil.models.ckks.parameters import DEGREE, FRESH_LEVEL, HIDDEN_LEVEL, PRIMES, SUM_LEVEL
+from fairveil.models.ckks.parameters import DEGREE, FRESH_LEVEL, PRIMES, SUM_LEVEL
 from fairveil.models.ckks.public_keys import EvaluationKeys
 from fairveil.models.ckks.ring import center_residues
 from fairveil.models.ckks.serialization import parse_ciphertexts, serialize_ciphertext
@@ -18,11 +19,12 @@ from fairveil.models.ckks.sharding import WorkerResources
 from fairveil.models.ckks.shards import BlockSource, ShardStore
 
 _REQUEST_NAME, _REPLY_NAME = "the key holder's request", "a worker's reply"
+_OFFSET_COUNTS = {"gradient": 2, "outputs": 1, "moments": 0}
 _EMPTY_REPLY = Reply(ciphertexts=[]).to_bytes()
 
 
 def create_evaluator(keys: EvaluationKeys, layout: Layout, resources: WorkerResources) -> Evaluator:
-    """An evaluator on the device of `resources`, with the keys that `layout` needs."""
+    """Create an evaluator on the device of `resources`, with the keys that `layout` needs."""
     from fairveil.models.ckks.backends.cpu import CpuBackend
 
     cpu = CpuBackend(resources.thread_count, resources.row_memory_bytes)
@@ -49,8 +51,11 @@ def verify_evaluator(evaluator: Evaluator, reference: Evaluator) -> None:
         result = evaluator.rescale(
             evaluator.relinearize(evaluator.multiply_matrices(matrix, matrix))
         )
+        orbits = evaluator.convert_to_orbits(matrix[0, 0])
+        rows = split_tiles(orbits[None, ..., :DEGREE])
+        hidden = evaluator.multiply_by_rotations(rows, orbits, range(2))[None, 1:]
         return evaluator.backend.download(
-            evaluator.add(result, evaluator.rotate(result, 1), (0, 1))
+            evaluator.add(hidden, evaluator.rotate(result, 1), (0, 1))
         )
 
     if not np.array_equal(evaluate(evaluator), evaluate(reference)):
@@ -66,7 +71,7 @@ class Worker:
         self._circuit = Circuit(evaluator, layout, self._store)
 
     def execute_request(self, request: bytes) -> bytes:
-        """The `Reply` to a `Request`, over this worker's rows."""
+        """Return the `Reply` to a `Request`, over this worker's rows."""
         message = Request.from_bytes(request, _REQUEST_NAME)
         if message.noise_scales:
             raise MalformedDataError.describe(_REQUEST_NAME, "only a `NoisedPool` adds noise")
@@ -75,11 +80,9 @@ class Worker:
             return _EMPTY_REPLY
         match message.task:
             case "gradient":
-                offsets = self._load_offsets(message, [0] + [1] * self._layout.group_count)
-                results = self._circuit.compute_gradient(message.batch, weights, offsets)
+                results = self._circuit.compute_gradient(message.batch, weights)
             case "outputs":
-                offsets = self._load_offsets(message, [0])
-                results = self._circuit.compute_outputs(message.batch, weights, offsets)
+                results = self._circuit.compute_outputs(message.batch, weights)
             case "moments":
                 results = self._circuit.compute_moments(weights, message.groups)
         return self._serialize_reply(results)
@@ -102,21 +105,17 @@ class Worker:
     def _load_weights(self, request: Request) -> PackedWeights:
         """Check the request against the layout. Only the moments may cover part of the features."""
         width, factor, first = self._layout.width, request.packing_factor, request.first_feature
+        offset_count = _OFFSET_COUNTS[request.task]
         features = range(first, min(width, first + factor * len(request.weights)))
+        is_valid = features == range(width)
         if request.task == "moments":
             is_valid = bool(features) and max(request.groups, default=0) < self._layout.group_count
             is_valid &= request.batch is None
-        else:
-            offset_count = 2 if request.task == "gradient" else 1
-            is_valid = features == range(width) and len(request.offsets) == offset_count
-        if not is_valid or len(request.weights) != len(features[::factor]):
+        if not is_valid or len(request.weights) != ceil((len(features) + offset_count) / factor):
             reason = f"it does not fit {width} features and {self._layout.group_count} groups"
             raise MalformedDataError.describe(_REQUEST_NAME, reason)
         ciphertexts = parse_ciphertexts(request.weights, FRESH_LEVEL, _REQUEST_NAME)
-        return PackedWeights(self._upload(ciphertexts), factor, features)
-
-    def _load_offsets(self, request: Request, order: list[int]) -> Array:
-        return self._upload(parse_ciphertexts(request.offsets, HIDDEN_LEVEL, _REQUEST_NAME)[order])
+        return PackedWeights(self._upload(ciphertexts), factor, features, offset_count)
 
     def _upload(self, residues: np.ndarray) -> Array:
         return self._evaluator.backend.upload(residues)

@@ -18,8 +18,7 @@ from fairveil.models.quadratic.config import QuadraticConfig
 
 MAX_FEATURE_COUNT = 1024
 MIN_BATCH_SIZE = 64  # the sums over a smaller batch come close to revealing single rows
-FULL_BATCH_EPOCH_COUNT, WIDE_EPOCH_COUNT = 20, 5
-MIN_WIDE_RATIO = 16  # of features² to rows
+FULL_BATCH_EPOCH_COUNT = 20
 MIN_MINIBATCH_STEP_COUNT = 24
 
 
@@ -40,7 +39,9 @@ class EncryptedConfig(QuadraticConfig, PrivacyConfig):
 
     def validate_shape(self, row_count: int, feature_count: int) -> None:
         if self.epochs == 0 and not self.precondition:
-            raise UserError("epochs: 0 is the linear fit that `precondition` gives. Turn that on.")
+            raise UserError(
+                "epochs=0 is the linear fit to the moments, and needs precondition to be true."
+            )
         if feature_count > MAX_FEATURE_COUNT:
             hint = select_hint("List some columns in data.drop", "Drop some columns of X")
             raise UserError(
@@ -49,22 +50,31 @@ class EncryptedConfig(QuadraticConfig, PrivacyConfig):
             )
 
     def get_encryption_options(
-        self, row_count: int, *, has_owners: bool = False, has_cluster_noise: bool = False
+        self,
+        row_count: int,
+        feature_count: int,
+        *,
+        has_owners: bool = False,
+        has_cluster_noise: bool = False,
     ) -> EncryptionOptions | None:
         if self.encryption != "ckks":
             return None
         batch_count = self.get_batch_count(row_count, has_owners=has_owners)
-        needs_moments = bool(self.precondition or self.fairness_weight or self.has_bound)
+        # Under ε the rows stay whole, since their projection would depend on the exact moments.
+        input_count = self.count_hidden_inputs(row_count, feature_count, is_noised=False)
         return EncryptionOptions(
             batch_count,
             self.get_epoch_count(batch_count, has_cluster_noise=has_cluster_noise),
             self.workers,
-            needs_moments,
+            needs_moments=bool(self.precondition or self.fairness_weight or self.has_bound),
+            width=1 + (feature_count if self.epsilon or has_owners else input_count),
         )
 
     def get_batch_count(self, row_count: int, *, has_owners: bool = False) -> int:
-        """The default is one batch under ε, where fixed batches only add noise, and for owners'
-        files, where a block holds one owner's rows and is no sample of them all.
+        """Return the number of batches.
+
+        The default is one batch under ε, where fixed batches only add noise, and for owners' files,
+        where a block holds one owner's rows and is no sample of them all.
         """
         batch_size = self.batch_size
         if not batch_size and self._converges_quickly() and not (self.epsilon or has_owners):
@@ -74,9 +84,7 @@ class EncryptedConfig(QuadraticConfig, PrivacyConfig):
         batch_count = ceil(row_count / batch_size) if isinstance(batch_size, int) else 1
         return max(1, min(batch_count, row_count // MIN_BATCH_SIZE))
 
-    def get_epoch_count(
-        self, batch_count: int, *, is_wide: bool = False, has_cluster_noise: bool = False
-    ) -> int:
+    def get_epoch_count(self, batch_count: int, *, has_cluster_noise: bool = False) -> int:
         if self.epochs is not AUTO:
             return self.epochs
         if not self._converges_quickly():
@@ -85,12 +93,7 @@ class EncryptedConfig(QuadraticConfig, PrivacyConfig):
             return 0  # a step has the noise of the worst row, and adds nothing to the linear fit
         if batch_count > 1:
             return ceil(MIN_MINIBATCH_STEP_COUNT / batch_count)
-        return WIDE_EPOCH_COUNT if is_wide else FULL_BATCH_EPOCH_COUNT
+        return FULL_BATCH_EPOCH_COUNT
 
     def _converges_quickly(self) -> bool:
         return self.precondition and self.optimizer == "adam"
-
-
-def is_wide_table(row_count: int, feature_count: int) -> bool:
-    """Whether the rows are too few to learn products of features, so that a fit ends early."""
-    return feature_count**2 >= MIN_WIDE_RATIO * row_count

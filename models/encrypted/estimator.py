@@ -1,22 +1,30 @@
 """The head of Franco et al. as a scikit-learn classifier."""
 
+from contextlib import nullcontext
+
 import numpy as np
 
 from fairveil.core.errors import UserError, format_setting
 from fairveil.core.settings import declare_parameters
+from fairveil.core.system.progress import create_progress_bar
 from fairveil.models.base import FairClassifier
 from fairveil.models.ckks.layout import get_batch_sizes
 from fairveil.models.ckks.parameters import SLOT_COUNT
 from fairveil.models.data import EncodedDataset
-from fairveil.models.encrypted.config import EncryptedConfig, is_wide_table
-from fairveil.models.encrypted.local import create_local_key_holder
+from fairveil.models.encrypted.config import EncryptedConfig
 from fairveil.models.fitting import FitContext, FitResult
 from fairveil.models.linear.inputs import compute_norm_bound, transform_inputs
-from fairveil.models.quadratic.aggregator import GradientAggregator, create_plaintext_aggregator
+from fairveil.models.quadratic.aggregator import (
+    GradientAggregator,
+    PlaintextAggregator,
+    create_plaintext_aggregator,
+)
 from fairveil.models.quadratic.conversion import build_adjustment, build_network
 from fairveil.models.quadratic.dp_aggregator import protect_aggregator
 from fairveil.models.quadratic.replay import ReplayAggregator
-from fairveil.models.quadratic.training import fit_moments, train_network
+from fairveil.models.quadratic.shrinkage import shrink_to_linear_fit
+from fairveil.models.quadratic.training import count_hidden_inputs, fit_moments, train_network
+from fairveil.models.quadratic.weights import QuadraticWeights
 from fairveil.models.target import BINARY_TARGET
 
 MAX_LOSS = 1  # the loss of predicting the wrong label for every row
@@ -24,80 +32,138 @@ MAX_LOSS = 1  # the loss of predicting the wrong label for every row
 
 @declare_parameters
 class EncryptedClassifier(EncryptedConfig, FairClassifier):
-    """A quadratic network, trained on CKKS ciphertexts with a fairness term.
+    """A quadratic network whose gradient steps run on CKKS ciphertexts, with a fairness term.
 
-    `fit` generates keys, encrypts the rows and trains in this process, without Ray. There,
-    `workers` is the number of threads. The keys are then discarded, and the model is plaintext.
-    Its arguments are the `method` keys of `kind: encrypted`, and those of `FairClassifier`.
+    `fit` starts from a linear fit to the rows' moments, which it computes in plaintext. For the
+    steps it generates keys, encrypts the rows and trains in this process, without Ray. The keys are
+    then discarded, and the model is plaintext. With no steps, nothing is encrypted.
+
+    It also takes the arguments of `FairClassifier`.
+
+    Args:
+        fairness: The criterion: "parity", "opportunity" or "odds".
+        fairness_weight: The weight λ of the fairness term. It is 3, or 0 under a bound.
+        penalty: The form of that term: "weighted", "literal", "preactivation" or "decisions".
+        max_gap: The largest gap between groups that the decisions may have.
+        min_ratio: The smallest ratio of two groups' selection rates that they may have.
+        epsilon: The ε of differential privacy for each row. None adds no noise.
+        delta: The δ of that guarantee. It is 1e-5, or less for a large table.
+        encryption: "ckks", or "none" for the same steps in plaintext.
+        workers: The number of threads. By default it is that of the cores.
+        batch_size: The most rows in a step, or "full". By default it is about 4,096.
+        epochs: The passes over the rows. By default they give about 24 steps, or none under ε.
+        hidden_inputs: How many combinations of features the hidden layer reads, or "all". By
+            default it grows with the square root of the number of rows.
+        optimizer: "adam" with a linear decay, or "sgd" at a constant rate.
+        learning_rate: The optimizer's rate.
+        precondition: Whether to whiten the features and start from the linear fit.
+        curvature_decay: The ridge on the products of inputs.
+
+    Attributes:
+        fit_metrics_: `encrypted_steps` is the number of steps that ran on ciphertexts, and
+            `retained_step_fraction` is how much of their change to the linear fit the model keeps.
     """
 
     def fit_predictor(
         self, config: EncryptedConfig, train: EncodedDataset, context: FitContext
     ) -> FitResult:
-        schema, norm_bound = context.schema, compute_norm_bound(context.schema)
-        aggregator = context.aggregator or _create_aggregator(config, train, context)
-        batch_sizes = aggregator.batch_sizes
-        epoch_count = config.get_epoch_count(
-            len(batch_sizes),
-            is_wide=is_wide_table(sum(batch_sizes), schema.feature_count),
-            has_cluster_noise=bool(aggregator.moment_noise_std),
-        )
+        """Train the network. See `FairClassifier.fit_predictor`."""
+        schema, budget = context.schema, context.budgets.training
+        rows = _create_plaintext_rows(config, train, context) if len(train) else None
+        aggregator = context.aggregator or _encrypt_rows(config, rows, context)
+        batch_sizes, has_cluster_noise = aggregator.batch_sizes, bool(aggregator.moment_noise_std)
+        epoch_count = config.get_epoch_count(len(batch_sizes), has_cluster_noise=has_cluster_noise)
         aggregator = aggregator.with_epoch_count(epoch_count)
+        aggregator = protect_aggregator(
+            aggregator, 1 / compute_norm_bound(schema), epoch_count, budget
+        )
+        aggregator = ReplayAggregator(aggregator, context.recorder)
         resolved = {
             "epochs": epoch_count,
             "batch_size": config.batch_size or (max(batch_sizes) if batch_sizes[1:] else "full"),
+            "hidden_inputs": config.hidden_inputs or count_hidden_inputs(aggregator, config),
         }
-        aggregator = protect_aggregator(
-            aggregator, 1 / norm_bound, epoch_count, context.budgets.training
-        )
-        aggregator = ReplayAggregator(aggregator, context.recorder)
-        monitored = context.budgets.validation.filter_exact_rows(context.validation)
-        if not (len(monitored) or context.on_epoch):  # training rows then detect divergence
-            monitored = context.budgets.training.filter_exact_rows(train)[:SLOT_COUNT]
-        x, targets = transform_inputs(monitored.features, schema), np.eye(2)[monitored.labels]
-        hint = f"Lower {format_setting('method.learning_rate')} from {config.learning_rate:g}."
-
-        def decide(features: np.ndarray) -> np.ndarray:
-            inputs = x if features is monitored.features else transform_inputs(features, schema)
-            return np.diff(epoch.weights.compute_outputs(inputs))[:, 0] > 2 * context.threshold - 1
-
-        try:
-            for epoch in train_network(
-                aggregator, schema, config.copy_with(**resolved), context.seed
-            ):
-                metrics = {"gradient_norm": epoch.gradient_norm, "fairness_term": epoch.penalty}
-                if len(x):
-                    metrics["validation_loss"] = float(
-                        np.mean((epoch.weights.compute_outputs(x) - targets) ** 2)
-                    )
-                if context.on_epoch:
-                    context.on_epoch(metrics, decide)
-        except OverflowError as error:
-            raise UserError(f"training diverged: {error}. {hint}") from None
-        if (
-            loss := metrics.get("validation_loss", 0)
-        ) > MAX_LOSS and not aggregator.moment_noise_std:
-            raise UserError(f"training diverged, to a loss of {loss:.3g}. {hint}")
-        adjustment = (
-            build_adjustment(epoch.weights, fit_moments(aggregator, schema))
-            if config.has_bound
-            else None
-        )
-        base_rate = None
-        if not len(train) and (config.precondition or config.fairness_weight):
+        config, metrics = config.copy_with(**resolved), {}
+        weights = _train_weights(config, aggregator, train, context)
+        if config.encryption == "ckks":
+            metrics["encrypted_steps"] = float(epoch_count * len(batch_sizes))
+        if _can_shrink(config) and not aggregator.moment_noise_std:
+            weights, metrics["retained_step_fraction"] = shrink_to_linear_fit(
+                weights,
+                rows or aggregator,
+                fit_moments(aggregator, schema),
+                config,
+                count_hidden_inputs(aggregator, config),
+            )
+        adjustment, base_rate = None, None
+        if config.has_bound:
+            adjustment = build_adjustment(weights, fit_moments(aggregator, schema))
+        if not rows and (config.precondition or config.fairness_weight):
             sizes = aggregator.aggregate_moments()[:, -1, -1]
             base_rate = float(BINARY_TARGET.select_positive(sizes).sum() / sizes.sum())
-        network = build_network(epoch.weights, schema)
-        return FitResult(network, adjustment, resolved=resolved, base_rate=base_rate)
+        return FitResult(build_network(weights, schema), adjustment, metrics, resolved, base_rate)
 
 
-def _create_aggregator(
+def _create_plaintext_rows(
     config: EncryptedConfig, train: EncodedDataset, context: FitContext
-) -> GradientAggregator:
+) -> PlaintextAggregator:
     config.validate_shape(*train.features.shape)
     row_count = train.public_row_count
     batch_sizes = get_batch_sizes(row_count, config.get_batch_count(row_count))
-    rows = create_plaintext_aggregator(train, context.schema, batch_sizes)
-    if config.encryption == "none":
+    return create_plaintext_aggregator(train, context.schema, batch_sizes)
+
+
+def _encrypt_rows(
+    config: EncryptedConfig, rows: PlaintextAggregator | None, context: FitContext
+) -> GradientAggregator:
+    """Encrypt `rows` in this process, unless the fit is in plaintext mode or takes no step."""
+    assert rows
+    options = config.get_encryption_options(len(rows.x), rows.width - 1)
+    if not (options and options.epoch_count):
         return rows
-    return create_local_key_holder(rows, config.workers, config.device)
+    from fairveil.models.encrypted.local import create_local_key_holder  # SEAL is slow to import
+
+    return create_local_key_holder(rows, context.schema, options, config.device)
+
+
+def _train_weights(
+    config: EncryptedConfig,
+    aggregator: GradientAggregator,
+    train: EncodedDataset,
+    context: FitContext,
+) -> QuadraticWeights:
+    """Run the epochs, report each to `context.on_epoch`, and raise `UserError` on divergence."""
+    schema, step_count = context.schema, config.epochs * len(aggregator.batch_sizes)
+    monitored = context.budgets.validation.filter_exact_rows(context.validation)
+    if not (len(monitored) or context.on_epoch):  # training rows then detect divergence
+        monitored = context.budgets.training.filter_exact_rows(train)[:SLOT_COUNT]
+    x, targets = transform_inputs(monitored.features, schema), np.eye(2)[monitored.labels]
+    hint = f"Lower {format_setting('method.learning_rate')} from {config.learning_rate:g}."
+
+    def decide(features: np.ndarray) -> np.ndarray:
+        inputs = x if features is monitored.features else transform_inputs(features, schema)
+        return np.diff(epoch.weights.compute_outputs(inputs))[:, 0] > 2 * context.threshold - 1
+
+    # A study shows its own progress, by the epochs.
+    bar = nullcontext() if context.on_epoch else create_progress_bar("Training", step_count, "step")
+    try:
+        with bar as progress:
+            on_step = progress.update if progress else lambda: None
+            for epoch in train_network(aggregator, schema, config, context.seed, on_step):
+                metrics = {"gradient_norm": epoch.gradient_norm, "fairness_term": epoch.penalty}
+                if len(x):
+                    errors = epoch.weights.compute_outputs(x) - targets
+                    metrics["validation_loss"] = float(np.mean(errors**2))
+                if context.on_epoch:
+                    context.on_epoch(metrics, decide)
+    except OverflowError as error:
+        raise UserError(f"training diverged: {error}. {hint}") from None
+    if (loss := metrics.get("validation_loss", 0)) > MAX_LOSS and not aggregator.moment_noise_std:
+        raise UserError(f"training diverged, to a loss of {loss:.3g}. {hint}")
+    return epoch.weights
+
+
+def _can_shrink(config: EncryptedConfig) -> bool:
+    """Tell whether the steps start from a linear fit that has the same fairness term as they do."""
+    has_same_term = config.penalty == "weighted" or not config.fairness_weight
+    return bool(config.epochs) and config.precondition and has_same_term

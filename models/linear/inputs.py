@@ -6,12 +6,12 @@ from fairveil.models.preprocessing.schema import NumericColumn, Schema
 
 
 def compute_norm_bound(schema: Schema) -> float:
-    """The largest norm of a row's features with a 1 appended."""
+    """Return the largest norm of a row's features with a 1 appended."""
     return float(np.sqrt(schema.max_squared_norm + 1))
 
 
 def build_input_transform(schema: Schema) -> np.ndarray:
-    """The matrix that maps features, with a 1 appended, to such a row.
+    """Return the matrix that maps features, with a 1 appended, to such a row.
 
     A number without knots is mapped to [−1, 1], and the row is divided by the norm bound.
     """

@@ -14,10 +14,10 @@ def release_moments(
     moments: np.ndarray,
     constant: float,
     row_count: int | None,
-    mechanism: RowSums,
+    row_sums: RowSums,
     sensitivity: float = 1,
 ) -> np.ndarray:
-    """One release, of rows that have a norm of at most 1 and end in `constant`.
+    """Make one release of the moments of rows that have a norm of at most 1 and end in `constant`.
 
     The strata get their own sizes and means, and share one covariance, which spares much noise.
     `row_count` is None if some rows may be null, so that the number of the others is not public.
@@ -34,7 +34,7 @@ def release_moments(
     exact = np.vstack(
         [SECOND_FRACTION**0.5 * moments.sum(axis=0), design @ moments[:, -1] / constant]
     )
-    noised = mechanism.release(exact, sensitivity=sensitivity)
+    noised = row_sums.release(exact, sensitivity=sensitivity)
     total = (noised[:width] + noised[:width].T) / 2 / SECOND_FRACTION**0.5
     return impose_shared_covariance(
         total, np.linalg.pinv(design) @ noised[width:], constant, row_count
@@ -44,7 +44,7 @@ def release_moments(
 def impose_shared_covariance(
     total: np.ndarray, sums: np.ndarray, constant: float, row_count: int | None
 ) -> np.ndarray:
-    """The strata's moments, from all rows' noised Σ x·xᵀ and each stratum's Σ x. It edits both."""
+    """Return the strata's moments, from all rows' Σ x·xᵀ and each stratum's Σ x. It edits both."""
     sizes = (sums[:, -1] / constant).clip(1)
     if row_count:
         sizes *= row_count / sizes.sum()
@@ -55,5 +55,5 @@ def impose_shared_covariance(
 
 
 def get_entry_noise_std(noise_std: float) -> float:
-    """In an entry of all rows' second moments, given the standard deviation of the release."""
+    """Return the noise in an entry of all rows' second moments, given that of the release."""
     return noise_std / (2 * SECOND_FRACTION) ** 0.5

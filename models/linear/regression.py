@@ -24,13 +24,15 @@ PRIOR_VARIANCE = 0.2  # of the columns' effects on the label's probability, summ
 RESIDUAL_VARIANCE = 0.17
 SQUARED_WEIGHT_NORM = 0.2  # by which noise in the covariance enters the normal equations
 MAX_COVARIANCE_ERROR = 0.005  # that the expected covariance makes, where noise hides the real one
+VARIANCE_FLOOR = 1e-3
 MIN_NOISE_VARIANCE = 1e-8  # of CKKS
 
 
 @dataclass(frozen=True)
 class MomentRegression:
-    """`moments` [stratum, width, width] are of the rows of `transform_inputs`, scaled to end in 1.
+    """The linear fits that a table's moments give.
 
+    `moments` [stratum, width, width] are of the rows of `transform_inputs`, scaled to end in 1.
     `noise_std` is that of their release, before that scaling.
     """
 
@@ -40,18 +42,16 @@ class MomentRegression:
     noise_std: float = 0.0
 
     @classmethod
-    def from_rows(
-        cls, schema: Schema, train: EncodedDataset, mechanism: RowSums
-    ) -> "MomentRegression":
+    def from_rows(cls, schema: Schema, train: EncodedDataset, sums: RowSums) -> "MomentRegression":
         norm_bound = compute_norm_bound(schema)
         moments = compute_moments(
             transform_inputs(train.features, schema), train.stratum_ids, train.group_count
         )
-        if not mechanism.noise_multiplier:  # each stratum then keeps its own covariance
+        if not sums.noise_multiplier:  # each stratum then keeps its own covariance
             return cls(schema, moments * norm_bound**2, train.group_count)
         row_count = len(train) if train.is_included is None else None
-        noised = release_moments(moments, 1 / norm_bound, row_count, mechanism)
-        return cls(schema, noised * norm_bound**2, train.group_count, mechanism.noise_multiplier)
+        noised = release_moments(moments, 1 / norm_bound, row_count, sums)
+        return cls(schema, noised * norm_bound**2, train.group_count, sums.noise_multiplier)
 
     @cached_property
     def row_count(self) -> float:
@@ -63,7 +63,7 @@ class MomentRegression:
 
     @cached_property
     def entry_noise_std(self) -> float:
-        """In an entry of the covariance."""
+        """The standard deviation of the noise in an entry of the covariance."""
         return (
             get_entry_noise_std(self.noise_std)
             * compute_norm_bound(self.schema) ** 2
@@ -72,7 +72,7 @@ class MomentRegression:
 
     @cached_property
     def covariance(self) -> np.ndarray:
-        """What the means imply, and the part of the rest that stands out from the noise."""
+        """The features' covariance: what the means imply, and what else exceeds the noise."""
         covariance = self.moments.sum(axis=0)[:-1, :-1] / self.row_count - np.outer(
             self.mean, self.mean
         )
@@ -86,8 +86,16 @@ class MomentRegression:
         return axes * values.clip(0) @ axes.T
 
     @cached_property
+    def covariance_factors(self) -> tuple[np.ndarray, np.ndarray]:
+        """A matrix R and its inverse, with x = R·u for uncorrelated u of unit variance and a 1."""
+        root = np.eye(len(self.mean) + 1)
+        root[:-1, :-1] = np.linalg.cholesky(self.covariance + VARIANCE_FLOOR * root[:-1, :-1])
+        root[:-1, -1] = self.mean
+        return root, np.linalg.inv(root)
+
+    @cached_property
     def precision(self) -> np.ndarray:
-        """Maps the features' covariance with a target to the posterior mean of its slopes."""
+        """The map from the features' covariance with a target to the target's posterior slopes."""
         covariance, width = self.covariance, len(self.mean)
         label_noise_std = (
             self.noise_std
@@ -106,7 +114,7 @@ class MomentRegression:
         return np.linalg.solve(gain @ covariance + noise, gain).T
 
     def fit_label(self, criterion: Criterion = "parity", fairness_weight: float = 0) -> np.ndarray:
-        """The weights, intercept last, of the label's probability.
+        """Return the weights, intercept last, of the label's probability.
 
         The fairness term is the head's weighted one: an eighth of the squared gap in mean scores.
         """
@@ -118,13 +126,13 @@ class MomentRegression:
                 @ self.moments[: BINARY_TARGET.count_strata(self.group_count), -1]
             )
             means = sums[..., :-1] / sums[..., -1:]
-            penalty = fairness_weight / 4 * sum(np.atleast_2d(np.cov(each.T)) for each in means)
+            penalty = fairness_weight / 4 * sum(np.atleast_2d(np.cov(m.T)) for m in means)
             slopes = np.linalg.solve(np.eye(len(slopes)) + self.precision @ penalty, slopes)
         slopes *= self._compute_threshold_scale(slopes, positives[-1]) if self.noise_std else 1
         return np.append(slopes, positives[-1] - slopes @ self.mean)
 
     def _compute_threshold_scale(self, slopes: np.ndarray, base_rate: float) -> float:
-        """Least squares predicts a rare label too seldom, so the threshold is that of LDA."""
+        """Scale the slopes to LDA's threshold, as least squares underpredicts a rare label."""
         variance = (rate := float(np.clip(base_rate, 0.01, 0.99))) * (1 - rate)
         explained = min(slopes @ self.covariance @ slopes / variance, 1)
         return float(
@@ -132,7 +140,7 @@ class MomentRegression:
         )
 
     def _compute_prior(self) -> np.ndarray:
-        """Of the slopes. A numeric column's effect is a trend plus a random walk over its knots."""
+        """Return the slopes' prior covariance. A numeric effect is a trend plus a random walk."""
         prior = np.eye(len(self.mean))
         for column, indices in zip(
             self.schema.columns, self.schema.split_by_column(np.arange(len(prior))), strict=True
@@ -147,7 +155,7 @@ class MomentRegression:
         return PRIOR_VARIANCE / len(self.schema.columns) * prior
 
     def _compute_expected_covariance(self) -> np.ndarray:
-        """With independent columns. A row has one category, or lies between two knots."""
+        """Return the covariance of independent columns, where a row has one category or segment."""
         blocks = []
         for column, mean in zip(
             self.schema.columns, self.schema.split_by_column(self.mean), strict=True

@@ -18,14 +18,16 @@ class GradientAggregator(Protocol):
     """Sums over the training rows: in plaintext, under CKKS, with noise, or replayed."""
 
     @property
-    def width(self) -> int: ...
+    def width(self) -> int:
+        """The number of a row's entries: its features and a constant."""
 
     @property
-    def batch_sizes(self) -> Sequence[int]: ...
+    def batch_sizes(self) -> Sequence[int]:
+        """The number of rows in each of the fixed, disjoint batches."""
 
     @property
     def group_count(self) -> int:
-        """The moments have two further strata if some people have no group."""
+        """The number of groups. The moments have two further strata if some people have none."""
 
     @property
     def has_null_rows(self) -> bool:
@@ -36,15 +38,27 @@ class GradientAggregator(Protocol):
         """The standard deviation of the privacy noise in the release of the moments."""
 
     def aggregate_moments(self) -> np.ndarray:
-        """Σ x·xᵀ over each stratum: [stratum, width, width]. Every call returns the same values."""
+        """Return Σ x·xᵀ as [stratum, width, width]. Every call returns the same values."""
 
-    def aggregate_batch(self, weights: QuadraticWeights, batch_index: int) -> BatchSums: ...
+    def aggregate_batch(self, weights: QuadraticWeights, batch_index: int) -> BatchSums:
+        """Sum the terms of the gradient over one batch.
+
+        Args:
+            weights: The point at which the gradient is taken.
+            batch_index: An index into `batch_sizes`.
+
+        Returns:
+            The sums from which `compute_gradient` gives the gradient.
+
+        Raises:
+            OverflowError: If the weights would overflow a ciphertext.
+        """
 
     def with_epoch_count(self, epoch_count: int) -> "GradientAggregator":
-        """For a fit of that length, over which a cluster's noise budget is spread."""
+        """Return a copy that spreads any noise budget of a cluster over `epoch_count` epochs."""
 
     def without_rounding(self) -> "GradientAggregator":
-        """For adding privacy noise to: rounding first would increase a sum's sensitivity."""
+        """Return a copy to add privacy noise to. Rounding first would raise a sum's sensitivity."""
 
 
 @dataclass(frozen=True)
@@ -90,15 +104,19 @@ class PlaintextAggregator:
         products = np.stack([x.T @ (z * error[:, None]) for error in errors.T])
         return BatchSums(products, errors.sum(axis=0), len(x))
 
+    def compute_moments(self, indices: np.ndarray | slice) -> np.ndarray:
+        """Return Σ x·xᵀ for each stratum of the rows at `indices`."""
+        stratum_ids = BINARY_TARGET.get_stratum_ids(self.labels, self.sensitive_features)
+        return compute_moments(self.x[indices], stratum_ids[indices], self.group_count)
+
     @cached_property
     def _moments(self) -> np.ndarray:
-        stratum_ids = BINARY_TARGET.get_stratum_ids(self.labels, self.sensitive_features)
-        return compute_moments(self.x, stratum_ids, self.group_count)
+        return self.compute_moments(slice(None))
 
 
 @dataclass(frozen=True)
 class AggregatorWrapper:
-    """Forwards to `inner` what a subclass does not override."""
+    """A `GradientAggregator` that forwards to `inner` what a subclass does not override."""
 
     inner: GradientAggregator
 
@@ -132,7 +150,7 @@ class AggregatorWrapper:
 def create_plaintext_aggregator(
     dataset: EncodedDataset, schema: Schema, batch_sizes: Sequence[int]
 ) -> PlaintextAggregator:
-    """Batches are consecutive and disjoint: the sums of overlapping ones would reveal rows."""
+    """Divide `dataset` into consecutive batches. The sums of overlapping ones would reveal rows."""
     batches = np.split(np.arange(dataset.public_row_count), np.cumsum(batch_sizes)[:-1])
     x, labels, groups = map(
         dataset.insert_null_rows,

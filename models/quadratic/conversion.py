@@ -10,8 +10,6 @@ from fairveil.models.nn.network import Network, Square, create_linear
 from fairveil.models.preprocessing.schema import Schema
 from fairveil.models.quadratic.weights import HIDDEN_SIZE, QuadraticWeights
 
-_VARIANCE_FLOOR = 1e-3
-
 
 def build_network(weights: QuadraticWeights, schema: Schema) -> Network:
     first = build_input_transform(schema) @ weights.w1
@@ -26,7 +24,7 @@ def extract_weights(network: Network, schema: Schema) -> QuadraticWeights:
 
 
 def convert_linear_model(coefficients: np.ndarray, norm_bound: float) -> QuadraticWeights:
-    """The weights whose score is exactly f = coefficients·x, by (1 + f)² − (1 − f)² = 4·f."""
+    """Return weights whose score is exactly f = coefficients·x, by (1 + f)² − (1 − f)² = 4·f."""
     signs = np.resize([1.0, -1.0], HIDDEN_SIZE)
     w1 = np.outer(coefficients, signs)
     w1[-1] += 1
@@ -35,29 +33,43 @@ def convert_linear_model(coefficients: np.ndarray, norm_bound: float) -> Quadrat
     )
 
 
-def build_adjustment(weights: QuadraticWeights, regression: MomentRegression) -> ScoreAdjustment:
-    """Add shift·x to the score. It reads only the moments.
-
-    The margin is a quadratic form, whose rank the shift raises by two. The network keeps the
-    `HIDDEN_SIZE` components that vary most over the rows, and so still runs under encryption.
-    """
-    norm_bound, mean = compute_norm_bound(regression.schema), regression.mean
+def build_score_form(weights: QuadraticWeights, norm_bound: float) -> np.ndarray:
+    """Return the matrix A for which the score is xᵀ·A·x, where the row x is scaled to end in 1."""
     first = weights.w1 / norm_bound
-    form = first * (weights.w2[:, 1] - weights.w2[:, 0]) @ first.T
-    root = np.eye(len(form))  # x = root·u, for uncorrelated u of unit variance that end in 1
-    root[:-1, :-1] = np.linalg.cholesky(regression.covariance + _VARIANCE_FLOOR * np.eye(len(mean)))
-    root[:-1, -1] = mean
-    inverse = np.linalg.inv(root)
+    form = first * (weights.w2[:, 1] - weights.w2[:, 0]) / 2 @ first.T
+    form[-1, -1] += (1 + weights.bias[1] - weights.bias[0]) / 2
+    return form
+
+
+def factorize_score_form(form: np.ndarray, regression: MomentRegression) -> QuadraticWeights:
+    """Return the network that is closest to the score xᵀ·`form`·x on the rows of `regression`.
+
+    It keeps the `HIDDEN_SIZE` components that vary most, and the mean of the others.
+    """
+    root, inverse = regression.covariance_factors
+    standardized = root.T @ form @ root
+    constant, standardized[-1, -1] = standardized[-1, -1], 0
+    values, axes = np.linalg.eigh(standardized)
+    order = np.argsort(-np.abs(values))
+    kept, dropped = np.resize(order[:HIDDEN_SIZE], HIDDEN_SIZE), order[HIDDEN_SIZE:]
+    strengths = values[kept] / np.bincount(kept)[kept]  # few features repeat their components
+    w1 = compute_norm_bound(regression.schema) * inverse.T @ axes[:, kept] * np.sqrt(abs(strengths))
+    offset = constant + values[dropped].sum()
+    w2 = np.outer(np.where(strengths < 0, -1, 1), [-1, 1])
+    return QuadraticWeights(w1, w2, np.array([1 - offset, offset]))
+
+
+def build_adjustment(weights: QuadraticWeights, regression: MomentRegression) -> ScoreAdjustment:
+    """Return the adjustment that adds shift·x to the score, and reads only the moments.
+
+    The shift raises the rank of the score's quadratic form by two. The network keeps its size, and
+    so still runs under encryption.
+    """
+    form = build_score_form(weights, compute_norm_bound(regression.schema))
 
     def apply_shift(shift: np.ndarray, threshold: float) -> Network:
-        linear = np.outer(shift, np.eye(len(shift))[-1])
-        values, axes = np.linalg.eigh(root.T @ (form + linear + linear.T) @ root)
-        order = np.argsort(-np.abs(values))
-        kept, dropped = np.resize(order[:HIDDEN_SIZE], HIDDEN_SIZE), order[HIDDEN_SIZE:]
-        strengths = values[kept] / np.bincount(kept)[kept]  # few features repeat their components
-        w1 = norm_bound * inverse.T @ axes[:, kept] * np.sqrt(np.abs(strengths))
-        w2 = np.outer(np.where(strengths < 0, -1, 1), [-0.5, 0.5])
-        bias = weights.bias + values[dropped].sum() * np.array([-0.5, 0.5])
-        return build_network(QuadraticWeights(w1, w2, bias), regression.schema)
+        linear = np.outer(shift, np.eye(len(shift))[-1]) / 2
+        shifted = factorize_score_form(form + linear + linear.T, regression)
+        return build_network(shifted, regression.schema)
 
     return ScoreAdjustment(regression.moments, regression.precision, apply_shift)

@@ -18,6 +18,7 @@ from fairveil.models.preprocessing.schema import Schema
 from fairveil.models.quadratic.aggregator import GradientAggregator
 from fairveil.models.quadratic.config import QuadraticConfig
 from fairveil.models.quadratic.conversion import convert_linear_model
+from fairveil.models.quadratic.hidden_inputs import select_hidden_inputs
 from fairveil.models.quadratic.penalties import compute_decision_avg, compute_hidden_avg
 from fairveil.models.quadratic.weights import HIDDEN_SIZE, QuadraticWeights, compute_gradient
 from fairveil.models.target import BINARY_TARGET
@@ -26,6 +27,7 @@ from fairveil.models.target import BINARY_TARGET
 SECOND_LAYER_SCALE = 0.025
 BIAS_SCALE = 0.2
 WARMUP_STEP_COUNT = 3
+INITIAL_SPREAD = 0.2  # the standard deviation of the random part of a hidden unit
 
 
 @dataclass(frozen=True)
@@ -40,12 +42,24 @@ def fit_moments(aggregator: GradientAggregator, schema: Schema) -> MomentRegress
     return MomentRegression(schema, moments, aggregator.group_count, aggregator.moment_noise_std)
 
 
+def count_hidden_inputs(aggregator: GradientAggregator, config: QuadraticConfig) -> int:
+    row_count, is_noised = sum(aggregator.batch_sizes), bool(aggregator.moment_noise_std)
+    return config.count_hidden_inputs(row_count, aggregator.width - 1, is_noised=is_noised)
+
+
 def train_network(
-    aggregator: GradientAggregator, schema: Schema, config: QuadraticConfig, seed: int
+    aggregator: GradientAggregator,
+    schema: Schema,
+    config: QuadraticConfig,
+    seed: int,
+    on_step: Callable[[], object] = lambda: None,
 ) -> Iterator[EpochResult]:
-    """Minimize the squared error plus λ·AVG (Eq. 4). Raises OverflowError on divergence.
+    """Minimize the squared error plus λ·AVG (Eq. 4), and yield the result of each epoch.
 
     With no epochs, it yields the linear model that the moments alone give.
+
+    Raises:
+        OverflowError: If training diverges.
     """
     rng, norm_bound = np.random.default_rng(seed), compute_norm_bound(schema)
     regression = (
@@ -61,29 +75,23 @@ def train_network(
         if not config.epochs:
             yield EpochResult(convert_linear_model(linear, norm_bound), np.nan, np.nan)
             return
+        input_count = count_hidden_inputs(aggregator, config)
         ridge = (
             0.006
-            + 0.6 * len(regression.mean) / regression.row_count
+            + 0.6 * input_count / regression.row_count
             + privacy_variance * (0.5 + 4 * privacy_variance)
         )
-        whitening = _compute_whitening(
-            regression, ridge, floor=ridge / 2 if privacy_variance else 0
-        )
+        inputs = select_hidden_inputs(regression, input_count)
+        floor = ridge / 2 if privacy_variance else 0
+        whitening = _compute_whitening(regression, inputs, ridge, floor)
         initial = _initialize_from_linear_model(linear, regression, whitening, rng)
         scales = SECOND_LAYER_SCALE, BIAS_SCALE
-        decay = config.curvature_decay * (aggregator.width - 1) ** 2 / moments[:, -1, -1].sum()
+        decay = config.curvature_decay * input_count**2 / regression.row_count
     else:
         # As in the authors' code, the parameters apply to features in [0, 1].
         whitening = np.linalg.inv(norm_bound * build_input_transform(schema))
         scales, decay = (1.0, 1.0), 0.0
-        shapes = (aggregator.width, HIDDEN_SIZE), (HIDDEN_SIZE, 2), (2,)
-        limits = np.array([aggregator.width - 1, HIDDEN_SIZE, HIDDEN_SIZE]) ** -0.5  # as nn.Linear
-        initial = QuadraticWeights(
-            *(
-                rng.uniform(-limit, limit, shape)
-                for limit, shape in zip(limits, shapes, strict=True)
-            )
-        )
+        initial = _initialize_uniformly(aggregator.width, rng)
     parameters = [torch.tensor(part, requires_grad=True) for part in initial]
     batch_count, included_fraction = len(aggregator.batch_sizes), 1.0
     if regression and aggregator.has_null_rows:
@@ -128,6 +136,7 @@ def train_network(
             objective = surrogate + config.fairness_weight * penalty + decay * curvature
             gradients = torch.autograd.grad(objective, parameters)
             update(gradients)
+            on_step()
         yield EpochResult(
             get_current_weights(), float(torch.nn.utils.get_total_norm(gradients)), penalty.item()
         )
@@ -136,7 +145,7 @@ def train_network(
 def _create_optimizer(
     parameters: list[Tensor], name: str, rate: float, step_count: int
 ) -> Callable[[Sequence[Tensor]], None]:
-    """Plain descent at a constant rate, or Adam with a short warm-up and a linear decay.
+    """Return the update of plain descent, or of Adam with a short warm-up and a linear decay.
 
     Adam is PyTorch's functional form, since its class imports the compiler, which takes a second.
     """
@@ -164,17 +173,25 @@ def _create_optimizer(
     return update
 
 
-def _compute_whitening(regression: MomentRegression, ridge: float, floor: float) -> np.ndarray:
-    """P such that x·P has centered, uncorrelated features of about unit variance, and a constant.
+def _compute_whitening(
+    regression: MomentRegression, inputs: np.ndarray, ridge: float, floor: float
+) -> np.ndarray:
+    """Return P such that x·P has the `inputs` centered and decorrelated, and then a constant.
 
     Directions with less variance than `ridge` are damped. Noise can hide a variance of `floor`.
     """
-    variances, axes = np.linalg.eigh(regression.covariance)
+    variances, axes = np.linalg.eigh(inputs.T @ regression.covariance @ inputs)
     variances = variances.clip(0)
-    inverse_root = axes * np.sqrt(variances + floor + 1e-6) / (variances + ridge) @ axes.T
-    whitening = np.eye(len(variances) + 1)
-    whitening[:-1, :-1], whitening[-1, :-1] = inverse_root, -regression.mean @ inverse_root
-    return whitening
+    slopes = inputs @ (axes * np.sqrt(variances + floor + 1e-6) / (variances + ridge) @ axes.T)
+    return np.block([[slopes, np.zeros((len(slopes), 1))], [-regression.mean @ slopes, 1]])
+
+
+def _initialize_uniformly(width: int, rng: np.random.Generator) -> QuadraticWeights:
+    """Draw the parameters as PyTorch's `nn.Linear` does."""
+    shapes = (width, HIDDEN_SIZE), (HIDDEN_SIZE, 2), (2,)
+    limits = np.array([width - 1, HIDDEN_SIZE, HIDDEN_SIZE]) ** -0.5
+    pairs = zip(limits, shapes, strict=True)
+    return QuadraticWeights(*(rng.uniform(-limit, limit, shape) for limit, shape in pairs))
 
 
 def _initialize_from_linear_model(
@@ -183,11 +200,11 @@ def _initialize_from_linear_model(
     whitening: np.ndarray,
     rng: np.random.Generator,
 ) -> QuadraticWeights:
-    """Parameters close to the linear fit f, by way of (1 + f)² − (1 − f)² = 4·f."""
-    slopes, signs = np.linalg.solve(whitening, linear), np.resize([1.0, -1.0], HIDDEN_SIZE)
+    """Return parameters close to the linear fit f, by way of (1 + f)² − (1 − f)² = 4·f."""
+    slopes, signs = np.linalg.lstsq(whitening, linear)[0], np.resize([1.0, -1.0], HIDDEN_SIZE)
     first = np.outer(slopes, signs) / (2 * HIDDEN_SIZE * SECOND_LAYER_SCALE)
     first += rng.normal(
-        0, (0.1 if regression.noise_std else 0.4) / np.sqrt(len(first)), first.shape
+        0, (0.1 if regression.noise_std else INITIAL_SPREAD) / np.sqrt(len(first)), first.shape
     )
     first[-1] = 1
     rate = slopes[-1].clip(0, 1)

@@ -145,7 +145,8 @@ class ActorPool:
                     raise WorkersLostError("a gradient worker's GPU has left the cluster") from None
             except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError) as error:
                 reason = str(error).strip().splitlines()[-1]
-                reason += " To train without GPUs, set method.device to cpu." * self._needs_gpus
+                if self._needs_gpus:
+                    reason += " To train without GPUs, set method.device to cpu."
                 raise WorkersLostError(
                     f"a gradient worker died and cannot be restarted: {reason}"
                 ) from error

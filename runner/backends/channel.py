@@ -18,15 +18,19 @@ from fairveil.core.errors import UserError, WorkersLostError
 from fairveil.core.system.resources import ComputeResources
 from fairveil.models.ckks.sharding import ShardingPlan
 from fairveil.models.privacy.cluster_noise import RowPart
+from fairveil.tasks.multiparty.count_service import CountService
 from fairveil.tasks.multiparty.identity import TlsIdentity
 from fairveil.tasks.multiparty.row_files import RowFile
 
-SERVICE = "fairveil.v2.Workers"
+SERVICE = "fairveil.v3.Workers"
 SERVER_NAME = "fairveil-workers"  # the pinned certificate is the identity, whatever the address
 _MAX_REQUEST_BYTES, _MAX_REPLY_BYTES = 2**31 - 1, 2**28
 # A cluster that has replied before may be restarting. The four backoffs sum to two minutes.
 _RETRY_CONFIG = {
-    "name": [{"service": SERVICE, "method": name} for name in ("execute_request", "count_columns")],
+    "name": [
+        {"service": SERVICE, "method": name}
+        for name in ("execute_request", "count_columns", "sum_moments")
+    ],
     "retryPolicy": {
         "maxAttempts": 5,
         "initialBackoff": "8s",
@@ -45,7 +49,7 @@ class ClusterInfo(BaseModel, frozen=True, extra="forbid"):
 
 
 class ShardingRequest(BaseModel, frozen=True, extra="forbid"):
-    """It accompanies every request, so that a restarted cluster needs no other state."""
+    """The plan that accompanies every request, so that a restarted cluster needs no other state."""
 
     fingerprint: str
     plan: ShardingPlan
@@ -72,6 +76,9 @@ class ClusterClient:
 
     def count_columns(self, request: bytes) -> bytes:
         return self.call("count_columns", request)
+
+    def sum_moments(self, request: bytes) -> bytes:
+        return self.call("sum_moments", request)
 
     def call(self, method: str, message: bytes) -> bytes:
         try:
@@ -121,7 +128,7 @@ def start_server(
     client_certificate: bytes,
     get_cluster_info: Callable[[], ClusterInfo],
     execute_request: Callable[[ShardingRequest, bytes], bytes],
-    count_columns: Callable[[bytes], bytes],
+    count_service: CountService,
 ) -> grpc.Server:
     """Start serving only the holder of the private key of `client_certificate`."""
 
@@ -132,7 +139,8 @@ def start_server(
     methods: Mapping[str, Callable[[bytes, object], bytes]] = {
         "get_cluster_info": lambda *_: get_cluster_info().model_dump_json().encode(),
         "execute_request": handle_request,
-        "count_columns": lambda message, _: count_columns(message),
+        "count_columns": lambda message, _: count_service.count_columns(message),
+        "sum_moments": lambda message, _: count_service.sum_moments(message),
     }
     handlers = {name: grpc.unary_unary_rpc_method_handler(call) for name, call in methods.items()}
     options = [

@@ -1,7 +1,7 @@
 """Train on owners' encrypted rows: lay out their blocks, and reach the workers that hold them."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +10,13 @@ import numpy as np
 from fairveil.core.errors import UserError
 from fairveil.models.ckks.key_holder import KeyHolder
 from fairveil.models.ckks.layout import Layout
-from fairveil.models.ckks.messages import WorkerPool
+from fairveil.models.ckks.messages import EmptyPool, WorkerPool
+from fairveil.models.ckks.moment_sources import (
+    MomentSource,
+    MomentSources,
+    RowMoments,
+    StoredMoments,
+)
 from fairveil.models.ckks.noise import NoisedPool
 from fairveil.models.ckks.noised_key_holder import NoisedKeyHolder
 from fairveil.models.ckks.sharding import ShardingPlan
@@ -22,7 +28,7 @@ from fairveil.runner.backends.channel import ClusterClient, RemoteWorkers, Shard
 from fairveil.runner.backends.location import OwnerLocation, open_owner_location
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.multiparty.key_files import SecretKeyBundle
-from fairveil.tasks.multiparty.row_files import RowFile, compute_fingerprint
+from fairveil.tasks.multiparty.row_files import TRAINING_CONTENTS, RowFile, compute_fingerprint
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,12 +47,17 @@ class OwnerRows:
         return self.location.files
 
     @property
+    def training_files(self) -> list[RowFile]:
+        """The files that hold rows, or only the rows' sums."""
+        return [file for file in self.files if file.content in TRAINING_CONTENTS]
+
+    @property
     def row_files(self) -> list[RowFile]:
         return [file for file in self.files if file.content == "rows"]
 
     @property
     def name(self) -> str:
-        first, *others = self.row_files
+        first, *others = self.training_files
         return Path(first.name).name + (f" and {len(others)} more" if others else "")
 
     @property
@@ -54,12 +65,25 @@ class OwnerRows:
         return self.count_rows(*self.training_parts)
 
     def count_rows(self, *parts: RowPart) -> int:
-        return sum(file.count_rows(*parts) for file in self.row_files)
+        return sum(file.count_rows(*parts) for file in self.training_files)
+
+    def validate_for_steps(self, epoch_count: int) -> None:
+        """Refuse a file that has no rows to take gradient steps on."""
+        for file in self.training_files:
+            if file.content == "sums":
+                raise UserError(
+                    f"{file.name} holds only sums, and this study takes {epoch_count} epoch(s) of "
+                    "gradient steps on the rows. Have its owner run `fairveil encrypt` without "
+                    "--sums-only, or set method.epochs to 0."
+                )
+
+    @property
+    def needs_rows_for_moments(self) -> bool:
+        """Whether workers must multiply the rows, as a file lacks its groups or its sums."""
+        return not all(file.has_moments and file.has_groups for file in self.row_files)
 
     def create_layout(self, batch_count: int) -> Layout:
-        """A batch consists of whole blocks, assigned round-robin so that it mixes the owners."""
-        schema = self.keys.public_bundle.schema
-        has_ungrouped = not all(f.has_groups for f in self.row_files)
+        """Lay out the files' rows. Whole blocks go to the batches in turn, to mix the owners."""
         block_sizes = [
             file.block_sizes[block]
             for file in self.row_files
@@ -69,49 +93,90 @@ class OwnerRows:
             batches = np.arange(len(block_sizes)) % count
             if (batch_sizes := np.bincount(batches, block_sizes)).min() >= MIN_BATCH_SIZE:
                 break
+        return self._create_layout(tuple(batch_sizes.astype(int).tolist()), tuple(batches.tolist()))
+
+    @contextmanager
+    def open_key_holder(
+        self, plan: ShardingPlan | None, noise: ClusterNoise | None
+    ) -> Iterator[KeyHolder]:
+        """Yield the key holder of all the files. `plan` is for the workers that hold their rows."""
+        bundle = self.keys.public_bundle
+        constant = 1 / compute_norm_bound(bundle.schema.inputs)
+        is_complete = plan and self.row_files == self.training_files
+        layout = plan.layout if plan and is_complete else self._create_layout((self.row_count,))
+        with self._open_workers(plan) as workers:
+            arguments = (
+                self.keys.secret_key,
+                layout,
+                constant,
+                workers,
+                any(file.has_null_rows for file in self.files),
+                self._select_moment_sources(RowMoments(layout, constant, workers), bool(noise)),
+            )
+            yield NoisedKeyHolder(*arguments, noise=noise) if noise else KeyHolder(*arguments)
+
+    def _create_layout(
+        self, batch_sizes: tuple[int, ...], block_batches: tuple[int, ...] = ()
+    ) -> Layout:
+        schema = self.keys.public_bundle.schema
+        has_ungrouped = not all(file.has_groups for file in self.row_files)
         return Layout(
             width=schema.inputs.feature_count + 1,
             group_count=len(schema.groups) + has_ungrouped,
-            batch_sizes=tuple(batch_sizes.astype(int).tolist()),
-            block_batches=tuple(batches.tolist()),
+            batch_sizes=batch_sizes,
+            block_batches=block_batches,
             has_ungrouped=has_ungrouped,
         )
 
     @contextmanager
-    def open_key_holder(
-        self, plan: ShardingPlan, noise: ClusterNoise | None
-    ) -> Iterator[KeyHolder]:
+    def _open_workers(self, plan: ShardingPlan | None) -> Iterator[WorkerPool]:
         bundle = self.keys.public_bundle
-        with ExitStack() as stack:
-            workers: WorkerPool
-            if isinstance(store := self.location.store, ClusterClient):
-                sharding = ShardingRequest(
-                    fingerprint=compute_fingerprint(self.files),
-                    plan=plan,
-                    parts=self.training_parts,
-                )
-                workers = RemoteWorkers(store, sharding)
-            else:
-                blocks = store.list_training_blocks(self.training_parts)
-                actors = stack.enter_context(open_actor_pool(plan, bundle.evaluation_keys, blocks))
-                workers = NoisedPool(actors, bundle.noise_adder, plan.layout.width)
-            arguments = (
-                self.keys.secret_key,
-                plan.layout,
-                1 / compute_norm_bound(bundle.schema.inputs),
-                workers,
-                any(file.has_null_rows for file in self.files),
+        if not plan:
+            yield EmptyPool()
+        elif isinstance(store := self.location.store, ClusterClient):
+            fingerprint, parts = compute_fingerprint(self.files), self.training_parts
+            yield RemoteWorkers(
+                store, ShardingRequest(fingerprint=fingerprint, plan=plan, parts=parts)
             )
-            yield NoisedKeyHolder(*arguments, noise=noise) if noise else KeyHolder(*arguments)
+        else:
+            blocks = store.list_training_blocks(self.training_parts)
+            with open_actor_pool(plan, bundle.evaluation_keys, blocks) as actors:
+                yield NoisedPool(actors, bundle.noise_adder, plan.layout.width)
+
+    def _select_moment_sources(self, from_rows: RowMoments, is_noised: bool) -> MomentSources:
+        """Read the files' stored moments, and multiply their rows only where those do not serve.
+
+        The workers sum over all the files that have rows, so then none of those adds its own sums.
+        """
+
+        def select(*, needs_groups: bool) -> tuple[MomentSource, ...]:
+            is_stored = all(
+                file.has_moments and (file.has_groups or not needs_groups)
+                for file in self.row_files
+            )
+            files = [f for f in self.training_files if is_stored or f.content == "sums"]
+            stored = StoredMoments(
+                from_rows.layout,
+                len(self.keys.public_bundle.schema.groups),
+                self.location.get_count_service().sum_moments,
+                tuple(file.digest for file in files),
+                self.training_parts,
+            )
+            return (*([stored] if files else []), *([] if is_stored else [from_rows]))
+
+        # Under noise, the groups share their second moments.
+        return MomentSources(
+            second=select(needs_groups=not is_noised), first=select(needs_groups=True)
+        )
 
 
 def open_owner_rows(data: DataConfig) -> OwnerRows:
-    """With `data.holdout`, the rows that the owners held out train too."""
+    """Open the owners' files. With `data.holdout`, the rows that the owners held out train too."""
     rows = OwnerRows(open_owner_location(data), () if data.holdout else ("training",))
     for file in rows.files[: len(data.encrypted)]:
         if file.content in ("audit", "scores"):
             hint = "`fairveil audit`" if file.content == "audit" else "data.scores"
             raise UserError(f"data.encrypted: {file.name} has no rows. Give it to {hint}.")
-    if not rows.row_files:
+    if not rows.training_files:
         raise UserError(f"{rows.files[0].name} has no rows to train on, and no other file has.")
     return rows

@@ -34,7 +34,7 @@ class WorkerService:
     ) -> None:
         self._owner_files = OwnerFiles.read([path.resolve() for path in paths], public_bundle)
         self.files = self._owner_files.files
-        self.count_columns = LocalCountService(public_bundle, self._owner_files).count_columns
+        self.count_service = LocalCountService(public_bundle, self._owner_files)
         self._session = session
         self._schema, self._noise_adder = public_bundle.schema, public_bundle.noise_adder
         keys = public_bundle.evaluation_keys
@@ -98,7 +98,7 @@ def serve_rows(
             public_bundle.certificate,
             service.get_cluster_info,
             service.execute_request,
-            service.count_columns,
+            service.count_service,
         )
         for file in service.files:
             log(file.describe())

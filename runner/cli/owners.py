@@ -38,7 +38,16 @@ def encrypt(
     public_key: PublicKeyPath,
     table: TablePath,
     out: OutputPath,
-    to_score: Annotated[bool, typer.Option("--to-score", help="For predict: no labels.")] = False,
+    to_score: Annotated[
+        bool, typer.Option("--to-score", help="Write rows without labels, for `fairveil predict`.")
+    ] = False,
+    sums_only: Annotated[
+        bool,
+        typer.Option(
+            "--sums-only",
+            help="Write only the rows' moments: a small file for a study that takes no steps.",
+        ),
+    ] = False,
     subject_id: SubjectColumn = None,
     groups: Annotated[
         str | None, typer.Option(help="Leave out the rows of other groups than these: F,M.")
@@ -70,12 +79,16 @@ def encrypt(
     *,
     parser_options: ParserOptions,
 ) -> None:
-    """Owner: encrypt rows, their groups alone, or a model's decisions."""
+    """Owner: encrypt rows, their sums or groups alone, or a model's decisions."""
     is_audit = bool(prediction or score or threshold)
     if bool(id_column) != (bool(index) + bool(index_out)):
         raise UserError("--id goes with one of --index-out and --index.")
     if to_score and (subject_id or groups or id_column or is_audit):
         raise UserError("--to-score keeps every row, in order, and takes no other column option.")
+    if sums_only and (to_score or index or is_audit):
+        raise UserError(
+            "--sums-only is for training rows, and not for --to-score, --index or an audit."
+        )
     for path in filter(None, [out, index_out]):
         validate_output_path(path, overwrite, table)
     if out.resolve() in [path.resolve() for path in (public_key, index, index_out) if path]:
@@ -101,6 +114,8 @@ def encrypt(
         owner.encrypt_groups(source, ordering, output)
     elif to_score:
         owner.encrypt_rows_to_score(source, output, as_is=as_is)
+    elif sums_only:
+        owner.encrypt_sums(source, ordering, output, as_is=as_is)
     else:
         owner.encrypt_training_rows(source, ordering, output, as_is=as_is)
 

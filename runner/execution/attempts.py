@@ -60,12 +60,14 @@ def attempt_trial(
     key_holder: KeyHolder | None,
     steps_directory: Path,
 ) -> TrialAttempt:
-    """An exception becomes a failed record, so it affects no other trial."""
+    """Run a trial. An exception becomes a failed record, so it affects no other trial."""
     start = time.perf_counter()
-    key_holder = key_holder if method.tags.is_encrypted else None
     try:
+        if method.tags.is_encrypted:  # another attempt then replays the sums that this one reads
+            steps_directory.mkdir(exist_ok=True)
+            options = replace(options, recorder=StepRecorder(steps_directory))
         if key_holder:
-            options = _connect_key_holder(options, key_holder, splits, steps_directory)
+            options = _connect_key_holder(options, key_holder, splits)
         evaluate = evaluate_existing_model if method.tags.role == "existing" else run_trial
         output, progress, model_files = evaluate(method, splits, options)
         worker_bytes = key_holder.workers.get_memory_bytes() if key_holder else 0
@@ -99,18 +101,17 @@ def attempt_trial(
 
 
 def _connect_key_holder(
-    options: TrialOptions, key_holder: KeyHolder, splits: DatasetSplits, steps_directory: Path
+    options: TrialOptions, key_holder: KeyHolder, splits: DatasetSplits
 ) -> TrialOptions:
     """Have a trial read its training rows, and any that owners hold out, under encryption."""
-    steps_directory.mkdir(exist_ok=True)
-    recorder, holdout = StepRecorder(steps_directory), None
+    holdout = None
     if owners := splits.owner_holdout:
         client = CountClient(
             key_holder.secret_key, key_holder.group_count, owners.service, key_holder.noise
         )
         group_names = splits.metadata.group_names
-        holdout = OwnerScorer(client, owners.files, recorder, group_names, splits.test)
-    return replace(options, aggregator=key_holder, recorder=recorder, holdout=holdout)
+        holdout = OwnerScorer(client, owners.files, options.recorder, group_names, splits.test)
+    return replace(options, aggregator=key_holder, holdout=holdout)
 
 
 def get_steps_directory(root: Path, trial_index: int) -> Path:

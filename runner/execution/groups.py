@@ -6,10 +6,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from importlib import import_module
 from itertools import count
-from pathlib import Path
 
 from fairveil.models.ckks.key_holder import KeyHolder
-from fairveil.runner.cluster.session import RaySession
 from fairveil.runner.config.study import Trial
 from fairveil.runner.execution.attempts import (
     TrialAttempt,
@@ -18,6 +16,7 @@ from fairveil.runner.execution.attempts import (
     attempt_trial,
     get_steps_directory,
 )
+from fairveil.runner.execution.encrypted_rows import GroupSetup
 from fairveil.runner.execution.planning import PlannedTrial, TrialGroup
 from fairveil.tasks.evaluation.custom_metrics import load_metrics
 from fairveil.tasks.trial import TrialOptions
@@ -25,7 +24,7 @@ from fairveil.tasks.trial import TrialOptions
 
 @contextmanager
 def open_group(
-    group: TrialGroup, session: RaySession, steps_root: Path, callbacks: TrialCallbacks
+    group: TrialGroup, setup: GroupSetup, callbacks: TrialCallbacks
 ) -> Iterator[tuple[KeyHolder | None, TrialCallbacks]]:
     """Start the workers of an encrypted group, and compute the moments that its trials share.
 
@@ -36,15 +35,13 @@ def open_group(
     if not (encryption := group.encryption):
         yield None, callbacks
         return
-    session.start()
     start, dataset = time.perf_counter(), encryption.dataset
     rows = dataset.source.encrypted_rows
-    with rows.open_key_holder(dataset.splits, encryption.plan, steps_root) as key_holder:
+    with rows.open_key_holder(dataset.splits, encryption.plan, setup) as key_holder:
         import_module("fairveil.runner.reporting.outputs")  # slow, so overlap the actors' start-up
-        for planned in group.pending:
-            rows.precompute_moments(
-                key_holder, planned.trial.configuration.method.config, steps_root
-            )
+        for planned in filter(lambda planned: planned.encryption, group.pending):
+            config = planned.trial.configuration.method.config
+            rows.precompute_moments(key_holder, config, setup.steps_root)
         yield key_holder, _add_setup_cost(callbacks, time.perf_counter() - start)
 
 
@@ -66,6 +63,7 @@ def run_in_process(
     )
     method, splits = trial.configuration.method, planned.dataset.splits
     steps_directory = get_steps_directory(settings.steps_root, trial.index)
+    key_holder = key_holder if planned.encryption else None
     callbacks.on_result(trial, attempt_trial(method, splits, options, key_holder, steps_directory))
 
 

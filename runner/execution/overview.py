@@ -45,8 +45,8 @@ def describe_nodes(
         yield f"Trials stay on this node. The other {node_count} get ciphertexts only."
     elif node_count:
         yield f"Nothing is encrypted, so {node_count} other node(s) get the rows in plaintext."
-    plans = (planned.encryption.plan for planned in trials if planned.encryption)
-    if any(plan.resources.device == "cuda" for plan in plans):
+    plans = (planned.encryption.plan.sharding for planned in trials if planned.encryption)
+    if any(plan and plan.resources.device == "cuda" for plan in plans):
         yield "The gradient workers use GPUs, and wait for any that another job holds."
 
 

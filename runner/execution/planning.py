@@ -4,21 +4,21 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from fairveil.core.system.resources import ComputeResources
-from fairveil.models.ckks.sharding import ShardingPlan
 from fairveil.models.fairness.criteria import validate_strata
 from fairveil.runner.config.configurations import Configuration
 from fairveil.runner.config.study import Trial
 from fairveil.runner.execution.devices import require_gpu
+from fairveil.runner.execution.encrypted_rows import EncryptionPlan
 from fairveil.runner.execution.preparation import DatasetPreparer, PreparedDataset, SourceCatalog
 from fairveil.runner.execution.sources import get_policy
 
 
 @dataclass(frozen=True)
 class Encryption:
-    """Trials that agree on both share their encrypted rows."""
+    """The rows and the plan, on both of which trials must agree to share a key holder."""
 
     dataset: PreparedDataset
-    plan: ShardingPlan
+    plan: EncryptionPlan
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class PlannedTrial:
     dataset: PreparedDataset
     encryption: Encryption | None
     device: str  # of the trial's own process
+    epoch_count: int | None = None  # if it is known before the fit
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class TrialGroup:
             self.datasets.append(planned.dataset)
 
     def accepts(self, planned: PlannedTrial) -> bool:
-        """Whether the trial can join once the group is running."""
+        """Tell whether the trial can join once the group is running."""
         is_shared = planned.dataset in self.datasets and planned.encryption in (
             None,
             self.encryption,
@@ -80,7 +81,7 @@ def validate_guarantees(
 
 @dataclass(frozen=True)
 class TrialPlanner:
-    """Raises `UserError` for everything that can be known before training."""
+    """Plans trials, and raises `UserError` for everything that can be known before training."""
 
     preparer: DatasetPreparer
     available: ComputeResources
@@ -94,12 +95,17 @@ class TrialPlanner:
             validate_strata(
                 splits.train, method.fairness, splits.metadata.group_names, splits.metadata.name
             )
-        plan = dataset.source.encrypted_rows.plan_sharding(splits, method.config, available)
+        plan = dataset.source.encrypted_rows.plan_encryption(splits, method.config, available)
         gpu_count = available.local_gpu_count if self.driver_node_only else available.gpu_count
         if method.tags.uses_gpu and method.config.device == "cuda":
             require_gpu(gpu_count, "this study's trials stay on a node that has no GPU")
         device = method.config.select_device(splits.train_row_count, has_gpu=gpu_count > 0)
-        return PlannedTrial(trial, dataset, Encryption(dataset, plan) if plan else None, device)
+        options = method.config.get_encryption_options(
+            splits.train_row_count, splits.schema.feature_count, has_owners=not len(splits.train)
+        )
+        epoch_count = options.epoch_count if options else method.parameters.get("epochs")
+        encryption = Encryption(dataset, plan) if plan else None
+        return PlannedTrial(trial, dataset, encryption, device, epoch_count)
 
     def group_trials(self, trials: Iterable[PlannedTrial]) -> list[TrialGroup]:
         trials = list(trials)

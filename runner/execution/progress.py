@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from fairveil.runner.config.study import Trial
+from fairveil.runner.execution.planning import TrialGroup
 from fairveil.runner.storage.records import TrialRecord, TrialStatus
 
 
@@ -17,15 +18,22 @@ class ProgressDisplay(Progress):
         self._task = self.add_task("starting Ray", total=trial_count)
         self._trial_count = trial_count
         self._fractions: dict[int, float] = {}  # how much of each trial is done
-        self.begin_group("starting Ray")
+        self._epoch_counts: dict[int, int | None] = {}
+        self._start_time, self._completed_before = time.monotonic(), 0.0
 
-    def begin_group(self, description: str) -> None:
-        """Groups differ in speed, so each is timed separately."""
+    def begin_group(self, group: TrialGroup) -> None:
+        """Restart the estimate of the remaining time, since groups differ in speed."""
         self._start_time, self._completed_before = time.monotonic(), sum(self._fractions.values())
+        self._epoch_counts |= {
+            planned.trial.index: planned.epoch_count for planned in group.pending
+        }
+        self.show_status("preparing the encrypted rows" if group.encryption else "starting trials")
+
+    def show_status(self, description: str) -> None:
         self.update(self._task, description=description)
 
     def on_epoch(self, trial: Trial, epoch: int) -> None:
-        epoch_count = trial.configuration.method.parameters.get("epochs") or float("inf")
+        epoch_count = self._epoch_counts.get(trial.index) or float("inf")
         self._advance(trial, min(0.99, epoch / epoch_count))
 
     def on_result(self, trial: Trial, record: TrialRecord) -> None:
@@ -38,9 +46,7 @@ class ProgressDisplay(Progress):
     def _advance(self, trial: Trial, fraction: float) -> str:
         self._fractions[trial.index] = fraction
         completed = sum(self._fractions.values())
-        description = (
-            f"{sum(each == 1 for each in self._fractions.values())}/{self._trial_count} trials"
-        )
+        description = f"{list(self._fractions.values()).count(1)}/{self._trial_count} trials"
         if completed > self._completed_before:
             trial_seconds = (time.monotonic() - self._start_time) / (
                 completed - self._completed_before

@@ -182,8 +182,9 @@ def _train_trial(config: dict[str, Any], shared: _SharedInputs) -> None:
     )
     splits = ray.get(shared.datasets[config["dataset_index"]])
     steps_directory = get_steps_directory(settings.steps_root, config["trial_index"])
+    key_holder = shared.key_holder if config["uses_key_holder"] else None
     try:
-        attempt = attempt_trial(method, splits, options, shared.key_holder, steps_directory)
+        attempt = attempt_trial(method, splits, options, key_holder, steps_directory)
     except _TrialStopped:
         raise SystemExit from None
     tune.report(attempt.record.metrics | {"attempt": attempt, "done": True})
@@ -252,6 +253,7 @@ class _QueueSearcher(Searcher):
             "repeat": trial.repeat,
             "seed": trial.seed,
             "is_searched": configuration.search_point is not None,
+            "uses_key_holder": bool(planned.encryption),
             "trial_index": trial.index,
             "dataset_index": self._group.datasets.index(planned.dataset),
         }

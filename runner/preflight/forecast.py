@@ -6,8 +6,8 @@ The constants are CPU seconds, fitted on one cloud core. Expect to be off by a f
 from dataclasses import dataclass
 
 from fairveil.core.system.resources import ComputeResources
-from fairveil.models.ckks.layout import Layout, get_batch_sizes
-from fairveil.models.ckks.planning import WORKER_OVERHEAD_BYTES, plan_sharding
+from fairveil.models.ckks.layout import Layout
+from fairveil.models.ckks.planning import WORKER_OVERHEAD_BYTES, WorkerRequest, plan_sharding
 from fairveil.models.config import MethodConfig
 from fairveil.tasks.splits.encoded import DatasetSplits
 
@@ -34,18 +34,21 @@ def estimate_trial_cost(
     )
     table_bytes = 4 * width * (row_count + len(splits.validation) + len(splits.test))
     driver_bytes, trial_bytes = DRIVER_BYTES + 2 * table_bytes, PROCESS_BYTES + 4 * table_bytes
-    if not (options := config.get_encryption_options(row_count)):
+    options = config.get_encryption_options(row_count, width - 1)
+    if not (options and options.epoch_count):
         return TrialCost(seconds / core_count, driver_bytes + core_count * trial_bytes)
-    layout = Layout(
-        width, splits.train.group_count, get_batch_sizes(row_count, options.batch_count)
+    layout = Layout.from_own_rows(
+        options.width, splits.train.group_count, row_count, options.batch_count
     )
     available = ComputeResources(max(core_count, options.workers or 1), 2**50)
-    plan = plan_sharding(layout, available, workers=options.workers, device="cpu")
-    epoch_seconds = options.batch_count * (0.02 + 1e-3 * width + plan.estimate_step_seconds())
-    ciphertext_count = layout.block_count * (width + layout.group_count)
-    setup_seconds = (
-        3 + ciphertext_count * (6e-3 + 4e-4 * plan.layout.view_count) + epoch_seconds * width / 20
+    plan = plan_sharding(
+        layout, available, WorkerRequest(options.epoch_count, options.workers, "cpu")
     )
+    epoch_seconds = (
+        options.batch_count * (0.02 + 4e-4 * layout.width) + plan.estimate_epoch_seconds()
+    )
+    ciphertext_count = layout.block_count * (layout.width + layout.group_count)
+    setup_seconds = 3 + 5e-3 * ciphertext_count + plan.estimate_setup_seconds()
     worker_bytes = plan.worker_count * (WORKER_OVERHEAD_BYTES + plan.memory_bytes)
     return TrialCost(
         seconds + options.epoch_count * epoch_seconds,

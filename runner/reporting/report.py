@@ -14,7 +14,7 @@ from fairveil.runner.reporting.page import render_page
 from fairveil.runner.reporting.style import Plot
 from fairveil.runner.storage.directory import STUDY_FILE
 from fairveil.runner.storage.records import ConfigurationRecord, DatasetRecord
-from fairveil.tasks.artifacts.model_card import describe_key_holder
+from fairveil.tasks.artifacts.model_card import describe_encrypted_work, describe_key_holder
 from fairveil.tasks.output import TrialOutput
 
 MAX_DETAILED_COUNT = 9  # how many configurations get explanations and a row in each matrix
@@ -109,6 +109,19 @@ def render_report(results: StudyResults) -> tuple[str, list[Plot]]:
     return page, plots + explanation_plots
 
 
+def _describe_encryption(
+    configuration: ConfigurationRecord, output: TrialOutput, dataset: DatasetRecord
+) -> str:
+    key_holder = describe_key_holder(dataset.key_holder_epsilon, is_remote=dataset.is_remote)
+    if (step_count := output.metrics.get("encrypted_steps")) is None:  # format 2 has no count
+        return f"its workers saw only encrypted rows. {key_holder}"
+    has_owners = bool(configuration.data["secret_key"])
+    work = describe_encrypted_work(step_count, has_owners=has_owners)
+    if not (step_count or has_owners):
+        return f"none was needed. {work}"
+    return f"its workers saw only ciphertexts. {work} {key_holder}"
+
+
 def _list_guarantees(
     recommendation: Recommendation,
     configuration: ConfigurationRecord,
@@ -126,9 +139,7 @@ def _list_guarantees(
         privacy = f"Privacy: differential privacy, at ε = {epsilon:g}. {recommendation.privacy}"
     encryption = "Encryption: none. The machines that trained it saw the rows."
     if configuration.tags.is_encrypted:
-        encryption = "Encryption: its workers saw only encrypted rows. " + describe_key_holder(
-            dataset.key_holder_epsilon, is_remote=dataset.is_remote
-        )
+        encryption = f"Encryption: {_describe_encryption(configuration, output, dataset)}"
     fairness = "Fairness: it was trained with no bound, so its gaps are only measured."
     if output.constraint_status:
         fairness = (

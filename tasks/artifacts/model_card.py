@@ -25,15 +25,23 @@ CARD_METRICS = (
 
 
 def list_guarantees(
-    method: Method, ledger: PrivacyLedger | None, model: SavedModel, data: DatasetMetadata
+    method: Method,
+    ledger: PrivacyLedger | None,
+    model: SavedModel,
+    data: DatasetMetadata,
+    encrypted_step_count: float,
 ) -> list[str]:
-    """One statement for each party that might learn about the rows."""
+    """List one statement for each party that might learn about the rows."""
     workers = "Against the machines that train: none. They saw the rows in plaintext."
     if method.tags.is_encrypted:
-        workers = (
-            "Against workers that follow the protocol: features, labels, groups and weights were "
-            "CKKS ciphertexts (IND-CPA, 128 bits). Workers learn shapes and row counts. "
-        ) + describe_key_holder(data.key_holder_epsilon, is_remote=data.is_remote)
+        work = describe_encrypted_work(encrypted_step_count, has_owners=bool(data.encrypted_files))
+        workers = f"Against the machines that train: none. {work}"
+        if encrypted_step_count or data.encrypted_files:
+            workers = (
+                "Against workers that follow the protocol: features, labels, groups and weights "
+                f"were CKKS ciphertexts (IND-CPA, 128 bits). Workers learn shapes and row counts. "
+                f"{work} "
+            ) + describe_key_holder(data.key_holder_epsilon, is_remote=data.is_remote)
     if ledger and method.privacy.epsilon:
         recipients = _describe_privacy(
             method.privacy.epsilon, ledger, data, has_images=bool(model.image_encoder)
@@ -52,6 +60,28 @@ def list_guarantees(
             "none. The saved estimator holds all that its class keeps, which may be training rows."
         )
     return [workers, f"Against whoever gets the model: {recipients}"]
+
+
+def describe_encrypted_work(step_count: float, *, has_owners: bool) -> str:
+    """Say which part of a fit of `kind: encrypted` ran on ciphertexts."""
+    if step_count and has_owners:
+        return (
+            f"{step_count:,.0f} gradient steps ran on ciphertexts, as did the sum of the moments."
+        )
+    if step_count:
+        return (
+            f"{step_count:,.0f} gradient steps ran on ciphertexts. The machine that has the rows "
+            "computed their moments in plaintext."
+        )
+    if has_owners:
+        return (
+            "No gradient step ran: the model is a linear fit to the owners' moments, which were "
+            "added up as ciphertexts."
+        )
+    return (
+        "Nothing ran on ciphertexts: the model is a linear fit to the moments, which the machine "
+        "that has the rows computed in plaintext."
+    )
 
 
 def describe_key_holder(epsilon: float | None, *, is_remote: bool) -> str:
@@ -133,7 +163,8 @@ def _describe_privacy(
     )
     if data.public_rows == "all":
         text += " The data set is public, so its held-out figures are exact, and the probes"
-        text += f"{' and the bottleneck' * has_images} read training rows without noise."
+        text += " and the bottleneck" if has_images else ""
+        text += " read training rows without noise."
     elif data.public_rows == "holdout":
         text += " The validation and test rows were declared public, so their figures are exact."
     return text + (

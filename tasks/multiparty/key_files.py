@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
 
@@ -44,7 +45,7 @@ class PublicKeyBundle:
         spec = self.schema.encoder
         return spec.build_encoder(self.encoder_weights) if spec else None
 
-    @property
+    @cached_property
     def noise_adder(self) -> NoiseAdder:
         return NoiseAdder(self.public_key, self.evaluation_keys)
 

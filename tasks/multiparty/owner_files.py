@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import batched
 from pathlib import Path
 from typing import Self
 
@@ -33,15 +34,21 @@ class OwnerFiles:
     def list_blocks(
         self, file: RowFile, column_set: str, parts: Sequence[RowPart]
     ) -> list[StoredBlock]:
-        """With no `parts`, those of all."""
+        """List the blocks of `file` that are in `parts`, or in any part if there are none."""
         groups = None
         if not file.has_groups:
             partners = (f for f in self.files if f.index_id == file.index_id)
             groups = next(self.parts[f.digest] for f in partners if f.content == "groups")
         selected = set(file.list_blocks(*parts))
-        stored = zip(file.list_stored_blocks(), self.parts[file.digest], strict=True)
+        stored = zip(file.list_stored_blocks(), self.parts[file.digest], strict=False)
         return [
             StoredBlock(part, groups[block] if groups else None)
             for (name, block), part in stored
             if name == column_set and block in selected
         ]
+
+    def list_moment_sections(self, file: RowFile, parts: Sequence[RowPart]) -> list[list[Part]]:
+        """List the sections of moments in `file` for each of `parts`, or else for every part."""
+        stored = self.parts[file.digest][len(file.list_stored_blocks()) :]
+        by_part = zip(file.row_parts, batched(stored, file.moment_section_count), strict=True)
+        return [list(sections) for part, sections in by_part if part in parts or not parts]

@@ -25,7 +25,7 @@ from fairveil.tasks.multiparty.counted_columns import (
     decode_measurement,
     validate_group_sizes,
 )
-from fairveil.tasks.multiparty.row_files import RowFile
+from fairveil.tasks.multiparty.row_files import TRAINING_CONTENTS, RowFile
 from fairveil.tasks.multiparty.scoring_requests import CandidateModels
 
 CANDIDATES_FILE = "candidates.safetensors"
@@ -95,7 +95,11 @@ class OwnerScorer:
     def _select(self, part: RowPart) -> Selection:
         digest = self._candidates.digest
         answers = {file.index_id: file for file in self.files if digest in file.column_sets}
-        owners = [file for file in self.files if file.content == "rows" and file.count_rows("test")]
+        owners = [
+            file
+            for file in self.files
+            if file.content in TRAINING_CONTENTS and file.count_rows("test")
+        ]
         if pending := [file.name for file in owners if file.index_id not in answers]:
             stale = [
                 f.name for f in self.files if f.content == "scores" and digest not in f.column_sets

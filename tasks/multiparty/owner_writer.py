@@ -1,23 +1,27 @@
 """Encrypt an owner's file: of rows, of groups, of decisions to audit, or of scores."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fairveil.core.errors import UserError
+from fairveil.core.system.progress import create_progress_bar
 from fairveil.models.ckks.messages import Block
+from fairveil.models.ckks.moment_sums import encrypt_moments
 from fairveil.models.ckks.owner import encrypt_counted_columns, encrypt_groups, encrypt_rows
 from fairveil.models.ckks.parameters import SUM_LEVEL
 from fairveil.models.data import EncodedDataset
 from fairveil.models.encrypted.config import MIN_BATCH_SIZE
-from fairveil.models.quadratic.aggregator import create_plaintext_aggregator
+from fairveil.models.privacy.cluster_noise import RowPart
+from fairveil.models.quadratic.aggregator import PlaintextAggregator, create_plaintext_aggregator
 from fairveil.tasks.multiparty.counted_columns import encode_columns
 from fairveil.tasks.multiparty.index_files import PersonIndex
 from fairveil.tasks.multiparty.owner_table import OwnerTable, RowOrder
-from fairveil.tasks.multiparty.row_files import read_row_file, write_row_file
+from fairveil.tasks.multiparty.row_files import create_row_file, read_row_file, write_row_file
 from fairveil.tasks.multiparty.scoring_requests import CandidateModels
 from fairveil.tasks.splits.extra_columns import OutputColumns
 from fairveil.tasks.splits.roles import evaluate_expression
@@ -34,42 +38,30 @@ class OwnerWriter:
     order: RowOrder
     output: OutputFile
 
-    def encrypt_rows(self, *, has_labels: bool, as_is: bool) -> None:
-        """Without `has_labels`, every row gets label 0 and group 0."""
-        bundle = self.table.public_bundle
-        layout = self.order.layout
-        cells, source = self.table.rows, self.table.source
-        zeros, has_groups = np.zeros(len(cells), int), self._includes_groups
-        if not bundle.schema.input_columns:
+    def encrypt_training_rows(self, *, as_is: bool) -> None:
+        """Write the rows, followed by their moments."""
+        rows = self._encode_training_rows(as_is=as_is)
+        blocks = encrypt_rows(rows, self.table.public_bundle.public_key.create_encryptor())
+        self._write_with_moments(blocks, rows, content="rows")
+
+    def encrypt_sums(self, *, as_is: bool) -> None:
+        """Write the rows' moments alone, which serve a fit that takes no gradient step."""
+        if not self._includes_groups:
             raise UserError(
-                f"{bundle.path} names no input columns, so it serves only --prediction."
+                f"{self.table.source} has no groups, so the cluster needs its rows to sum them by "
+                "the attribute owner's groups. Leave out --sums-only."
             )
-        training_rows = self.order.rows[: layout.count_rows("training")]
-        if has_labels and (row_count := np.count_nonzero(training_rows >= 0)) < MIN_BATCH_SIZE:
-            raise UserError(
-                f"{self.output.path} would hold {row_count} training rows, "
-                f"and sums over fewer than {MIN_BATCH_SIZE} come close to revealing single rows. "
-                "Add rows."
-            )
-        labels = self.table.labels if has_labels else zeros
-        groups = bundle.schema.encode_groups(cells, source) if has_labels and has_groups else zeros
-        group_count = len(bundle.schema.groups) if has_groups else 1
-        dataset = EncodedDataset(bundle.encode_inputs(cells, source), labels, groups, group_count)
-        if not bundle.schema.encoder:
-            self.table.validate_inputs(as_is)
-        is_included = self.order.rows >= 0
-        dataset = replace(dataset[self.order.rows[is_included]], is_included=is_included)
-        rows = create_plaintext_aggregator(dataset, bundle.schema.inputs, layout.block_sizes)
-        blocks = encrypt_rows(rows, bundle.public_key.create_encryptor())
-        self._write(
-            blocks,
-            has_labels=has_labels,
-            has_groups=has_groups,
-            has_null_rows=self.table.excluded is not None,
-        )
+        self._write_with_moments([], self._encode_training_rows(as_is=as_is), content="sums")
+
+    def encrypt_rows_to_score(self, *, as_is: bool) -> None:
+        """Write the rows' features, with label 0 and group 0 for every row."""
+        zeros = np.zeros(len(self.table.rows), int)
+        rows = self._encode_rows(zeros, zeros, as_is=as_is)
+        blocks = encrypt_rows(rows, self.table.public_bundle.public_key.create_encryptor())
+        self._write(blocks, has_labels=False)
 
     def encrypt_groups(self) -> None:
-        """The file has a slot for everyone in the index, so it does not show who has a group."""
+        """Write a slot for everyone in the index, so the file hides who has a group."""
         names = self.table.public_bundle.schema.groups
         groups = self.table.order_groups(self.order)
         sizes = np.bincount(groups, minlength=len(names) + 1)
@@ -87,7 +79,7 @@ class OwnerWriter:
         blocks = (
             Block(
                 features=[],
-                cells=encrypt_groups(groups[layout.get_slice(block)], len(names), encrypt),
+                indicators=encrypt_groups(groups[layout.get_slice(block)], len(names), encrypt),
             ).to_bytes()
             for block in layout.list_blocks()
         )
@@ -114,7 +106,7 @@ class OwnerWriter:
         self._write_counted(blocks, content="audit", has_scores=scores is not None)
 
     def encrypt_scores(self, trials: Sequence[CandidateModels], index: PersonIndex) -> None:
-        """Each candidate's decisions on the held-out rows."""
+        """Write each candidate's decisions on the held-out rows."""
         if not (held_out := self.order.layout.list_blocks("validation", "test")):
             raise UserError("that index holds no rows out. Give the one that came with your rows.")
         start = self.order.layout.count_rows("training")
@@ -131,7 +123,9 @@ class OwnerWriter:
         def create_getter(candidates: CandidateModels) -> Callable[[np.ndarray], np.ndarray]:
             def get_columns(block_rows: np.ndarray) -> np.ndarray:
                 block = features[np.searchsorted(rows, block_rows)]
-                scores = np.array([each.predict(block).scores for each in candidates.networks])
+                scores = np.array(
+                    [network.predict(block).scores for network in candidates.networks]
+                )
                 lone_scores = scores[0] if len(scores) == 1 else None
                 return encode_columns(scores > candidates.threshold, lone_scores)
 
@@ -140,6 +134,61 @@ class OwnerWriter:
         blocks = self._encrypt_counted(held_out, list(map(create_getter, trials)))
         column_sets = [candidates.digest for candidates in trials]
         self._write_counted(blocks, content="scores", column_sets=column_sets)
+
+    def _encode_training_rows(self, *, as_is: bool) -> PlaintextAggregator:
+        table, training_rows = (
+            self.table,
+            self.order.rows[: self.order.layout.count_rows("training")],
+        )
+        if (row_count := np.count_nonzero(training_rows >= 0)) < MIN_BATCH_SIZE:
+            raise UserError(
+                f"{self.output.path} would hold {row_count} training rows, and sums over fewer "
+                f"than {MIN_BATCH_SIZE} come close to revealing single rows. Add rows."
+            )
+        labels, groups = table.labels, np.zeros(len(table.rows), int)
+        if self._includes_groups:
+            groups = table.public_bundle.schema.encode_groups(table.rows, table.source)
+        return self._encode_rows(labels, groups, as_is=as_is)
+
+    def _encode_rows(
+        self, labels: np.ndarray, groups: np.ndarray, *, as_is: bool
+    ) -> PlaintextAggregator:
+        """Return the network's inputs in the file's order, with one batch for each block."""
+        table, bundle = self.table, self.table.public_bundle
+        if not bundle.schema.input_columns:
+            raise UserError(
+                f"{bundle.path} names no input columns, so it serves only --prediction."
+            )
+        group_count = len(bundle.schema.groups) if self._includes_groups else 1
+        features = bundle.encode_inputs(table.rows, table.source)
+        if not bundle.schema.encoder:
+            table.validate_inputs(as_is)
+        is_included = self.order.rows >= 0
+        dataset = EncodedDataset(features, labels, groups, group_count)[
+            self.order.rows[is_included]
+        ]
+        dataset = replace(dataset, is_included=is_included)
+        return create_plaintext_aggregator(
+            dataset, bundle.schema.inputs, self.order.layout.block_sizes
+        )
+
+    def _write_with_moments(
+        self, blocks: Iterable[bytes], rows: PlaintextAggregator, content: str
+    ) -> None:
+        layout, bundle = self.order.layout, self.table.public_bundle
+        encrypt, constant = bundle.public_key.create_encryptor(SUM_LEVEL), rows.constant
+
+        def encrypt_part(part: RowPart) -> Iterator[bytes]:
+            indices = np.concatenate([rows.batches[block] for block in layout.list_blocks(part)])
+            return encrypt_moments(rows.compute_moments(indices), constant, encrypt)
+
+        self._write(
+            chain(blocks, *map(encrypt_part, layout.row_parts)),
+            content=content,
+            has_groups=self._includes_groups,
+            has_null_rows=self.table.excluded is not None,
+            moment_section_count=rows.group_count + 1,
+        )
 
     def _encrypt_counted(
         self,
@@ -152,27 +201,30 @@ class OwnerWriter:
         groups = self.table.order_groups(self.order) if self._includes_groups else None
         for get_columns in column_getters:
             for block in blocks:
-                rows, cells = self.order.get_block(block), []
+                rows, indicators = self.order.get_block(block), []
                 columns = get_columns(rows.clip(0)) * (rows >= 0)
                 if groups is not None:
                     block_groups = groups[self.order.layout.get_slice(block)]
-                    cells = encrypt_groups(block_groups, group_count, encrypt)
+                    indicators = encrypt_groups(block_groups, group_count, encrypt)
                 features = encrypt_counted_columns(columns, self.table.labels[rows], encrypt_short)
-                yield Block(features=features, cells=cells).to_bytes()
+                yield Block(features=features, indicators=indicators).to_bytes()
 
     def _write_counted(self, blocks: Iterator[bytes], **fields: Any) -> None:
         self._write(blocks, has_groups=self._includes_groups, **fields)
 
-    def _write(self, blocks: Iterator[bytes], **fields: Any) -> None:
-        write_row_file(
-            self.output.path,
-            self.table.public_bundle,
-            self.order.layout,
-            blocks,
-            overwrite=self.output.overwrite,
-            table_digest=self.table.table_digest,
-            **fields,
+    def _write(self, parts: Iterable[bytes], **fields: Any) -> None:
+        bundle = self.table.public_bundle
+        header = create_row_file(
+            bundle, self.order.layout, table_digest=self.table.table_digest, **fields
         )
+        with create_progress_bar("Encrypting", header.part_count, "part") as progress:
+
+            def count_part(part: bytes) -> bytes:
+                progress.update()
+                return part
+
+            path, overwrite = self.output
+            write_row_file(path, header, map(count_part, parts), overwrite=overwrite)
         file = read_row_file(self.output.path, verify=False)[0]
         size = self.output.path.stat().st_size
         self.table.log(f"Wrote {file.describe()} ({size / 1e6:,.1f} MB).")

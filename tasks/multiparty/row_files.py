@@ -24,10 +24,11 @@ from fairveil.tasks.multiparty.key_files import PublicKeyBundle
 
 BlockSize = Annotated[int, Field(gt=0, le=SLOT_COUNT)]
 AUDIT_COLUMN_SET = "audit"
+TRAINING_CONTENTS = ("rows", "sums")
 
 
 class BlockLayout(BaseModel, frozen=True, extra="forbid", validate_by_name=True):
-    """Files with one `index_id` have the same person in each slot."""
+    """The sizes and parts of a file's blocks. Files with one `index_id` order people alike."""
 
     block_sizes: tuple[BlockSize, ...] = Field(alias="block_rows", min_length=1)
     block_parts: tuple[RowPart, ...] = ()  # empty if no row is held out
@@ -37,8 +38,13 @@ class BlockLayout(BaseModel, frozen=True, extra="forbid", validate_by_name=True)
     def row_count(self) -> int:
         return sum(self.block_sizes)
 
+    @property
+    def row_parts(self) -> list[RowPart]:
+        """The parts that have rows, in the order of their blocks."""
+        return list(dict.fromkeys(self.block_parts or ["training"]))
+
     def list_blocks(self, *parts: RowPart) -> list[int]:
-        """The indices of the blocks of these parts, or of all."""
+        """List the indices of the blocks of these parts, or of all."""
         names = self.block_parts or ("training",) * len(self.block_sizes)
         return [index for index, name in enumerate(names) if name in parts or not parts]
 
@@ -51,9 +57,11 @@ class BlockLayout(BaseModel, frozen=True, extra="forbid", validate_by_name=True)
 
 
 class RowFile(BlockLayout, frozen=True):
-    """The aliases are the keys of the stored header. Format 1 lacks the fields with defaults.
+    """The header of an owner's file. Aliases are its stored keys, and format 1 lacks the defaults.
 
-    A file of scores has, for each of `column_sets` in turn, its held-out blocks.
+    A file of scores has, for each of `column_sets` in turn, its held-out blocks. The blocks are
+    followed by `moment_section_count` sections of moments for each of `row_parts`. A file of sums
+    has those alone.
     """
 
     name: str
@@ -61,41 +69,49 @@ class RowFile(BlockLayout, frozen=True):
     key_id: str
     schema_digest: str = Field(alias="terms_digest")
     has_labels: bool = Field(alias="labelled")
-    content: Literal["rows", "groups", "audit", "scores"] = "rows"
+    content: Literal["rows", "sums", "groups", "audit", "scores"] = "rows"
     has_groups: bool = True
     has_scores: bool = False  # of an audit: besides the decisions
     column_sets: tuple[str, ...] = ()
     has_null_rows: bool = False  # from format 3: `--groups` may have replaced rows by zeros
     table_digest: str = ""  # from format 3: equal if one owner encrypts one table again
+    moment_section_count: Annotated[int, Field(ge=0)] = 0  # from format 3: see `encrypt_moments`
+
+    @property
+    def has_moments(self) -> bool:
+        return self.moment_section_count > 0
+
+    @property
+    def part_count(self) -> int:
+        """The number of the container's parts."""
+        return len(self.list_stored_blocks()) + self.moment_section_count * len(self.row_parts)
 
     def list_stored_blocks(self) -> list[tuple[str, int]]:
-        """The column set and the block's index, for each part of the file."""
+        """List the column set and the index of each block that the file holds."""
+        if self.content == "sums":
+            return []
         if self.content == "scores":
             blocks = self.list_blocks("validation", "test")
             return [(name, block) for name in self.column_sets for block in blocks]
-        return [(AUDIT_COLUMN_SET * (self.content == "audit"), b) for b in self.list_blocks()]
+        column_set = AUDIT_COLUMN_SET if self.content == "audit" else ""
+        return [(column_set, block) for block in self.list_blocks()]
 
     def describe(self) -> str:
-        subject = {"rows": "rows", "groups": "groups", "audit": "decisions", "scores": "scores"}
-        scope = "for an index of" if self.index_id and self.content != "rows" else "of"
+        subject = "decisions" if self.content == "audit" else self.content
+        scope = (
+            "for an index of" if self.index_id and self.content not in TRAINING_CONTENTS else "of"
+        )
         return (
-            f"{self.name}: encrypted {subject[self.content]} {scope} {self.row_count:,} people, "
+            f"{self.name}: encrypted {subject} {scope} {self.row_count:,} people, "
             f"digest {self.digest[:16]}"
         )
 
 
-def write_row_file(
-    path: Path,
-    public_bundle: PublicKeyBundle,
-    layout: BlockLayout,
-    blocks: Iterable[bytes],
-    *,
-    has_labels: bool = True,
-    overwrite: bool = False,
-    **fields: Any,
-) -> None:
-    """`fields` are those of `RowFile` that have defaults."""
-    file = RowFile(
+def create_row_file(
+    public_bundle: PublicKeyBundle, layout: BlockLayout, *, has_labels: bool = True, **fields: Any
+) -> RowFile:
+    """Return the header of a file to write. `fields` are those of `RowFile` that have defaults."""
+    return RowFile(
         name="",
         digest="",
         key_id=public_bundle.key_id,
@@ -104,27 +120,33 @@ def write_row_file(
         **layout.model_dump(include=set(BlockLayout.model_fields)),
         **fields,
     )
+
+
+def write_row_file(
+    path: Path, file: RowFile, parts: Iterable[bytes], *, overwrite: bool = False
+) -> None:
     header = file.model_dump(mode="json", by_alias=True, exclude={"name", "digest"})
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_container(path, "encrypted-rows", header, blocks, overwrite=overwrite)
+    write_container(path, "encrypted-rows", header, parts, overwrite=overwrite)
 
 
 def read_row_file(path: Path, *, verify: bool = True) -> tuple[RowFile, list[Part]]:
-    """Without `verify`, a block's checksum is verified only when the block is read."""
+    """Read a file's header and locate its parts. Without `verify`, each is checked when read."""
     container = read_container(path, "encrypted-rows", verify=verify)
     try:
         file = RowFile(name=str(path), digest=container.digest, **container.header)
     except (ValidationError, TypeError):
         raise create_corruption_error(path) from None
     is_consistent = len(file.block_parts) in (0, len(file.block_sizes))
-    if not is_consistent or len(container.parts) != len(file.list_stored_blocks()):
+    is_consistent &= file.content != "sums" or (file.has_moments and file.has_groups)
+    if not is_consistent or len(container.parts) != file.part_count:
         raise create_corruption_error(path)
     return file, container.parts
 
 
 def compute_fingerprint(files: Sequence[RowFile]) -> str:
-    """Of the files that training reads."""
-    digests = (file.digest for file in files if file.content in ("rows", "groups"))
+    """Digest the files that training reads."""
+    digests = (file.digest for file in files if file.content in (*TRAINING_CONTENTS, "groups"))
     return sha256("".join(digests).encode()).hexdigest()
 
 
@@ -150,7 +172,8 @@ def validate_row_files(
         names_by_digest[file.digest] = file.name
     for file, other in combinations(files, 2):
         is_same_table = file.table_digest and file.table_digest == other.table_digest
-        if is_same_table and file.content == other.content in ("rows", "audit"):
+        contents = {file.content, other.content}
+        if is_same_table and (contents <= set(TRAINING_CONTENTS) or contents == {"audit"}):
             raise UserError(
                 f"{file.name} and {other.name} were encrypted from the same table, so its people "
                 "would count twice. Give one of them."
@@ -164,7 +187,9 @@ def validate_row_files(
 
 def _validate_partners(file: RowFile, partners: list[RowFile]) -> None:
     for other in partners:
-        if other.content == file.content != "scores":
+        if other.content == file.content != "scores" or {file.content, other.content} == set(
+            TRAINING_CONTENTS
+        ):
             raise UserError(
                 f"{file.name} and {other.name} hold the {file.content} of the same index, so its "
                 "people would count twice. Give one of them."
@@ -183,5 +208,5 @@ def _validate_partners(file: RowFile, partners: list[RowFile]) -> None:
             f"{file.name} holds the groups of an index, but {problem}. Add the file that the "
             "feature owner wrote with that index, or leave this one out."
         )
-    if file.content == "scores" and "rows" not in contents:
+    if file.content == "scores" and contents.isdisjoint(TRAINING_CONTENTS):
         raise UserError(f"{file.name} scores the people of another index. Leave it out.")

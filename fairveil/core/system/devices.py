@@ -2,9 +2,11 @@
 
 import os
 import shutil
+import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from pathlib import Path
 
 import joblib
 import torch
@@ -13,7 +15,7 @@ MIN_TRITON_CAPABILITY = (8, 0)
 
 
 def create_autocast(device: torch.device) -> torch.autocast:
-    """A context that computes in bfloat16 where the processor has it, and else in float32."""
+    """Return a context that computes in bfloat16 if the processor has it, or else in float32."""
     if device.type == "cuda":
         has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
@@ -22,13 +24,13 @@ def create_autocast(device: torch.device) -> torch.autocast:
 
 
 def get_default_device() -> torch.device:
-    """A GPU where this process sees one, else the CPU."""
+    """Return a GPU where this process sees one, else the CPU."""
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 @contextmanager
 def use_all_cores() -> Iterator[None]:
-    """For PyTorch's work in a process that otherwise has one thread."""
+    """Give PyTorch all cores, in a process that otherwise has one thread."""
     thread_count = torch.get_num_threads()
     torch.set_num_threads(joblib.cpu_count())
     try:
@@ -38,7 +40,13 @@ def use_all_cores() -> Iterator[None]:
 
 
 def can_compile_for_gpu() -> bool:
-    """Whether Triton can compile kernels for the current GPU, which must exist."""
+    """Tell whether Triton can compile kernels for the current GPU, which must exist.
+
+    Triton builds a launcher for each kernel with a C compiler and Python's headers, and finds the
+    driver's library through `ldconfig` or a variable.
+    """
     has_compiler = any(map(shutil.which, [os.environ.get("CC", "gcc"), "clang"]))
+    has_headers = Path(sysconfig.get_path("include"), "Python.h").is_file()
+    finds_driver = "TRITON_LIBCUDA_PATH" in os.environ or Path("/sbin/ldconfig").is_file()
     is_supported = torch.cuda.get_device_capability() >= MIN_TRITON_CAPABILITY
-    return has_compiler and is_supported and find_spec("triton") is not None
+    return all([has_compiler, has_headers, finds_driver, is_supported, find_spec("triton")])

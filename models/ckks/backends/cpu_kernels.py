@@ -11,8 +11,14 @@ from typing import Any
 import numpy as np
 from numba import boolean, float64, int32, intp, njit, types
 
-from fairveil.models.ckks.backends.base import ACCUMULATOR_OFFSET, ROUNDING_OFFSET
-from fairveil.models.ckks.parameters import DEGREE, SPECIAL_PRIME_INDEX
+from fairveil.models.ckks.backends.base import (
+    ACCUMULATOR_OFFSET,
+    MAX_SHIFT,
+    MAX_TERM_COUNT,
+    ROUNDING_OFFSET,
+    TILE_LENGTH,
+)
+from fairveil.models.ckks.parameters import DEGREE, FRESH_LEVEL, SPECIAL_PRIME_INDEX
 from fairveil.models.ckks.ring import MODULI
 from fairveil.models.kernels.jit import compile_cached
 from fairveil.models.kernels.simd import (
@@ -34,6 +40,9 @@ from fairveil.models.kernels.simd import (
 
 HALF = DEGREE // 2
 PAIR = 2 * LANE_COUNT
+KEY_PREFETCH_DISTANCE = 1024
+# An odd number of cache lines, so that the terms' tiles fall into different cache sets.
+PACKED_LENGTH = TILE_LENGTH + MAX_SHIFT + LANE_COUNT
 type Modulus = tuple[Vector, Vector]  # -q and 1/q
 type Accumulator = tuple[Vector, Vector]  # high and low
 
@@ -55,7 +64,7 @@ def _load_modulus(prime: int) -> Modulus:
 
 @_inline
 def _reduce(a: Vector, modulus: Modulus) -> Vector:
-    """The result is below q/2 + 1 in magnitude, and below q/2 if |a| < 2·q."""
+    """Reduce `a` to below q/2 + 1 in magnitude, and to below q/2 if |a| < 2·q."""
     offset = broadcast(ROUNDING_OFFSET)
     return fma(fma(a, modulus[1], offset) - offset, modulus[0], a)
 
@@ -79,7 +88,7 @@ def _accumulate(total: Accumulator, a: Vector, b: Vector) -> Accumulator:
 
 @_inline
 def _collapse(total: Accumulator, modulus: Modulus) -> Vector:
-    """A value below 2^53 that is congruent to the sum. Its quotient is too large for `_reduce`."""
+    """Return the sum as a value below 2^53. Its quotient is too large for `_reduce`."""
     high = total[0] - broadcast(ACCUMULATOR_OFFSET)
     return fma(rint(high * modulus[1]), modulus[0], high) + total[1]
 
@@ -110,7 +119,7 @@ def _store_pair(values: Pointer, index: int, stride: int, pair: tuple[Vector, Ve
 
 @_subroutine
 def _forward_ntt(source: Pointer, target: Pointer, twiddles: Pointer, prime: int) -> None:
-    """Cooley-Tukey, from coefficients below 2^49 to reduced values.
+    """Transform by Cooley-Tukey, from coefficients below 2^49 to reduced values.
 
     After the first stage each half fits the L1 cache. Eight stages run as four radix-4 passes. The
     last four combine the lanes of two vectors, which `transpose_blocks` pairs up in turn.
@@ -162,7 +171,7 @@ def _forward_ntt(source: Pointer, target: Pointer, twiddles: Pointer, prime: int
 def _inverse_ntt(
     source: Pointer, target: Pointer, twiddles: Pointer, prime: int, center: float
 ) -> None:
-    """Gentleman-Sande: `_forward_ntt` in reverse, to coefficients within q/2 of `center`."""
+    """Reverse `_forward_ntt` by Gentleman-Sande, to coefficients within q/2 of `center`."""
     modulus = _load_modulus(prime)
     for first in range(0, DEGREE, HALF):
         nodes = range((DEGREE + first) // PAIR, (DEGREE + first + HALF) // PAIR)
@@ -221,16 +230,17 @@ def inverse_ntt(
                 _inverse_ntt(source, target, get_pointer(twiddles, (prime,)), prime, center)
 
 
-@_compile_kernel(3, 3, 4, 4, 2, 2)
+@_compile_kernel(3, 3, 2, 4, intp, 2, 2)
 def multiply_key(
     digits: np.ndarray,
     values: np.ndarray,
     key: np.ndarray,
     out: np.ndarray,
+    addend_count: int,
     twiddles: np.ndarray,
     scratch: np.ndarray,
 ) -> None:
-    """The primes are the outer loop, so one prime's part of the key stays in the L2 cache."""
+    """Loop over the primes outermost, so one prime's part of the key stays in the L2 cache."""
     level = digits.shape[1]
     for limb in range(level + 1):
         prime = limb if limb < level else SPECIAL_PRIME_INDEX
@@ -240,18 +250,29 @@ def multiply_key(
                 if digit != prime:
                     source = get_pointer(digits, (item, digit))
                     _forward_ntt(source, get_pointer(scratch, (digit,)), roots, prime)
+            factors, own = (
+                get_pointer(key, (prime,)),
+                get_pointer(values, (item, min(limb, level - 1))),
+            )
+            out0, out1 = get_pointer(out, (item, 0, limb)), get_pointer(out, (item, 1, limb))
             for i in range(0, DEGREE, LANE_COUNT):
                 first = second = _create_accumulator()
+                if addend_count > 0:
+                    first = first[0], load(out0, i)
+                if addend_count > 1:
+                    second = second[0], load(out1, i)
                 for digit in range(level):
-                    own, lifted = get_pointer(values, (item, digit)), get_pointer(scratch, (digit,))
-                    value = load(own if digit == prime else lifted, i)
-                    first = _accumulate(first, value, load(get_pointer(key, (digit, 0, prime)), i))
-                    second = _accumulate(
-                        second, value, load(get_pointer(key, (digit, 1, prime)), i)
+                    value = load(own if digit == prime else get_pointer(scratch, (digit,)), i)
+                    offset = 2 * FRESH_LEVEL * i + digit * PAIR
+                    prefetch(factors, offset + KEY_PREFETCH_DISTANCE)
+                    prefetch(factors, offset + KEY_PREFETCH_DISTANCE + LANE_COUNT)
+                    factor0, factor1 = _load_pair(factors, offset, LANE_COUNT)
+                    first, second = (
+                        _accumulate(first, value, factor0),
+                        _accumulate(second, value, factor1),
                     )
-                first_sum, second_sum = _collapse(first, modulus), _collapse(second, modulus)
-                store(get_pointer(out, (item, 0, limb)), i, _reduce(first_sum, modulus))
-                store(get_pointer(out, (item, 1, limb)), i, _reduce(second_sum, modulus))
+                store(out0, i, _reduce(_collapse(first, modulus), modulus))
+                store(out1, i, _reduce(_collapse(second, modulus), modulus))
 
 
 @_compile_kernel(4, 4, 1, 4, 4, 2, 2)
@@ -282,49 +303,58 @@ def divide_exactly(
 
 @_subroutine
 def _pack_tile(
-    matrix: np.ndarray, group: int, row: int, prime: int, start: int, tile: np.ndarray
+    matrix: np.ndarray, group: int, row: int, prime: int, tile: int, packed: np.ndarray
 ) -> None:
-    """Copy a row's coefficients from `start` on into `tile` [vector, term·polynomial·lane].
+    """Copy a tile of each of a row's terms into `packed` [vector, term·polynomial·lane].
 
     Polynomials lie a multiple of 64 KiB apart, so unpacked they would share one cache set.
     """
     term_count = matrix.shape[2]
     for term in range(term_count):
         for polynomial in range(2):
-            source = get_pointer(matrix, (group, row, term, polynomial, prime))
-            ahead = get_pointer(matrix, (group, row, (term + 1) % term_count, polynomial, prime))
-            for vector in range(len(tile)):
-                i = start + vector * LANE_COUNT
-                prefetch(ahead, i)
-                offset = term * PAIR + polynomial * LANE_COUNT
-                store(get_pointer(tile, (vector,)), offset, load(source, i))
+            source = get_pointer(matrix, (group, row, term, polynomial, prime, tile))
+            offset = term * PAIR + polynomial * LANE_COUNT
+            for vector in range(TILE_LENGTH // LANE_COUNT):
+                i = vector * LANE_COUNT
+                store(get_pointer(packed, (vector,)), offset, load(source, i))
 
 
-@_compile_kernel(6, 6, 6, boolean, 3, intp, intp)
+@_compile_kernel(7, 7, 7, boolean, 3, intp, intp)
 def multiply_matrices(
     left: np.ndarray,
     right: np.ndarray,
     out: np.ndarray,
     accumulate: bool,
-    tiles: np.ndarray,
-    first_coefficient: int,
-    last_coefficient: int,
+    packed: np.ndarray,
+    first_tile: int,
+    last_tile: int,
 ) -> None:
-    """Karatsuba: three sums of products. `tiles` holds all rows of `right`, and one of `left`."""
-    column_count, tile_length = right.shape[1], tiles.shape[1] * LANE_COUNT
+    """Use Karatsuba's sums. `packed` holds a tile of each row of `right`, and one of `left`."""
+    column_count = right.shape[1]
     for group in range(out.shape[0]):
         for prime in range(out.shape[4]):
             modulus = _load_modulus(prime)
-            for start in range(first_coefficient, last_coefficient, tile_length):
+            for tile in range(first_tile, last_tile):
                 for column in range(column_count):
-                    _pack_tile(right, group, column, prime, start, tiles[column])
+                    _pack_tile(right, group, column, prime, tile, packed[column])
                 for row in range(out.shape[1]):
-                    _pack_tile(left, group, row, prime, start, tiles[column_count])
-                    for vector in range(tiles.shape[1]):
-                        i = start + vector * LANE_COUNT
-                        a = get_pointer(tiles, (column_count, vector))
-                        for column in range(column_count):
-                            b = get_pointer(tiles, (column, vector))
+                    _pack_tile(left, group, row, prime, tile, packed[column_count])
+                    for column in range(column_count):
+                        out0 = get_pointer(out, (group, row, column, 0, prime, tile))
+                        out1 = get_pointer(out, (group, row, column, 1, prime, tile))
+                        out2 = get_pointer(out, (group, row, column, 2, prime, tile))
+                        for vector in range(TILE_LENGTH // LANE_COUNT):
+                            i = vector * LANE_COUNT
+                            # The next row arrives while this one is multiplied.
+                            for term in range(column, left.shape[2], column_count):
+                                for polynomial in range(2):
+                                    index = group, row + 1, term, polynomial, prime, tile
+                                    prefetch(get_pointer(left, index), i)
+                            for polynomial in range(3):
+                                index = group, row + 1, column, polynomial, prime, tile
+                                prefetch(get_pointer(out, index), i)
+                            a = get_pointer(packed, (column_count, vector))
+                            b = get_pointer(packed, (column, vector))
                             low = middle = high = _create_accumulator()
                             for k in range(0, left.shape[2] * PAIR, PAIR):
                                 a0, a1 = _load_pair(a, k, LANE_COUNT)
@@ -334,9 +364,6 @@ def multiply_matrices(
                             c0 = _reduce(_collapse(low, modulus), modulus)
                             c2 = _reduce(_collapse(high, modulus), modulus)
                             c1 = _collapse(middle, modulus) - c0 - c2
-                            out0 = get_pointer(out, (group, row, column, 0, prime))
-                            out1 = get_pointer(out, (group, row, column, 1, prime))
-                            out2 = get_pointer(out, (group, row, column, 2, prime))
                             if accumulate:
                                 c0 = _reduce(c0 + load(out0, i), modulus)
                                 c1 = c1 + load(out1, i)
@@ -344,6 +371,62 @@ def multiply_matrices(
                             store(out0, i, c0)
                             store(out1, i, _reduce(c1, modulus))
                             store(out2, i, c2)
+
+
+@_inline
+def _restart(total: Accumulator, modulus: Modulus) -> Accumulator:
+    """Return an accumulator of the same residue, with room for `MAX_TERM_COUNT` further terms."""
+    return broadcast(ACCUMULATOR_OFFSET), _reduce(_collapse(total, modulus), modulus)
+
+
+@_compile_kernel(6, 4, intp, 5, 3, 3, intp, intp)
+def multiply_shifted(
+    left: np.ndarray,
+    right: np.ndarray,
+    shift: int,
+    out: np.ndarray,
+    packed_left: np.ndarray,
+    packed_right: np.ndarray,
+    first_tile: int,
+    last_tile: int,
+) -> None:
+    """Keep a tile of each term in the cache, as [term, polynomial, coefficient], for all shifts."""
+    term_count = left.shape[1]
+    for prime in range(out.shape[3]):
+        modulus = _load_modulus(prime)
+        for tile in range(first_tile, last_tile):
+            start = tile * TILE_LENGTH
+            for term in range(term_count):
+                for polynomial in range(2):
+                    source = get_pointer(right, (term, polynomial, prime))
+                    target = get_pointer(packed_right, (term, polynomial))
+                    for i in range(0, TILE_LENGTH + MAX_SHIFT, LANE_COUNT):
+                        prefetch(source, start + TILE_LENGTH + i)
+                        store(target, i, load(source, start + i))
+            for row in range(out.shape[1]):
+                for term in range(term_count):
+                    for polynomial in range(2):
+                        source = get_pointer(left, (row, term, polynomial, prime, tile))
+                        target = get_pointer(packed_left, (term, polynomial))
+                        for i in range(0, TILE_LENGTH, LANE_COUNT):
+                            store(target, i, load(source, i))
+                for column in range(out.shape[0]):
+                    for i in range(0, TILE_LENGTH, LANE_COUNT):
+                        j = i + column * shift
+                        c0 = c1 = c2 = c3 = _create_accumulator()
+                        for first in range(0, term_count, MAX_TERM_COUNT):
+                            for term in range(first, min(term_count, first + MAX_TERM_COUNT)):
+                                a = get_pointer(packed_left, (term, 0))
+                                b = get_pointer(packed_right, (term, 0))
+                                a0, a1 = _load_pair(a, i, PACKED_LENGTH)
+                                b0, b1 = _load_pair(b, j, PACKED_LENGTH)
+                                c0, c1 = _accumulate(c0, a0, b0), _accumulate(c1, a1, b0)
+                                c2, c3 = _accumulate(c2, a0, b1), _accumulate(c3, a1, b1)
+                            c0, c1 = _restart(c0, modulus), _restart(c1, modulus)
+                            c2, c3 = _restart(c2, modulus), _restart(c3, modulus)
+                        for polynomial, total in enumerate((c0, c1, c2, c3)):
+                            target = get_pointer(out, (column, row, polynomial, prime))
+                            store(target, start + i, total[1])
 
 
 @_compile_kernel(4, 2, 4, 2, 4)
@@ -374,5 +457,7 @@ def permute(values: np.ndarray, indices: np.ndarray, out: np.ndarray) -> None:
             for prime in range(out.shape[2]):
                 index = item, polynomial, prime
                 source, target = get_pointer(values, index), get_pointer(out, index)
-                for i in range(DEGREE):
+                for i in range(0, DEGREE, LANE_COUNT):  # faster in order than as the gather goes
+                    prefetch(source, i)
+                for i in range(len(indices)):
                     target[i] = source[indices[i]]

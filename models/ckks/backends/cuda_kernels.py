@@ -15,20 +15,37 @@ LOG_DEGREE = tl.constexpr(parameters.LOG_DEGREE)
 PRIME_COUNT = tl.constexpr(len(parameters.PRIMES))
 SPECIAL_PRIME_INDEX = tl.constexpr(parameters.SPECIAL_PRIME_INDEX)
 ROUNDING_OFFSET = tl.constexpr(base.ROUNDING_OFFSET)
+TILE_LENGTH, MAX_TERM_COUNT = tl.constexpr(base.TILE_LENGTH), tl.constexpr(base.MAX_TERM_COUNT)
 ACCUMULATOR_OFFSET = tl.constexpr(base.ACCUMULATOR_OFFSET)
 
 
 @triton.jit
 def _locate(array: tl.tensor, strides: tl.tuple, indices: tl.tuple) -> tl.tensor:
-    """The address of `array[*indices, 0]`."""
+    """Return the address of `array[*indices, 0]`."""
     for axis in tl.static_range(len(indices)):
         array += tl.cast(indices[axis], tl.int64) * strides[axis]
     return tl.multiple_of(array, 16)
 
 
 @triton.jit
+def _list_coefficients(tile_count: tl.constexpr) -> tl.tensor:
+    """Return the indices of this program's coefficients. The grid's second axis selects them."""
+    return tl.program_id(1) * tile_count * TILE_LENGTH + tl.arange(0, tile_count * TILE_LENGTH)
+
+
+@triton.jit
+def _locate_tiles(
+    array: tl.tensor, strides: tl.tuple, indices: tl.tuple, tile_count: tl.constexpr
+) -> tl.tensor:
+    """Return the addresses of this program's coefficients in a polynomial of a tiled `array`."""
+    coefficients = _list_coefficients(tile_count)
+    tiles = tl.cast(coefficients // TILE_LENGTH, tl.int64) * strides[len(indices)]
+    return _locate(array, strides, indices) + tiles + coefficients % TILE_LENGTH
+
+
+@triton.jit
 def _load_modulus(moduli: tl.tensor, prime: tl.tensor) -> tl.tuple:
-    """q and 1/q."""
+    """Load q and 1/q."""
     return tl.load(moduli + prime), tl.load(moduli + PRIME_COUNT + prime)
 
 
@@ -45,7 +62,8 @@ def _multiply(a: tl.tensor, b: tl.tensor, modulus: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _create_accumulator(length: tl.constexpr) -> tl.tuple:
+def _create_accumulator(tile_count: tl.constexpr) -> tl.tuple:
+    length: tl.constexpr = tile_count * TILE_LENGTH
     return tl.full((length,), ACCUMULATOR_OFFSET, tl.float64), tl.zeros((length,), tl.float64)
 
 
@@ -57,7 +75,7 @@ def _accumulate(total: tl.tuple, a: tl.tensor, b: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _collapse(total: tl.tuple, modulus: tl.tuple) -> tl.tensor:
-    """A value below 2^53 that is congruent to the sum. Its quotient is too large for `_reduce`."""
+    """Return the sum as a value below 2^53. Its quotient is too large for `_reduce`."""
     high = total[0] - tl.full((), ACCUMULATOR_OFFSET, tl.float64)
     return tl.fma(-tl.floor(high * modulus[1]), modulus[0], high) + total[1]
 
@@ -72,7 +90,7 @@ def _load_twiddles(twiddles: tl.tensor, prime: tl.tensor, stage: tl.tensor) -> t
 def _forward_ntt(
     source: tl.tensor, twiddles: tl.tensor, prime: tl.tensor, modulus: tl.tuple
 ) -> tl.tensor:
-    """Constant geometry (Pease): a stage combines the two halves, and interleaves the results."""
+    """Transform in constant geometry (Pease): a stage combines the halves and interleaves them."""
     values = tl.load(source + tl.arange(0, DEGREE))
     for stage in range(LOG_DEGREE):
         a, b = tl.split(tl.trans(tl.reshape(values, (2, HALF))))
@@ -92,7 +110,7 @@ def inverse_ntt(
     first_prime: int,
     centered: tl.constexpr,
 ) -> None:
-    """The grid is (batch, polynomial, prime)."""
+    """Transform to coefficients. The grid is (batch, polynomial, prime)."""
     index = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     prime = first_prime + index[2]
     modulus = _load_modulus(moduli, prime)
@@ -122,7 +140,7 @@ def lift_digits(
     twiddles: tl.tensor,
     moduli: tl.tensor,
 ) -> None:
-    """Each digit in NTT form under each prime. The grid is (batch, digit, prime)."""
+    """Transform each digit under each prime. The grid is (batch, digit, prime)."""
     item, digit, limb = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     prime = tl.where(limb < tl.num_programs(1), limb, SPECIAL_PRIME_INDEX)
     target = _locate(out, out_strides, (item, digit, limb)) + tl.arange(0, DEGREE)
@@ -134,7 +152,7 @@ def lift_digits(
         tl.store(target, _forward_ntt(source, twiddles, prime, _load_modulus(moduli, prime)))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["addend_count"])
 def multiply_key(
     digits: tl.tensor,
     digits_strides: tl.tuple,
@@ -143,21 +161,26 @@ def multiply_key(
     out: tl.tensor,
     out_strides: tl.tuple,
     moduli: tl.tensor,
-    tile_length: tl.constexpr,
+    addend_count: int,
+    tile_count: tl.constexpr,
 ) -> None:
-    """The products of lifted digits with the key. The grid is (batch, tile, prime)."""
+    """Multiply the lifted digits by the key. The grid is (batch, tile, prime)."""
     item, limb, level = tl.program_id(0), tl.program_id(2), tl.num_programs(2) - 1
     prime = tl.where(limb < level, limb, SPECIAL_PRIME_INDEX)
-    tile = tl.program_id(1) * tile_length + tl.arange(0, tile_length)
-    first, second = _create_accumulator(tile_length), _create_accumulator(tile_length)
+    tile = _list_coefficients(tile_count)
+    first, second = _create_accumulator(tile_count), _create_accumulator(tile_count)
     for digit in range(level):
         value = tl.load(_locate(digits, digits_strides, (item, digit, limb)) + tile)
         key_tile = _locate(key, key_strides, (digit, 0, prime)) + tile
         first = _accumulate(first, value, tl.load(key_tile))
         second = _accumulate(second, value, tl.load(key_tile + key_strides[1]))
     modulus, target = _load_modulus(moduli, prime), _locate(out, out_strides, (item, 0, limb))
-    tl.store(target + tile, _reduce(_collapse(first, modulus), modulus))
-    tl.store(target + out_strides[1] + tile, _reduce(_collapse(second, modulus), modulus))
+    sums = _collapse(first, modulus), _collapse(second, modulus)
+    for polynomial in tl.static_range(2):
+        addresses, result = target + polynomial * out_strides[1] + tile, sums[polynomial]
+        if polynomial < addend_count:
+            result += tl.load(addresses)
+        tl.store(addresses, _reduce(result, modulus))
 
 
 @triton.jit(do_not_specialize=["addend_count"])
@@ -175,7 +198,7 @@ def divide_exactly(
     inverses: tl.tensor,
     addend_count: int,
 ) -> None:
-    """The grid is (batch, polynomial, prime)."""
+    """Subtract the remainders and divide. The grid is (batch, polynomial, prime)."""
     item, polynomial, prime = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     index, lanes = (item, polynomial, prime), tl.arange(0, DEGREE)
     modulus = _load_modulus(moduli, prime)
@@ -201,31 +224,77 @@ def multiply_matrices(
     column_count: int,
     term_count: int,
     accumulate: int,
-    tile_length: tl.constexpr,
+    tile_count: tl.constexpr,
 ) -> None:
-    """Karatsuba. The grid is (entry, tile, prime), so a tile's operands stay in the L2 cache."""
+    """Use Karatsuba's three sums. The grid is (entry, tile, prime), so a tile stays in L2."""
     entry, prime = tl.program_id(0), tl.program_id(2)
     column, row = entry % column_count, entry // column_count % row_count
     group = entry // column_count // row_count
-    tile = tl.program_id(1) * tile_length + tl.arange(0, tile_length)
-    low, middle = _create_accumulator(tile_length), _create_accumulator(tile_length)
-    high = _create_accumulator(tile_length)
-    for term in range(term_count):
-        a = _locate(left, left_strides, (group, row, term, 0, prime)) + tile
-        b = _locate(right, right_strides, (group, column, term, 0, prime)) + tile
+    low, middle = _create_accumulator(tile_count), _create_accumulator(tile_count)
+    high = _create_accumulator(tile_count)
+    a = _locate_tiles(left, left_strides, (group, row, 0, 0, prime), tile_count)
+    b = _locate_tiles(right, right_strides, (group, column, 0, 0, prime), tile_count)
+    for _ in range(term_count):
         a0, a1 = tl.load(a), tl.load(a + left_strides[3])
         b0, b1 = tl.load(b), tl.load(b + right_strides[3])
         low, high = _accumulate(low, a0, b0), _accumulate(high, a1, b1)
         middle = _accumulate(middle, a0 + a1, b0 + b1)
+        a, b = a + left_strides[2], b + right_strides[2]
     modulus = _load_modulus(moduli, prime)
     c0, c2 = _reduce(_collapse(low, modulus), modulus), _reduce(_collapse(high, modulus), modulus)
     products = c0, _collapse(middle, modulus) - c0 - c2, c2
     for polynomial in tl.static_range(3):
-        target = _locate(out, out_strides, (group, row, column, polynomial, prime)) + tile
+        target = _locate_tiles(
+            out, out_strides, (group, row, column, polynomial, prime), tile_count
+        )
         result = products[polynomial]
         if accumulate != 0:
             result += tl.load(target)
         tl.store(target, _reduce(result, modulus))
+
+
+@triton.jit
+def _restart(total: tl.tuple, modulus: tl.tuple) -> tl.tuple:
+    """Return an accumulator of the same residue, with room for `MAX_TERM_COUNT` further terms."""
+    high = tl.full(total[0].shape, ACCUMULATOR_OFFSET, tl.float64)
+    return high, _reduce(_collapse(total, modulus), modulus)
+
+
+@triton.jit(do_not_specialize=["column_count", "term_count", "shift"])
+def multiply_shifted(
+    left: tl.tensor,
+    left_strides: tl.tuple,
+    right: tl.tensor,
+    right_strides: tl.tuple,
+    out: tl.tensor,
+    out_strides: tl.tuple,
+    moduli: tl.tensor,
+    column_count: int,
+    term_count: int,
+    shift: int,
+    tile_count: tl.constexpr,
+) -> None:
+    """Take the four products. The grid is (entry, tile, prime), so a tile stays in L2."""
+    entry, prime = tl.program_id(0), tl.program_id(2)
+    column, row = entry % column_count, entry // column_count
+    modulus, coefficients = _load_modulus(moduli, prime), _list_coefficients(tile_count)
+    c0, c1 = _create_accumulator(tile_count), _create_accumulator(tile_count)
+    c2, c3 = _create_accumulator(tile_count), _create_accumulator(tile_count)
+    a = _locate_tiles(left, left_strides, (row, 0, 0, prime), tile_count)
+    b = _locate(right, right_strides, (0, 0, prime)) + column * shift + coefficients
+    for first in range(0, term_count, MAX_TERM_COUNT):
+        for _ in range(first, tl.minimum(term_count, first + MAX_TERM_COUNT)):
+            a0, a1 = tl.load(a), tl.load(a + left_strides[2])
+            b0, b1 = tl.load(b), tl.load(b + right_strides[1])
+            c0, c1 = _accumulate(c0, a0, b0), _accumulate(c1, a1, b0)
+            c2, c3 = _accumulate(c2, a0, b1), _accumulate(c3, a1, b1)
+            a, b = a + left_strides[1], b + right_strides[0]
+        c0, c1 = _restart(c0, modulus), _restart(c1, modulus)
+        c2, c3 = _restart(c2, modulus), _restart(c3, modulus)
+    sums = c0[1], c1[1], c2[1], c3[1]
+    for polynomial in tl.static_range(4):
+        target = _locate(out, out_strides, (column, row, polynomial, prime))
+        tl.store(target + coefficients, sums[polynomial])
 
 
 @triton.jit
@@ -240,7 +309,7 @@ def combine(
     right_factor: tl.tensor,
     moduli: tl.tensor,
 ) -> None:
-    """The grid is (batch, polynomial, prime). The factors are contiguous."""
+    """Add two products with contiguous factors. The grid is (batch, polynomial, prime)."""
     index, lanes = (tl.program_id(0), tl.program_id(1), tl.program_id(2)), tl.arange(0, DEGREE)
     modulus, factor_lanes = _load_modulus(moduli, index[2]), index[2] * DEGREE + lanes
     a = tl.load(_locate(left, left_strides, index) + lanes)
