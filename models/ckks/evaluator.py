@@ -21,7 +21,7 @@ from fairveil.models.ckks.backends.base import (
     Backend,
 )
 from fairveil.models.ckks.parameters import DEGREE, SPECIAL_PRIME_INDEX
-from fairveil.models.ckks.public_keys import EvaluationKeys
+from fairveil.models.ckks.public_keys import KeySource
 
 NEGATION = DEGREE  # the exponent of the monomial that equals -1
 
@@ -42,7 +42,7 @@ class Evaluator:
     Methods leave their operands unchanged. An `out` argument must reshape without a copy.
     """
 
-    def __init__(self, backend: Backend, keys: EvaluationKeys, steps: Iterable[int]) -> None:
+    def __init__(self, backend: Backend, keys: KeySource, steps: Iterable[int]) -> None:
         """Load the keys for relinearization and for the rotations by `steps`."""
         self.backend = backend
         self._relinearization_key = backend.upload_key(keys.load_relinearization_key())
@@ -190,9 +190,8 @@ class Evaluator:
         switched = backend.allocate((len(products), 3, level + 1, DEGREE))
         if step:
             key = self._rotations[step][1]
-            self._multiply_key(products[:, 3:], key, switched[:, 1:], 0)
-            switched[:, 0] = 0
-            self._multiply_key(products[:, 2:3], key, switched[:, :2], 2)
+            self._multiply_key(products[:, 2:3], key, switched[:, :2], 0)
+            self._multiply_key(products[:, 3:], key, switched[:, 1:], 1)
             squared = switched[:, 2:]
             self._divide_and_round(squared, SPECIAL_PRIME_INDEX, squared[:, :0], products[:, 3:])
         else:

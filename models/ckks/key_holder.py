@@ -26,7 +26,7 @@ RETAINED_BITS, RETAINED_MOMENT_BITS = 14, 18
 # a batch falls with its size, so only a small batch has the precision to spare.
 SMALL_BATCH_SIZE = 8192
 SMALL_BATCH_PACKING_FACTOR: Final = 16
-LARGE_BATCH_PACKING_FACTOR: Final = 8
+LARGE_BATCH_PACKING_FACTOR: Final = 4
 _OUTPUT_UNITS = np.array([1, 1j])
 
 

@@ -48,7 +48,7 @@ def load_object(data: bytes, seal_class: type, name: str) -> Any:
 def parse_ciphertext(
     data: bytes, level: int, name: str, out: np.ndarray | None = None
 ) -> np.ndarray:
-    """The centered residues [2, level, DEGREE] of a ciphertext at `level`.
+    """Return the centered residues [2, level, DEGREE] of a ciphertext at `level`.
 
     Raises `MalformedDataError`, naming `name`, for anything else.
     """
@@ -59,11 +59,14 @@ def parse_ciphertext(
 
 
 def parse_ciphertexts(ciphertexts: Sequence[bytes], level: int, name: str) -> np.ndarray:
-    return np.stack([parse_ciphertext(data, level, name) for data in ciphertexts])
+    residues = np.empty((len(ciphertexts), 2, level, DEGREE))
+    for data, out in zip(ciphertexts, residues, strict=True):
+        parse_ciphertext(data, level, name, out)
+    return residues
 
 
 def serialize_ciphertext(residues: np.ndarray) -> bytes:
-    """SEAL's uncompressed format, for centered residues [polynomial, prime, DEGREE]."""
+    """Write centered residues [polynomial, prime, DEGREE] in SEAL's uncompressed format."""
     body = _pack_metadata(*residues.shape[:2]) + _pack_array_prefix(residues.size)
     body += uncenter_residues(residues).tobytes()
     return _pack_header(len(body)) + body

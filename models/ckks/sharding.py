@@ -12,7 +12,7 @@ GPU_VIEW_BYTES = 16 * 2**30
 PASS_BYTES = 2**25  # of a thread's forward pass
 # On one core: an NTT with its share of the other work of a key switch, and a prime's product.
 NTT_SECONDS, PRODUCT_SECONDS = 15e-6, 4e-6
-MEMORY_BYTES_PER_SECOND, DISK_BYTES_PER_SECOND = 15e9, 1.5e9
+MEMORY_BYTES_PER_SECOND, DISK_BYTES_PER_SECOND, ALLOCATED_BYTES_PER_SECOND = 15e9, 1.5e9, 1.5e9
 # The NTTs of a key switch at the first and the last level, and those for one z and its δ·z.
 _FRESH_SWITCH_COST, _SUM_SWITCH_COST, _HIDDEN_COST = 30, 12, 104
 
@@ -85,7 +85,8 @@ class ShardingPlan:
         layout = self.layout
         ciphertext_count = layout.width * self.row_bytes / layout.block_bytes
         seconds = 1e-3 + layout.view_count * 2 * _SUM_SWITCH_COST * NTT_SECONDS
-        return ciphertext_count * seconds / self.resources.thread_count
+        thread_seconds = ciphertext_count * seconds / self.resources.thread_count
+        return thread_seconds + self.row_bytes / ALLOCATED_BYTES_PER_SECOND
 
     def estimate_epoch_seconds(self) -> float:
         """Estimate the time that a CPU worker takes for a step on each batch."""

@@ -1,5 +1,6 @@
 """A worker's encrypted rows: on its device up to a memory limit, and on its disk beyond that."""
 
+import mmap
 import os
 import tempfile
 from collections import defaultdict
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import batched
 from math import ceil, prod
+from operator import setitem
 from typing import IO, NamedTuple, Self
 
 import numpy as np
@@ -113,9 +115,12 @@ class ShardStore:
         thread_count = int(
             np.clip(MAX_PARSED_BYTES // layout.serialized_block_bytes, 1, THREAD_COUNT)
         )
-        with ThreadPoolExecutor(thread_count) as threads:
+        with ThreadPoolExecutor(thread_count + 1) as threads:
+            # Faulting in the pages takes as long as encrypting them, so it runs beside that.
+            faulted = threads.submit(setitem, buffer, slice(None, None, mmap.PAGESIZE // 8), 0)
             for indices in batched(range(len(sources)), thread_count):
-                parsed = threads.map(self._parse_block, (sources[index] for index in indices))
+                parsed = list(threads.map(self._parse_block, (sources[i] for i in indices)))
+                faulted.result()
                 for index, (residues, labels) in zip(indices, parsed, strict=True):
                     self._store_block(shard, index, backend.upload(residues), labels)
         return buffer

@@ -12,7 +12,7 @@ from fairveil.models.ckks.evaluator import Evaluator, split_tiles
 from fairveil.models.ckks.layout import Layout
 from fairveil.models.ckks.messages import Reply, Request
 from fairveil.models.ckks.parameters import DEGREE, FRESH_LEVEL, PRIMES, SUM_LEVEL
-from fairveil.models.ckks.public_keys import EvaluationKeys
+from fairveil.models.ckks.public_keys import KeySource
 from fairveil.models.ckks.ring import center_residues
 from fairveil.models.ckks.serialization import parse_ciphertexts, serialize_ciphertext
 from fairveil.models.ckks.sharding import WorkerResources
@@ -23,7 +23,7 @@ _OFFSET_COUNTS = {"gradient": 2, "outputs": 1, "moments": 0}
 _EMPTY_REPLY = Reply(ciphertexts=[]).to_bytes()
 
 
-def create_evaluator(keys: EvaluationKeys, layout: Layout, resources: WorkerResources) -> Evaluator:
+def create_evaluator(keys: KeySource, layout: Layout, resources: WorkerResources) -> Evaluator:
     """Create an evaluator on the device of `resources`, with the keys that `layout` needs."""
     from fairveil.models.ckks.backends.cpu import CpuBackend
 

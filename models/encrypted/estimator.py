@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from fairveil.core.errors import UserError, format_setting
 from fairveil.core.settings import declare_parameters
@@ -147,7 +148,8 @@ def _train_weights(
     # A study shows its own progress, by the epochs.
     bar = nullcontext() if context.on_epoch else create_progress_bar("Training", step_count, "step")
     try:
-        with bar as progress:
+        # Between the steps, idle BLAS threads would spin on the cores that the workers need.
+        with bar as progress, threadpool_limits(1):
             on_step = progress.update if progress else lambda: None
             for epoch in train_network(aggregator, schema, config, context.seed, on_step):
                 metrics = {"gradient_norm": epoch.gradient_norm, "fairness_term": epoch.penalty}

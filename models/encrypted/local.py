@@ -18,8 +18,8 @@ from fairveil.models.ckks.layout import Layout, split_into_blocks
 from fairveil.models.ckks.owner import encrypt_block
 from fairveil.models.ckks.owning_key_holder import OwnedRows
 from fairveil.models.ckks.planning import MAX_THREAD_COUNT, WorkerRequest, plan_workers
-from fairveil.models.ckks.public_keys import EvaluationKeys
-from fairveil.models.ckks.secret_key import SecretKey, generate_keys
+from fairveil.models.ckks.public_keys import KeySource
+from fairveil.models.ckks.secret_key import SecretKey, generate_local_keys
 from fairveil.models.ckks.sharding import WorkerResources
 from fairveil.models.ckks.shards import BlockSource
 from fairveil.models.ckks.worker import Worker, create_evaluator
@@ -51,7 +51,7 @@ def create_local_key_holder(
     plan = plan_workers(layout, available, request, spools_rows=False)
     owned = OwnedRows.project(rows, schema, options.width)
     with create_progress_bar("Encrypting the rows", layout.block_count, "block") as progress:
-        secret_key, _, evaluation_keys = generate_keys(get_rotation_steps(plan.layout))
+        secret_key, evaluation_keys = generate_local_keys(get_rotation_steps(plan.layout))
         encrypt = secret_key.create_encryptor()
 
         def read_block(indices: np.ndarray) -> bytes:
@@ -75,7 +75,7 @@ def predict_under_encryption(network: Network, schema: Schema, features: np.ndar
     if not len(features):
         return network.predict(features)
     layout = Layout(features.shape[1] + 1, 1, ())
-    secret_key, _, evaluation_keys = generate_keys(get_rotation_steps(layout))
+    secret_key, evaluation_keys = generate_local_keys(get_rotation_steps(layout))
     encrypt, zeros = secret_key.create_encryptor(), np.zeros(len(features), int)
     rows = PlaintextAggregator(transform_inputs(features, schema), zeros, zeros, 1, [])
     blocks = (
@@ -88,7 +88,7 @@ def predict_under_encryption(network: Network, schema: Schema, features: np.ndar
 def predict_blocks(
     network: Network,
     schema: Schema,
-    keys: tuple[SecretKey, EvaluationKeys],
+    keys: tuple[SecretKey, KeySource],
     layout: Layout,
     blocks: Iterable[tuple[int, BlockSource]],
 ) -> Predictions:

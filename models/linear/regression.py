@@ -1,7 +1,8 @@
 """Bayesian linear regression from moments that may be noisy."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -21,6 +22,8 @@ from fairveil.models.privacy.row_sums import RowSums
 from fairveil.models.target import BINARY_TARGET
 
 PRIOR_VARIANCE = 0.2  # of the columns' effects on the label's probability, summed
+PRIOR_SCALES = 2.0 ** np.arange(8)
+FREEDOM_FACTOR = 1.4  # in cross-validation, against too weak a prior
 RESIDUAL_VARIANCE = 0.17
 SQUARED_WEIGHT_NORM = 0.2  # by which noise in the covariance enters the normal equations
 MAX_COVARIANCE_ERROR = 0.005  # that the expected covariance makes, where noise hides the real one
@@ -40,6 +43,7 @@ class MomentRegression:
     moments: np.ndarray
     group_count: int  # any further strata are of the people who have no group
     noise_std: float = 0.0
+    prior_scale: float = 1.0  # of the slopes' prior variance
 
     @classmethod
     def from_rows(cls, schema: Schema, train: EncodedDataset, sums: RowSums) -> "MomentRegression":
@@ -113,13 +117,31 @@ class MomentRegression:
         noise = variance * np.eye(width) + RESIDUAL_VARIANCE / self.row_count * covariance
         return np.linalg.solve(gain @ covariance + noise, gain).T
 
+    def fit_prior_scale(self) -> Self:
+        """Return a copy whose prior predicts the label best, by generalized cross-validation.
+
+        Noised moments cannot tell that, and keep their prior.
+        """
+        if self.noise_std:
+            return self
+        root = np.linalg.cholesky(self._compute_prior())
+        variances, axes = np.linalg.eigh(root.T @ self.covariance @ root)
+        rate, slopes = self._label_moments
+        squared_effects = (slopes @ root @ axes) ** 2 / variances.clip(1e-12)
+        signals = np.outer(PRIOR_SCALES, variances.clip(0))
+        shrinkages = signals / (signals + RESIDUAL_VARIANCE / self.row_count)
+        errors = rate * (1 - rate) - shrinkages * (2 - shrinkages) @ squared_effects
+        remaining = 1 - FREEDOM_FACTOR * (1 + shrinkages.sum(axis=1)) / self.row_count
+        scale = PRIOR_SCALES[np.argmin(errors / remaining.clip(1e-6) ** 2)]
+        return replace(self, prior_scale=self.prior_scale * scale)
+
     def fit_label(self, criterion: Criterion = "parity", fairness_weight: float = 0) -> np.ndarray:
         """Return the weights, intercept last, of the label's probability.
 
         The fairness term is the head's weighted one: an eighth of the squared gap in mean scores.
         """
-        positives = BINARY_TARGET.select_positive(self.moments)[:, -1].sum(axis=0) / self.row_count
-        slopes = self.precision @ (positives[:-1] - positives[-1] * self.mean)
+        rate, covariances = self._label_moments
+        slopes = self.precision @ covariances
         if fairness_weight:
             sums = (
                 build_comparisons(criterion, self.group_count)
@@ -128,8 +150,14 @@ class MomentRegression:
             means = sums[..., :-1] / sums[..., -1:]
             penalty = fairness_weight / 4 * sum(np.atleast_2d(np.cov(m.T)) for m in means)
             slopes = np.linalg.solve(np.eye(len(slopes)) + self.precision @ penalty, slopes)
-        slopes *= self._compute_threshold_scale(slopes, positives[-1]) if self.noise_std else 1
-        return np.append(slopes, positives[-1] - slopes @ self.mean)
+        slopes *= self._compute_threshold_scale(slopes, rate) if self.noise_std else 1
+        return np.append(slopes, rate - slopes @ self.mean)
+
+    @cached_property
+    def _label_moments(self) -> tuple[float, np.ndarray]:
+        """The positive label's rate, and its covariance with each feature."""
+        positives = BINARY_TARGET.select_positive(self.moments)[:, -1].sum(axis=0) / self.row_count
+        return positives[-1], positives[:-1] - positives[-1] * self.mean
 
     def _compute_threshold_scale(self, slopes: np.ndarray, base_rate: float) -> float:
         """Scale the slopes to LDA's threshold, as least squares underpredicts a rare label."""
@@ -152,7 +180,7 @@ class MomentRegression:
                 prior[np.ix_(hats, hats)] = span * (
                     np.outer(steps, steps) + np.minimum.outer(steps, steps) / 2
                 )
-        return PRIOR_VARIANCE / len(self.schema.columns) * prior
+        return self.prior_scale * PRIOR_VARIANCE / len(self.schema.columns) * prior
 
     def _compute_expected_covariance(self) -> np.ndarray:
         """Return the covariance of independent columns, where a row has one category or segment."""

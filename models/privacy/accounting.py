@@ -1,8 +1,8 @@
-"""Compose and calibrate Gaussian releases with Opacus's accountants.
+"""Compose and calibrate Gaussian releases.
 
 Releases over all rows compose to one Gaussian mechanism, whose ε is exact (Dong et al., 2022).
-Releases over Poisson samples go through the PRV accountant (Gopi et al., 2021), to within
-`PRV_TOLERANCE`. Beyond its numerical range, the looser Rényi bound applies.
+Releases over Poisson samples go through Opacus's PRV accountant (Gopi et al., 2021), to
+within `PRV_TOLERANCE`. Beyond its numerical range, the looser Rényi bound applies.
 """
 
 import logging
@@ -11,7 +11,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from importlib import import_module
 from typing import Any, Self
 
@@ -82,8 +82,8 @@ def compute_mu(epsilon: float, delta: float) -> float:
     """Return the μ of a single Gaussian release that has exactly this `epsilon` and `delta`."""
     from scipy.optimize import brentq
 
-    gdp, epsilon = _import_accountants("analysis.gdp"), min(epsilon, MAX_EXACT_EPSILON)
-    return float(brentq(lambda mu: gdp.delta_eps_mu(eps=epsilon, mu=mu) - delta, 1e-300, 100))
+    epsilon = min(epsilon, MAX_EXACT_EPSILON)
+    return float(brentq(lambda mu: _compute_gaussian_delta(epsilon, mu) - delta, 1e-300, 100))
 
 
 @lru_cache(maxsize=1024)
@@ -116,14 +116,23 @@ def calibrate_noise(
     return best
 
 
+def _compute_gaussian_delta(epsilon: float, mu: float) -> float:
+    """Return the δ at `epsilon` of a μ-Gaussian mechanism (Dong et al., 2022)."""
+    from scipy.special import ndtr
+
+    return float(ndtr(mu / 2 - epsilon / mu) - math.exp(epsilon) * ndtr(-mu / 2 - epsilon / mu))
+
+
 @lru_cache(maxsize=1024)
 def _compute_merged_epsilon(events: tuple[GaussianDpEvent, ...], delta: float) -> float:
+    from scipy.optimize import brentq
+
     if len(events) == 1 and events[0].sample_rate == 1:
-        gdp, mu = _import_accountants("analysis.gdp"), 1 / events[0].noise_multiplier
-        if gdp.delta_eps_mu(eps=0, mu=mu) <= delta:
+        get_delta = partial(_compute_gaussian_delta, mu=1 / events[0].noise_multiplier)
+        if get_delta(0) <= delta:
             return 0.0
-        if gdp.delta_eps_mu(eps=MAX_EXACT_EPSILON, mu=mu) < delta:
-            return float(gdp.eps_from_mu(mu=mu, delta=delta))
+        if get_delta(MAX_EXACT_EPSILON) < delta:
+            return float(brentq(lambda epsilon: get_delta(epsilon) - delta, 0, MAX_EXACT_EPSILON))
     bound = _compute_renyi_epsilon(events, delta)
     if bound > MAX_PRV_EPSILON or delta < MIN_PRV_DELTA or len(events) > MAX_PRV_EVENT_COUNT:
         return bound

@@ -8,8 +8,8 @@ from fairveil.core.errors import UserError
 from fairveil.core.settings import NonNegative, declare_parameters
 from fairveil.models.config import AUTO, FairnessConfig
 
-# The default number of hidden inputs has about ten rows for each product of two of them.
-INPUTS_PER_ROOT_ROW, MIN_INPUT_COUNT, MAX_INPUT_COUNT = 0.45, 16, 96
+# The default number of hidden inputs leaves about 20 rows for each product of two of them.
+INPUTS_PER_ROOT_ROW, MIN_INPUT_COUNT, MAX_INPUT_COUNT = 0.32, 16, 64
 
 
 @declare_parameters

@@ -55,7 +55,7 @@ def factorize_score_form(form: np.ndarray, regression: MomentRegression) -> Quad
     strengths = values[kept] / np.bincount(kept)[kept]  # few features repeat their components
     w1 = compute_norm_bound(regression.schema) * inverse.T @ axes[:, kept] * np.sqrt(abs(strengths))
     offset = constant + values[dropped].sum()
-    w2 = np.outer(np.where(strengths < 0, -1, 1), [-1, 1])
+    w2 = np.outer(np.where(strengths < 0, -1, 1), [-1.0, 1.0])
     return QuadraticWeights(w1, w2, np.array([1 - offset, offset]))
 
 

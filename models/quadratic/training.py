@@ -39,7 +39,9 @@ class EpochResult:
 
 def fit_moments(aggregator: GradientAggregator, schema: Schema) -> MomentRegression:
     moments = aggregator.aggregate_moments() * compute_norm_bound(schema) ** 2
-    return MomentRegression(schema, moments, aggregator.group_count, aggregator.moment_noise_std)
+    return MomentRegression(
+        schema, moments, aggregator.group_count, aggregator.moment_noise_std
+    ).fit_prior_scale()
 
 
 def count_hidden_inputs(aggregator: GradientAggregator, config: QuadraticConfig) -> int:
