@@ -71,14 +71,14 @@ WORKLOADS = {
         4,
     ),
     "generated-21000x80": Workload(lambda: generate_table(21_000, 80), 4),
-    "houses": Workload(
+    "fair-lending": Workload(
         lambda: load_real(
             "modeldata",
-            "ames",
-            "Sale_Price > 160000",
-            "Central_Air == 'Y'",
-            "Sale_Price Central_Air",
-            2190,
+            "lending_club",
+            "int_rate > 12",
+            "term == 'term_60'",
+            "int_rate sub_grade term",
+            5000,
         )
     ),
     "generated-5000x250": Workload(lambda: generate_table(5000, 250), 8),
@@ -103,6 +103,11 @@ def fit_table(path: str, settings: dict) -> dict[str, float]:
         "gigabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
         "features": model.schema_.feature_count,
         "auc": roc_auc_score(labels[count:], model.predict_proba(table[count:])[:, 1]),
+        "gap": float(
+            np.ptp(
+                pd.Series(model.predict(table[count:])).groupby(groups[count:].to_numpy()).mean()
+            )
+        ),
         "accuracy": model.score(table[count:], labels[count:]),
     }
 
@@ -125,7 +130,9 @@ def compare_fits(name: str, checkouts: list[Path], repeat_count: int) -> float:
         {key: median(fit[key] for fit in fits) for key in fits[0]}
         for fits in zip(*rounds, strict=True)
     )
-    template = "{seconds:.2f} s, {gigabytes:.1f} GB, AUC {auc:.4f}, accuracy {accuracy:.4f}"
+    template = (
+        "{seconds:.2f} s, {gigabytes:.1f} GB, AUC {auc:.4f}, accuracy {accuracy:.4f}, gap {gap:.3f}"
+    )
     line = f"{name}, {current['features']:.0f} features: {template.format(**current)}"
     for baseline in baselines:
         line += f"; baseline {template.format(**baseline)}; "

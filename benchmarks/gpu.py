@@ -18,16 +18,14 @@ import numpy as np
 import safetensors.torch
 import timm
 import torch
-from head_epochs import make_rows, measure_epochs
+from head_epochs import make_rows, measure_epochs, prepare_rows
 from PIL import Image
 
-from fairveil.models.ckks.key_holder import KeyHolder
-from fairveil.models.ckks.layout import Layout
 from fairveil.models.ckks.owner import encrypt_rows
+from fairveil.models.ckks.planning import SHARED_PASS_COUNT
 from fairveil.models.ckks.secret_key import generate_keys
 from fairveil.models.ckks.sharding import (
     GPU_VIEW_BYTES,
-    ROW_BYTES_PER_THREAD,
     ShardingPlan,
     WorkerResources,
 )
@@ -45,7 +43,11 @@ from fairveil.models.vision.training import train_image_network
 
 EPOCH_TARGET_SECONDS = {1_000: None, 86_744: 0.25, 1_000_000: 0.8}
 CPU_THREAD_COUNT = 8
-IMAGE_COUNT = 512
+WORKERS = [
+    WorkerResources("cuda", row_memory_bytes=GPU_VIEW_BYTES),
+    WorkerResources("cpu", CPU_THREAD_COUNT, 2**35),  # with all rows in memory
+]
+IMAGE_COUNT, FINETUNE_EPOCH_COUNT = 512, 3
 
 
 def measure_seconds(function: Callable[[], object]) -> float:
@@ -59,33 +61,25 @@ def measure_encrypted() -> None:
     secret_key, _, evaluation_keys = generate_keys()
     for row_count, target in EPOCH_TARGET_SECONDS.items():
         rows = make_rows(row_count)
-        encrypted = encrypt_rows(rows, secret_key.create_encryptor())
+        owned, layout = prepare_rows(rows)
+        encrypted = encrypt_rows(rows, secret_key.create_encryptor(), layout.replica_count)
         blocks = [BlockSource(0, "rows", partial(bytes, data)) for data in encrypted]
-        layout = Layout(rows.width, rows.group_count, (row_count,))
-        variants = [("cuda", None), ("cpu", None)] + [("cuda", 2**31)] * (row_count >= 10**6)
-        for device, memory_limit in variants:
+        for resources in WORKERS:
             start = time.perf_counter()
-            resources = WorkerResources("cuda", row_memory_bytes=GPU_VIEW_BYTES)
-            if device == "cpu":
-                resources = WorkerResources(
-                    "cpu", CPU_THREAD_COUNT, CPU_THREAD_COUNT * ROW_BYTES_PER_THREAD
-                )
-            layout = ShardingPlan.create(layout, 1, resources).layout
-            evaluator = create_evaluator(evaluation_keys, layout, resources)
-            evaluator.backend.row_memory_bytes = memory_limit or evaluator.backend.row_memory_bytes
-            key_holder = KeyHolder(
-                secret_key, layout, rows.x[0, -1], Worker(evaluator, layout, blocks)
-            )
-            key_holder.aggregate_moments()
+            layout = ShardingPlan.create(layout, 1, resources, SHARED_PASS_COUNT).layout
+            worker = Worker(create_evaluator(evaluation_keys, layout, resources), layout, blocks)
+            torch.cuda.synchronize()
             setup_seconds = time.perf_counter() - start
-            epochs = measure_epochs(key_holder, rows, 10 if row_count < 10**4 else 4)
-            note = f" (target ≤ {target} s)" if target and device == "cuda" else ""
-            note = f" (streamed past {memory_limit / 1e9:.1f} GB)" if memory_limit else note
+            key_holder = owned.create_key_holder(secret_key, layout, worker)
+            epochs = measure_epochs(key_holder, rows, 10 if row_count < 10**5 else 4)
+            note = f" (target ≤ {target} s)" if target and resources.device == "cuda" else ""
             print(
-                f"encrypted, {row_count:,} rows, {device}: epoch {epochs.seconds:.3f} s{note}, "
-                f"set-up {setup_seconds:.1f} s, gradient error {epochs.gradient_error:.1e}"
+                f"encrypted, {row_count:,} rows, {resources.device}, {layout.view_count} views: "
+                f"epoch {epochs.seconds:.3f} s{note}, set-up {setup_seconds:.1f} s, "
+                f"gradient error {epochs.gradient_error:.1e}",
+                flush=True,
             )
-            del key_holder, evaluator
+            del key_holder, worker
 
 
 def measure_laftr() -> None:
@@ -105,7 +99,7 @@ def measure_laftr() -> None:
         trainers = {device: create_trainer(config, device) for device in ("cpu", "cuda")}
         epochs = {device: trainer.train_epochs() for device, trainer in trainers.items()}
         rounds = [
-            [1e3 * measure_seconds(partial(next, each)) for each in epochs.values()]
+            [1e3 * measure_seconds(partial(next, trainer)) for trainer in epochs.values()]
             for _ in range(config.epochs)
         ]
         times = ", ".join(
@@ -139,16 +133,16 @@ def measure_images() -> None:
             Image.fromarray(rng.integers(256, size=(6, 6, 3), dtype="u1")).resize((224, 224)).save(
                 path
             )
-        features, training = {}, FinetuneConfig(epochs=1, fairness_weight=1)
+        features, training = {}, FinetuneConfig(epochs=FINETUNE_EPOCH_COUNT, fairness_weight=1)
         for device in ("cpu", "cuda", "cuda"):  # the first GPU round includes its start-up
-            cache = open_cache(backbone, load_image_files(paths), directory / device)
+            cache = open_cache(backbone, load_image_files(paths), Path(tempfile.mkdtemp(dir=name)))
             extraction = measure_seconds(partial(fill_chunk, cache, device))
             arguments = backbone, cache, indices % 2, indices // 2 % 2, training
             epoch = measure_seconds(partial(train_image_network, *arguments, device=device))
             features[device] = cache[indices].float()
             print(
                 f"images, {device}: extraction {IMAGE_COUNT / extraction:,.0f} a second, "
-                f"fine-tuning {IMAGE_COUNT / epoch:,.0f} a second"
+                f"fine-tuning {FINETUNE_EPOCH_COUNT * IMAGE_COUNT / epoch:,.0f} a second"
             )
         difference = (features["cuda"] - features["cpu"]).norm() / features["cpu"].norm()
         print(f"images: relative difference of the two devices' features {difference:.1e}")

@@ -23,7 +23,7 @@ from encrypted_epoch import sample_memory
 from fairveil.core.system.resources import ComputeResources
 from fairveil.models.ckks.layout import split_into_blocks
 from fairveil.models.ckks.owner import encrypt_rows
-from fairveil.models.ckks.planning import plan_sharding
+from fairveil.models.ckks.planning import WorkerRequest, plan_sharding
 from fairveil.models.data import EncodedDataset
 from fairveil.models.quadratic.aggregator import create_plaintext_aggregator
 from fairveil.models.quadratic.weights import HIDDEN_SIZE, QuadraticWeights
@@ -33,7 +33,7 @@ from fairveil.runner.cluster.session import RaySession
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.multiparty.key_files import read_public_bundle, write_key_files
 from fairveil.tasks.multiparty.public_schema import SchemaFile, build_public_schema
-from fairveil.tasks.multiparty.row_files import BlockLayout, write_row_file
+from fairveil.tasks.multiparty.row_files import BlockLayout, create_row_file, write_row_file
 
 FEATURES, OWNERS = 32, 4
 MEMORY_TARGET_GB = 6
@@ -74,7 +74,7 @@ def measure(files: list[Path], row_count: int, available: ComputeResources) -> N
     owner_rows = open_owner_rows(
         DataConfig(encrypted=files, secret_key=files[0].with_name("secret.key"))
     )
-    plan = plan_sharding(owner_rows.create_layout(1), available, device="cpu")
+    plan = plan_sharding(owner_rows.create_layout(1), available, WorkerRequest(1, device="cpu"))
     rng, inputs = np.random.default_rng(0), owner_rows.keys.public_bundle.schema.inputs
     weights = QuadraticWeights(
         *(rng.normal(0, 0.3, shape) for shape in [(FEATURES + 1, HIDDEN_SIZE), (HIDDEN_SIZE, 2), 2])
@@ -83,7 +83,6 @@ def measure(files: list[Path], row_count: int, available: ComputeResources) -> N
     for rows in (generate_rows(owner, row_count) for owner in range(len(files))):
         plain += [create_plaintext_aggregator(rows, inputs, [row_count])]
     products = sum(rows.aggregate_batch(weights, 0).products for rows in plain)
-    moments = sum(rows.aggregate_moments() for rows in plain)
     del plain
     with sample_memory() as memory, owner_rows.open_key_holder(plan, None) as key_holder:
         key_holder.workers.get_memory_bytes()  # returns once the workers have stored their rows
@@ -100,16 +99,9 @@ def measure(files: list[Path], row_count: int, available: ComputeResources) -> N
             f"({1e3 * worker_seconds / total:.3f} ms a row), wall "
             f"{time.perf_counter() - wall:.1f} s; key holder {own_seconds:.2f} s, "
             f"{meter.sent / 1e6:.1f} MB out, {meter.received / 1e6:.2f} MB in; {max(memory):.1f} "
-            f"GB; {format_error(actual, products)}",
+            f"GB (target ≤ {MEMORY_TARGET_GB}); {format_error(actual, products)}",
             flush=True,
         )
-        if len(files) == OWNERS:
-            worker_seconds, actual = get_worker_seconds(), holder.aggregate_moments()
-            print(
-                f"moments: workers {get_worker_seconds() - worker_seconds:.0f} s; "
-                f"{max(memory):.1f} GB (target ≤ {MEMORY_TARGET_GB}); "
-                f"{format_error(actual, moments)}"
-            )
 
 
 def main(directory: Path, row_count: int = 250_000) -> None:
@@ -126,7 +118,7 @@ def main(directory: Path, row_count: int = 250_000) -> None:
         plain = create_plaintext_aggregator(rows, public_bundle.schema.inputs, [row_count])
         layout = BlockLayout(block_rows=list(map(len, split_into_blocks(plain.batches[0]))))
         blocks = encrypt_rows(plain, public_bundle.public_key.create_encryptor())
-        write_row_file(path, public_bundle, layout, blocks)
+        write_row_file(path, create_row_file(public_bundle, layout), blocks)
         rate, size = row_count / (time.process_time() - start), path.stat().st_size / row_count
         print(f"owner {owner}: {rate:,.0f} rows a second, {size:,.0f} bytes a row", flush=True)
         files.append(path)

@@ -15,19 +15,20 @@ from fairveil.models.data import EncodedDataset
 from fairveil.models.encrypted.config import EncryptedConfig
 from fairveil.models.fitting import FitContext, FitResult
 from fairveil.models.linear.inputs import compute_norm_bound, transform_inputs
+from fairveil.models.preprocessing.schema import Schema
 from fairveil.models.quadratic.aggregator import (
     GradientAggregator,
-    PlaintextAggregator,
     create_plaintext_aggregator,
 )
 from fairveil.models.quadratic.conversion import build_adjustment, build_network
 from fairveil.models.quadratic.dp_aggregator import protect_aggregator
 from fairveil.models.quadratic.replay import ReplayAggregator
-from fairveil.models.quadratic.shrinkage import shrink_to_linear_fit
+from fairveil.models.quadratic.shrinkage import add_step_fraction, select_step_fraction
 from fairveil.models.quadratic.training import count_hidden_inputs, fit_moments, train_network
 from fairveil.models.quadratic.weights import QuadraticWeights
 from fairveil.models.target import BINARY_TARGET
 
+HELD_OUT_FRACTION = 0.15
 MAX_LOSS = 1  # the loss of predicting the wrong label for every row
 
 
@@ -69,62 +70,73 @@ class EncryptedClassifier(EncryptedConfig, FairClassifier):
         self, config: EncryptedConfig, train: EncodedDataset, context: FitContext
     ) -> FitResult:
         """Train the network. See `FairClassifier.fit_predictor`."""
-        schema, budget = context.schema, context.budgets.training
-        rows = _create_plaintext_rows(config, train, context) if len(train) else None
-        aggregator = context.aggregator or _encrypt_rows(config, rows, context)
+        schema, budgets = context.schema, context.budgets
+        step_rows, held_out = _hold_out_rows(config, train, context)
+        aggregator = context.aggregator or _encrypt_rows(config, step_rows, schema)
         batch_sizes, has_cluster_noise = aggregator.batch_sizes, bool(aggregator.moment_noise_std)
         epoch_count = config.get_epoch_count(len(batch_sizes), has_cluster_noise=has_cluster_noise)
         aggregator = aggregator.with_epoch_count(epoch_count)
-        aggregator = protect_aggregator(
-            aggregator, 1 / compute_norm_bound(schema), epoch_count, budget
-        )
+        constant = 1 / compute_norm_bound(schema)
+        aggregator = protect_aggregator(aggregator, constant, epoch_count, budgets.training)
         aggregator = ReplayAggregator(aggregator, context.recorder)
+        input_count = count_hidden_inputs(aggregator, config)
         resolved = {
             "epochs": epoch_count,
             "batch_size": config.batch_size or (max(batch_sizes) if batch_sizes[1:] else "full"),
-            "hidden_inputs": config.hidden_inputs or count_hidden_inputs(aggregator, config),
+            "hidden_inputs": input_count if input_count < schema.feature_count else "all",
         }
         config, metrics = config.copy_with(**resolved), {}
         weights = _train_weights(config, aggregator, train, context)
         if config.encryption == "ckks":
             metrics["encrypted_steps"] = float(epoch_count * len(batch_sizes))
-        if _can_shrink(config) and not aggregator.moment_noise_std:
-            weights, metrics["retained_step_fraction"] = shrink_to_linear_fit(
-                weights,
-                rows or aggregator,
-                fit_moments(aggregator, schema),
-                config,
-                count_hidden_inputs(aggregator, config),
-            )
+
+        if _can_shrink(config) and len(held_out) and not aggregator.moment_noise_std:
+            regression = final = fit_moments(aggregator, schema)
+            if len(step_rows) < len(train):
+                final = fit_moments(
+                    create_plaintext_aggregator(train, schema, [len(train)]), schema
+                )
+            fraction = select_step_fraction(weights, regression, config, held_out)
+            weights = add_step_fraction(weights, fraction, regression, final, config)
+            metrics["retained_step_fraction"] = fraction
         adjustment, base_rate = None, None
         if config.has_bound:
             adjustment = build_adjustment(weights, fit_moments(aggregator, schema))
-        if not rows and (config.precondition or config.fairness_weight):
+        if not len(train) and (config.precondition or config.fairness_weight):
             sizes = aggregator.aggregate_moments()[:, -1, -1]
             base_rate = float(BINARY_TARGET.select_positive(sizes).sum() / sizes.sum())
         return FitResult(build_network(weights, schema), adjustment, metrics, resolved, base_rate)
 
 
-def _create_plaintext_rows(
+def _hold_out_rows(
     config: EncryptedConfig, train: EncodedDataset, context: FitContext
-) -> PlaintextAggregator:
-    config.validate_shape(*train.features.shape)
-    row_count = train.public_row_count
-    batch_sizes = get_batch_sizes(row_count, config.get_batch_count(row_count))
-    return create_plaintext_aggregator(train, context.schema, batch_sizes)
+) -> tuple[EncodedDataset, EncodedDataset]:
+    """Return the rows that the steps train on, and those that tell whether the steps helped.
+
+    The latter are the validation rows. With none, they are a fraction of the shuffled `train`.
+    """
+    if len(context.validation) or context.aggregator or not _can_shrink(config):
+        return train, context.budgets.validation.filter_exact_rows(context.validation)
+    count = int(HELD_OUT_FRACTION * len(context.budgets.training.filter_exact_rows(train)))
+    if len(np.unique(train.stratum_ids[count:])) < len(np.unique(train.stratum_ids)):
+        count = 0  # the steps would lack a group's label
+    return (train[count:] if count else train), train[:count]
 
 
 def _encrypt_rows(
-    config: EncryptedConfig, rows: PlaintextAggregator | None, context: FitContext
+    config: EncryptedConfig, train: EncodedDataset, schema: Schema
 ) -> GradientAggregator:
-    """Encrypt `rows` in this process, unless the fit is in plaintext mode or takes no step."""
-    assert rows
+    """Encrypt `train` in this process, unless the fit is in plaintext mode or takes no step."""
+    config.validate_shape(*train.features.shape)
+    row_count = train.public_row_count
+    batch_sizes = get_batch_sizes(row_count, config.get_batch_count(row_count))
+    rows = create_plaintext_aggregator(train, schema, batch_sizes)
     options = config.get_encryption_options(len(rows.x), rows.width - 1)
     if not (options and options.epoch_count):
         return rows
     from fairveil.models.encrypted.local import create_local_key_holder  # SEAL is slow to import
 
-    return create_local_key_holder(rows, context.schema, options, config.device)
+    return create_local_key_holder(rows, schema, options, config.device)
 
 
 def _train_weights(
@@ -168,4 +180,4 @@ def _train_weights(
 def _can_shrink(config: EncryptedConfig) -> bool:
     """Tell whether the steps start from a linear fit that has the same fairness term as they do."""
     has_same_term = config.penalty == "weighted" or not config.fairness_weight
-    return bool(config.epochs) and config.precondition and has_same_term
+    return config.epochs != 0 and config.precondition and has_same_term

@@ -16,14 +16,13 @@ def compute_avg(sums: Tensor, counts: Tensor, comparisons: np.ndarray) -> Tensor
     is the representation summed over each stratum, and `counts` [stratum] is each stratum's number
     of rows. A group with no rows is skipped.
     """
-    total = sums.new_zeros(())
-    for members in torch.tensor(comparisons).to(sums):
-        sizes = members @ counts.to(sums)
-        is_present = sizes > 0.5
-        if is_present.sum() > 1:
-            means = (members @ sums)[is_present] / sizes[is_present, None]
-            total = total + 2 * means.var(dim=0).sum()
-    return total
+    # Masks stand in for branches, which would make each step wait for a GPU.
+    members = torch.as_tensor(comparisons).to(sums, non_blocking=True)
+    sizes = (members @ counts.to(sums))[..., None]
+    is_present = sizes > 0.5
+    means, group_counts = members @ sums / sizes.clamp(min=0.5), is_present.sum(1, keepdim=True)
+    centers = (is_present * means).sum(1, keepdim=True) / group_counts.clamp(min=1)
+    return 2 * (is_present * (means - centers).square() / (group_counts - 1).clamp(min=1)).sum()
 
 
 def compute_group_divergence(
@@ -33,7 +32,8 @@ def compute_group_divergence(
 
     `comparisons` is from `build_comparisons`. A group with no rows is skipped.
     """
-    indicators = torch.nn.functional.one_hot(stratum_ids, comparisons.shape[-1]).to(representation)
+    strata = torch.arange(comparisons.shape[-1], device=stratum_ids.device)
+    indicators = (stratum_ids[:, None] == strata).to(representation)
     if divergence == "avg":
         return compute_avg(indicators.T @ representation, indicators.sum(dim=0), comparisons)
     compute_divergence = _SAMPLE_DIVERGENCES[divergence]

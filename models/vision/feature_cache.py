@@ -7,18 +7,23 @@ of their image: the directory is private to its user, and as sensitive as the im
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from itertools import batched
 from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from torch import Tensor
+from torch import Tensor, nn
 
 from fairveil.core.errors import UserError
 from fairveil.core.system.atomic import PRIVATE_MODE, open_atomic
 from fairveil.core.system.devices import create_autocast, get_default_device
+from fairveil.core.system.threads import THREAD_COUNT
 from fairveil.models.vision.backbone import Backbone, BackboneSpec, load_backbone
 from fairveil.models.vision.cache_directory import (
     LIMIT_VARIABLE,
@@ -27,7 +32,7 @@ from fairveil.models.vision.cache_directory import (
     get_limit_bytes,
     reserve_entries,
 )
-from fairveil.models.vision.images import ImageFile, read_image_batch
+from fairveil.models.vision.images import ImageFile, normalize_pixels, read_image
 
 # Part of every entry's path. It changes whenever decoding, cropping or an entry's layout does.
 FORMAT_VERSION = "v1"
@@ -50,7 +55,7 @@ class CachedFeatures:
         return len(self.files)
 
     def __getitem__(self, selection: ArrayLike) -> Tensor:
-        """The features of these rows, (rows, width)."""
+        """Read the features of these rows, (rows, width)."""
         files = self.select(selection).files
         batch = torch.empty(len(files), self.width, dtype=STORAGE_DTYPE)
         for file, row in zip(files, batch.view(torch.uint8).numpy(), strict=True):
@@ -67,7 +72,7 @@ class CachedFeatures:
         return batch
 
     def select(self, selection: ArrayLike) -> "CachedFeatures":
-        """The same cache over some of its rows, given as indices or as a mask."""
+        """Return the same cache over some of its rows, given as indices or as a mask."""
         indices = np.asarray(selection)
         if indices.dtype == bool:
             indices = np.flatnonzero(indices)
@@ -88,7 +93,7 @@ class CachedFeatures:
 def open_cache(
     backbone: Backbone, files: Sequence[ImageFile], root: Path | None = None
 ) -> CachedFeatures:
-    """The cache for these images, filled or not, by default in the user's cache directory."""
+    """Return the cache for these images, filled or not, by default in the user's cache directory."""
     root = root or get_cache_root()
     return CachedFeatures(backbone.spec, backbone.fingerprint, backbone.width, root, tuple(files))
 
@@ -115,7 +120,7 @@ def reserve_features(
 
 
 def list_missing_chunks(cache: CachedFeatures, size: int = CHUNK_SIZE) -> list[CachedFeatures]:
-    """The uncached images, in independent chunks of at most `size` distinct images."""
+    """List the uncached images, in independent chunks of at most `size` distinct ones."""
     distinct = {file.digest: file for file in cache.files}.values()
     missing = tuple(file for file in distinct if not _is_cached(cache, file))
     return [replace(cache, files=missing[i : i + size]) for i in range(0, len(missing), size)]
@@ -140,20 +145,29 @@ def fill_chunk(chunk: CachedFeatures, device: str = "cpu") -> int:
 
 
 def compute_features(backbone: Backbone, files: Sequence[ImageFile]) -> Tensor:
-    """What the cache would hold for a few images, without leaving anything on disk."""
+    """Compute what the cache would hold for a few images, and leave nothing on disk."""
     return torch.stack(list(_run_frozen_layers(backbone, files, get_default_device())))
 
 
 def _run_frozen_layers(
     backbone: Backbone, files: Sequence[ImageFile], device: torch.device
 ) -> Iterator[Tensor]:
-    frozen_layers = backbone.frozen_layers.to(device)
-    batch_size = CPU_BATCH_SIZE if device.type == "cpu" else GPU_BATCH_SIZE
-    for start in range(0, len(files), batch_size):
-        images = read_image_batch(files[start : start + batch_size], backbone.preprocessing)
-        with create_autocast(device):
-            features = frozen_layers(images.to(device))
-        yield from features.to("cpu", STORAGE_DTYPE)
+    """Yield each image's features. For a GPU, threads decode the images ahead of it."""
+    is_cpu, frozen_layers = device.type == "cpu", _get_frozen_layers(backbone.frozen_layers, device)
+    read = partial(read_image, preprocessing=backbone.preprocessing)
+    with ThreadPoolExecutor(THREAD_COUNT) as threads:
+        images = map(read, files) if is_cpu else threads.map(read, files)
+        for batch in batched(images, CPU_BATCH_SIZE if is_cpu else GPU_BATCH_SIZE):
+            inputs = normalize_pixels(torch.stack(batch).to(device), backbone.preprocessing)
+            with create_autocast(device):
+                features = frozen_layers(inputs)
+            yield from features.to("cpu", STORAGE_DTYPE)
+
+
+@lru_cache(maxsize=1)
+def _get_frozen_layers(layers: nn.Module, device: torch.device) -> nn.Module:
+    """Return `layers` on `device`. A GPU gets a copy, since the backbone is shared."""
+    return layers if device.type == "cpu" else deepcopy(layers).to(device)
 
 
 def _is_cached(cache: CachedFeatures, file: ImageFile) -> bool:

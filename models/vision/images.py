@@ -65,8 +65,13 @@ def read_image(file: ImageFile, preprocessing: Preprocessing) -> Tensor:
 
 
 def read_image_batch(files: Sequence[ImageFile], preprocessing: Preprocessing) -> Tensor:
-    """A network's input: normalised float32, (images, 3, size, size)."""
+    """Return a network's input, as normalized float32 (images, 3, size, size)."""
     pixels = torch.stack([read_image(file, preprocessing) for file in files])
+    return normalize_pixels(pixels, preprocessing)
+
+
+def normalize_pixels(pixels: Tensor, preprocessing: Preprocessing) -> Tensor:
+    """Turn stacked results of `read_image` into a network's input, on their device."""
     scaled = transforms.to_dtype(pixels, torch.float32, scale=True)
     return transforms.normalize(scaled, list(preprocessing.mean), list(preprocessing.std))
 
@@ -85,7 +90,7 @@ def _read_file(path: str | Path) -> bytes:
 
 
 def _decode_image(path: str | Path, data: bytes, min_side: int) -> Image.Image:
-    """Upright RGB. A large JPEG is decoded at a fraction of its size, down to `min_side`."""
+    """Decode to upright RGB. A large JPEG is decoded at a reduced size, down to `min_side`."""
     try:
         image = Image.open(io.BytesIO(data))
         image.draft(None, (min_side, min_side))
@@ -101,7 +106,7 @@ def _decode_image(path: str | Path, data: bytes, min_side: int) -> Image.Image:
 
 
 def _convert_to_rgb(image: Image.Image) -> Image.Image:
-    """16-bit grey keeps its range, and what is transparent becomes white."""
+    """Convert to RGB. 16-bit gray keeps its range, and what is transparent becomes white."""
     if image.mode.startswith("I;16"):
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:

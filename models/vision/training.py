@@ -24,6 +24,7 @@ OPTIMIZERS: dict[str, tuple[Callable[..., torch.optim.Optimizer], float]] = {
 }
 CALIBRATION_SIZE = 512
 RIDGE = 1e-3
+GPU_FEATURE_FRACTION = 0.2  # of the free memory, since up to four trials share a GPU
 PRETRAINED_RATE_SCALE = 0.3  # the pretrained layers' learning rate, over the new layers'
 RECONSTRUCTION_WEIGHT = 0.1  # of the variance that a bottleneck loses of the pooled map
 # Behind a bottleneck the classifier learns this much faster, or the sigmoids saturate instead.
@@ -63,7 +64,11 @@ def train_image_network(
         sample = torch.randperm(len(features), generator=generator)[:CALIBRATION_SIZE]
         network.calibrate(features, sample)
 
-    labels = labels.to(device, torch.long)
+    features, labels = (
+        _move_if_fitting(features, torch.device(device)),
+        labels.to(device, torch.long),
+    )
+    store_device = getattr(features, "device", "cpu")
     stratum_ids = BINARY_TARGET.get_stratum_ids(labels, sensitive_features.to(labels))
     comparisons = build_comparisons(config.fairness, int(sensitive_features.max()) + 1)
     # Batches of nearly equal size, since a few rows left over would say nothing about the groups.
@@ -73,8 +78,12 @@ def train_image_network(
 
     for epoch in range(1, config.epochs + 1):
         totals = torch.zeros(2, device=device)
-        for indices in torch.randperm(len(features), generator=generator).tensor_split(batch_count):
-            pooled = network.pool(network.compute_feature_map(features[indices]))
+        order = torch.randperm(len(features), generator=generator)
+        batches = zip(
+            *(order.to(d).tensor_split(batch_count) for d in (store_device, device)), strict=True
+        )
+        for store_indices, indices in batches:
+            pooled = network.pool(network.compute_feature_map(features[store_indices]))
             representation = network.bottleneck(pooled)
             outputs = network.classifier(representation)
             loss = torch.nn.functional.cross_entropy(outputs, labels[indices])
@@ -103,13 +112,26 @@ def train_image_network(
     return network
 
 
+def _move_if_fitting(features: FeatureStore, device: torch.device) -> FeatureStore:
+    """Read all the features onto a GPU that has room for them, so that no step reads the disk."""
+    if device.type != "cuda":
+        return features
+    first = features[torch.arange(1)]
+    if first.nbytes * len(features) > GPU_FEATURE_FRACTION * torch.cuda.mem_get_info(device)[0]:
+        return features
+    moved = first.new_empty(len(features), *first.shape[1:], device=device)
+    for indices in torch.arange(len(features)).split(CALIBRATION_SIZE):
+        moved[indices] = features[indices].to(device)
+    return moved
+
+
 def _get_fairness_weight(config: FinetuneConfig, progress: float) -> float:
-    """λ rises over the first half of training: an untrained classifier's gap is noise."""
+    """Raise λ over the first half of training, since an untrained classifier's gap is noise."""
     return config.fairness_weight * (1.0 if config.is_literal else min(1.0, 2 * progress))
 
 
 def _compute_unexplained_variance(pooled: Tensor, bottleneck: Tensor) -> Tensor:
-    """The fraction of the pooled map's variance that a ridge regression on the bottleneck misses.
+    """Return the fraction of the pooled map's variance that the bottleneck does not predict.
 
     On the label alone every unit of the bottleneck learns the same score, and a later head could
     then be fair only by ignoring it.
@@ -117,7 +139,7 @@ def _compute_unexplained_variance(pooled: Tensor, bottleneck: Tensor) -> Tensor:
     target, source = normalize_scale(pooled), bottleneck - bottleneck.mean(dim=0)
     ridge = RIDGE * len(source) * torch.eye(source.shape[1], device=source.device)
     products = source.T @ target
-    explained = products * torch.linalg.solve(source.T @ source + ridge, products)
+    explained = products * torch.linalg.solve_ex(source.T @ source + ridge, products).result
     return 1 - explained.sum() / len(source)
 
 
@@ -128,7 +150,7 @@ def _compute_penalty(
     comparisons: np.ndarray,
     config: FinetuneConfig,
 ) -> Tensor:
-    """The fairness term.
+    """Compute the fairness term.
 
     A raw divergence falls to nothing when the representation shrinks and the classifier grows to
     match, so the representation is measured at unit scale. It could still shrink along the one
@@ -147,7 +169,7 @@ def _compute_penalty(
 def _create_optimizer(
     network: ImageNetwork, config: FinetuneConfig, step_count: int
 ) -> tuple[torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler]:
-    """The learning rate falls linearly to zero, unless training is literal."""
+    """Create the optimizer, whose rate falls linearly to zero unless training is literal."""
     build, default_rate = OPTIMIZERS[config.optimizer]
     rate = config.learning_rate or default_rate
     scales = {

@@ -58,11 +58,19 @@ def make_random_weights(width, spread=0.3, seed=0):
     )
 
 
-def create_key_holder(keys, rows, worker_count=1, view_count=4, device="cpu"):
+def create_key_holder(keys, rows, worker_count=1, view_count=4, device="cpu", replica_count=1):
     secret_key, public_key, evaluation_keys = keys
-    layout = Layout(rows.width, rows.group_count, tuple(rows.batch_sizes), view_count)
+    layout = Layout(
+        rows.width,
+        rows.group_count,
+        tuple(rows.batch_sizes),
+        view_count,
+        replica_count=replica_count,
+    )
     pairs = zip(
-        layout.block_batches, encrypt_rows(rows, public_key.create_encryptor()), strict=True
+        layout.block_batches,
+        encrypt_rows(rows, public_key.create_encryptor(), replica_count),
+        strict=True,
     )
     blocks = [BlockSource(batch, "rows", lambda data=data: data) for batch, data in pairs]
     pool = RecordingPool(get_evaluator(evaluation_keys, device), layout, blocks, worker_count)
@@ -70,7 +78,7 @@ def create_key_holder(keys, rows, worker_count=1, view_count=4, device="cpu"):
 
 
 def record_requests(keys, rows, **options):
-    """The pool, and the requests that it got for a step and for the moments."""
+    """Return the pool, and the requests that it got for a step and for the moments."""
     key_holder = create_key_holder(keys, rows, **options)
     key_holder.aggregate_batch(make_random_weights(rows.width), 0)
     assert key_holder.aggregate_moments().shape == (2 * rows.group_count, rows.width, rows.width)

@@ -32,20 +32,21 @@ def subtract_from_slot(data, slot, value):
     return save_object(ciphertext)
 
 
-def create_neighboring_key_holders(keys, rows, row_index, view_count):
-    """The second has a null row at `row_index` of the first block. Call the first one first."""
-    key_holder = create_key_holder(keys, rows, view_count=view_count)
+def create_neighboring_key_holders(keys, rows, row_index, replica_count=1):
+    """Give the second a null row at `row_index` of the first block. Call the first one first."""
+    key_holder = create_key_holder(keys, rows, view_count=2, replica_count=replica_count)
     first, *others = key_holder.workers.blocks
-    block, slot = Block.from_bytes(first.read(), "block"), get_row_slots(row_index + 1)[-1]
-    cells = (np.arange(rows.group_count) == rows.sensitive_features[row_index]) * 1j ** rows.labels[
-        row_index
-    ]
+    block = Block.from_bytes(first.read(), "block")
+    slots = get_row_slots(row_index + 1, replica_count)[:, -1]
+    is_group = np.arange(rows.group_count) == rows.sensitive_features[row_index]
+
+    def subtract_row(ciphertexts, values):
+        pairs = zip(ciphertexts, values, strict=True)
+        return [subtract_from_slot(data, slots, value) for data, value in pairs]
+
     data = Block(
-        features=[
-            subtract_from_slot(d, slot, v)
-            for d, v in zip(block.features, rows.x[row_index], strict=True)
-        ],
-        cells=[subtract_from_slot(d, slot, v) for d, v in zip(block.cells, cells, strict=True)],
+        features=subtract_row(block.features, rows.x[row_index]),
+        indicators=subtract_row(block.indicators, is_group * 1j ** rows.labels[row_index]),
     ).to_bytes()
     blocks = [BlockSource(0, "rows", lambda: data), *others]
     pool = RecordingPool(get_evaluator(keys[2]), key_holder.layout, blocks, 1)

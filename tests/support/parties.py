@@ -60,10 +60,24 @@ def write_split_tables(directory, row_count=6000):
     return table.assign(group=known["group"])
 
 
-def assert_same_weights(model, result):
-    expected = load(result.model_files["weights.safetensors"])
-    for name, actual in load_file(model / "weights.safetensors").items():
-        np.testing.assert_allclose(actual, expected[name], atol=0.01)
+def assert_same_model(model, result):
+    """Compare the scores' quadratic forms, which no reordering or scaling of units changes."""
+
+    def compute_form(tensors):
+        first_bias, first, bias, second = (tensors[name] for name in sorted(tensors, key=order))
+        w1 = np.column_stack([first, first_bias])
+        form = w1.T * (second[1] - second[0]) @ w1
+        form[-1, -1] += bias[1] - bias[0]
+        return form
+
+    def order(name):
+        return not name.startswith("encoder"), name
+
+    actual, expected = (
+        load_file(model / "weights.safetensors"),
+        load(result.model_files["weights.safetensors"]),
+    )
+    np.testing.assert_allclose(compute_form(actual), compute_form(expected), atol=0.01)
 
 
 def fit_plaintext_equivalent(directory):

@@ -9,11 +9,12 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from fairveil.models.ckks.backends.base import TILE_COUNT
 from fairveil.models.ckks.circuit import get_rotation_steps
 from fairveil.models.ckks.evaluator import Evaluator
 from fairveil.models.ckks.layout import VIEW_COUNTS, Layout, get_row_slots, split_into_blocks
 from fairveil.models.ckks.messages import Block, Reply, Request
-from fairveil.models.ckks.parameters import DEGREE, SLOT_COUNT
+from fairveil.models.ckks.parameters import SLOT_COUNT
 from fairveil.models.ckks.serialization import load_object
 from fairveil.models.ckks.worker import Worker
 from fairveil.models.quadratic.aggregator import PlaintextAggregator
@@ -64,6 +65,22 @@ def test_gradient_matches_autograd(
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("row_count", "replica_count", "view_count"),
+    [(1024, 2, 8), (1000, 2, 2), (512, 4, 1), (256, 8, 2)],
+)
+def test_small_table_fills_its_spare_slots_with_replicas(
+    keys, device, row_count, replica_count, view_count
+):
+    rows, weights = make_random_rows(row_count, 15), make_random_weights(16)
+    assert Layout.from_own_rows(16, 2, row_count, 1).replica_count == replica_count
+    key_holder = create_key_holder(keys, rows, 1, view_count, device, replica_count)
+    actual = compute_gradient(weights, key_holder.aggregate_batch(weights, 0))
+    expected = compute_autograd_gradient(weights, rows.x, rows.labels)
+    assert max(map(get_relative_error, actual, expected)) < 2e-4
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_gradient_covers_one_batch_and_moments_cover_all(keys, device):
     rows, weights = make_random_rows(400, 18, group_count=3, batch_count=3), make_random_weights(19)
     key_holder = create_key_holder(keys, rows, worker_count=2, device=device)
@@ -109,15 +126,16 @@ def test_gpu_and_cpu_replies_are_identical(keys):
         assert on_gpu.execute_request(request) == pool.execute_request(request)
 
 
-@pytest.mark.parametrize("view_count", [1, 4, 16])
-def test_no_decrypted_slot_holds_a_partial_sum(keys, view_count):
+@pytest.mark.parametrize(("view_count", "replica_count"), [(1, 1), (4, 1), (16, 1), (2, 4)])
+def test_no_decrypted_slot_holds_a_partial_sum(keys, view_count, replica_count):
     """A total does not depend on the order of the rows, and any partial sum does."""
     rows, order = make_random_rows(200, 4), np.random.default_rng(1).permutation(200)
     shuffled = PlaintextAggregator(
         rows.x[order], rows.labels[order], rows.sensitive_features[order], 2, rows.batches
     )
-    pool, requests = record_requests(keys, rows, view_count=view_count)
-    pools = pool, create_key_holder(keys, shuffled, view_count=view_count).workers
+    options = {"view_count": view_count, "replica_count": replica_count}
+    pool, requests = record_requests(keys, rows, **options)
+    pools = pool, create_key_holder(keys, shuffled, **options).workers
     for request in requests:
         replies = (Reply.from_bytes(pool.execute_request(request), "reply") for pool in pools)
         slots, other_slots = (keys[0].decrypt(reply.ciphertexts, "reply") for reply in replies)
@@ -163,15 +181,15 @@ def test_worker_receives_only_ciphertexts(keys):
     pool, requests = record_requests(keys, make_random_rows(50, 3))
     block = Block.from_bytes(pool.blocks[0].read(), "block")
     request = Request.from_bytes(requests[0], "request")
-    assert request.model_dump(exclude={"weights", "offsets"}) == {
+    assert request.model_dump(exclude={"weights"}) == {
         "task": "gradient",
-        "packing_factor": 8,
+        "packing_factor": 16,
         "batch": 0,
         "first_feature": 0,
         "groups": [],
         "noise_scales": [],
     }
-    for data in [*block.features, *block.cells, *request.weights, *request.offsets]:
+    for data in [*block.features, *block.indicators, *request.weights]:
         ciphertext = load_object(data, seal.Ciphertext, "ciphertext")
         assert not ciphertext.is_transparent()
         assert ciphertext.scale == 1  # the true scale would reveal the size of the weights
@@ -180,7 +198,8 @@ def test_worker_receives_only_ciphertexts(keys):
 @given(st.integers(1, 10**6))
 def test_layout_gives_each_row_its_own_slot(row_count):
     blocks = split_into_blocks(np.arange(row_count))
-    slots = get_row_slots(max(map(len, blocks)))
+    replica_count = Layout.from_own_rows(3, 2, row_count, 1).replica_count
+    slots = get_row_slots(max(map(len, blocks)), replica_count).ravel()
     assert len(blocks) == Layout(3, 2, (row_count,)).block_count
     assert len(np.unique(slots)) == len(slots)
     assert slots.max() < SLOT_COUNT
@@ -192,9 +211,10 @@ def test_circuit_in_tritons_interpreter_replies_as_the_cpu_does(keys, monkeypatc
     pytest.importorskip("triton")
     from fairveil.models.ckks.backends import cuda
 
-    monkeypatch.setitem(cuda.TILE_OPTIONS, "tile_length", DEGREE)
-    monkeypatch.setattr(cuda, "TILE_COUNT", 1)
-    pool, (request, _) = record_requests(keys, make_random_rows(9, 1), view_count=4)
+    monkeypatch.setitem(cuda.TILE_OPTIONS, "tile_count", TILE_COUNT)
+    pool, (request, _) = record_requests(
+        keys, make_random_rows(9, 1), view_count=2, replica_count=4
+    )
     layout = pool.workers[0]._layout
     evaluator = Evaluator(cuda.CudaBackend("cpu"), keys[2], get_rotation_steps(layout))
     reply = Worker(evaluator, layout, pool.blocks).execute_request(request)

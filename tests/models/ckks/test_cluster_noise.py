@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 from opacus.accountants.analysis.gdp import eps_from_mu
 
-from fairveil.models.ckks import decryption
+from fairveil.models.ckks import decryption, moment_sources
 from fairveil.models.ckks import key_holder as key_holder_module
 from fairveil.models.ckks.key_holder import KeyHolder
 from fairveil.models.ckks.layout import Layout
 from fairveil.models.ckks.messages import Block
+from fairveil.models.ckks.moment_sources import RowMoments
 from fairveil.models.ckks.noise import NoiseAdder, NoisedPool
 from fairveil.models.ckks.noised_key_holder import NoisedKeyHolder
 from fairveil.models.ckks.owner import encrypt_groups, encrypt_rows
@@ -61,8 +62,9 @@ def views(monkeypatch):
         values.append(np.ascontiguousarray(sums / scales[:, None]).view(float))
         return sums[:count]
 
-    monkeypatch.setattr(key_holder_module, "encrypt_noise_scales", encrypt_noise_scales)
-    monkeypatch.setattr(key_holder_module, "decrypt_sums", decrypt_sums)
+    for module in (key_holder_module, moment_sources):
+        monkeypatch.setattr(module, "encrypt_noise_scales", encrypt_noise_scales)
+        monkeypatch.setattr(module, "decrypt_sums", decrypt_sums)
     return values
 
 
@@ -118,15 +120,15 @@ def test_rows_are_recovered_from_the_decrypted_moments_only_without_noise(keys, 
     is_category = np.concatenate(
         [[isinstance(c, CategoricalColumn)] * len(c.feature_names) for c in schema.columns]
     )
-    request = KeyHolder.request_second_moments
+    request = RowMoments.request_total_moments
 
     def count_recovered(*, is_noised):
         decrypted = []
         key_holder = create_noised(keys, rows, tmp_path / "log", is_noised=is_noised)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(
-                KeyHolder,
-                "request_second_moments",
+                RowMoments,
+                "request_total_moments",
                 lambda *a: decrypted.append(request(*a)) or decrypted[-1],
             )
             key_holder.compute_moments()
@@ -148,7 +150,9 @@ def test_split_and_whole_blocks_give_the_plaintext_sums(keys):
         replace(rows, sensitive_features=zeros, group_count=1, batches=[np.arange(200)]), encrypt
     )
     (whole,) = encrypt_rows(replace(rows, group_count=2, batches=[np.arange(200, 300)]), encrypt)
-    groups = Block(features=[], cells=encrypt_groups(rows.sensitive_features[:200], 2, encrypt))
+    groups = Block(
+        features=[], indicators=encrypt_groups(rows.sensitive_features[:200], 2, encrypt)
+    )
     blocks = [
         BlockSource(0, "split", lambda: features, groups.to_bytes),
         BlockSource(0, "whole", lambda: whole),

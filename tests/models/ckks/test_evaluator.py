@@ -16,10 +16,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fairveil.models.ckks import ring
-from fairveil.models.ckks.backends.base import MAX_TERM_COUNT
+from fairveil.models.ckks.backends.base import MAX_SHIFT, MAX_TERM_COUNT, TILE_COUNT
 from fairveil.models.ckks.backends.cpu import CpuBackend
 from fairveil.models.ckks.context import encode_slots, get_context, get_parameters_id
-from fairveil.models.ckks.evaluator import NEGATION, Evaluator, mod_switch_to
+from fairveil.models.ckks.evaluator import NEGATION, Evaluator, mod_switch_to, split_tiles
 from fairveil.models.ckks.parameters import (
     DEGREE,
     PRIMES,
@@ -27,7 +27,12 @@ from fairveil.models.ckks.parameters import (
     SLOT_COUNT,
     get_galois_element,
 )
-from fairveil.models.ckks.serialization import load_object, save_object, serialize_ciphertext
+from fairveil.models.ckks.serialization import (
+    load_object,
+    parse_ciphertexts,
+    save_object,
+    serialize_ciphertext,
+)
 from fairveil.models.ckks.worker import verify_evaluator
 from tests.support.markers import HAS_GPU
 
@@ -54,8 +59,7 @@ def evaluator(request, keys):
 def use_large_tiles_in_interpreter(monkeypatch):
     """The interpreter's time grows with the number of programs."""
     if not HAS_GPU and (cuda := sys.modules.get("fairveil.models.ckks.backends.cuda")):
-        monkeypatch.setitem(cuda.TILE_OPTIONS, "tile_length", DEGREE // 2)
-        monkeypatch.setattr(cuda, "TILE_COUNT", 2)
+        monkeypatch.setitem(cuda.TILE_OPTIONS, "tile_count", TILE_COUNT // 2)
 
 
 @cache
@@ -236,6 +240,48 @@ def test_batched_rotations_of_strided_views(evaluator, keys):
     assert_equal_to_seal(evaluator, evaluator.rotate_each(views, steps), expected)
 
 
+def multiply_by_rotations(evaluator, rows, weights, steps):
+    rows, weights = (
+        evaluator.convert_to_orbits(evaluator.backend.upload(a)) for a in (rows, weights)
+    )
+    return evaluator.multiply_by_rotations(split_tiles(rows[..., :DEGREE]), weights, steps)
+
+
+@pytest.mark.parametrize("steps", [range(0, 16, 5), range(2)])
+def test_products_with_rotations_decrypt_to_the_sums_of_the_slots(evaluator, keys, steps):
+    """SEAL has no such operation, so its decryption is the oracle."""
+    rng, scale, encrypt = np.random.default_rng(0), 2.0**31, keys[0].create_encryptor()
+    rows = rng.uniform(-1, 1, (2, 3, SLOT_COUNT))
+    weights = rng.uniform(-1, 1, (3, SLOT_COUNT, 2)).view(complex)[..., 0]
+    encrypted = [
+        parse_ciphertexts(list(map(encrypt, scale * values.reshape(-1, SLOT_COUNT))), 4, "")
+        for values in (rows, weights)
+    ]
+    products = multiply_by_rotations(
+        evaluator, encrypted[0].reshape(2, 3, 2, 4, -1), encrypted[1], steps
+    )
+    for step, residues in zip(steps, evaluator.backend.download(products), strict=True):
+        actual = (
+            keys[0].decrypt(list(map(serialize_ciphertext, residues)), "") * PRIMES[3] / scale**2
+        )
+        expected = (rows * np.roll(weights, -step, axis=1)).sum(axis=1)
+        np.testing.assert_allclose(actual, expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("pattern", ["maximum", "uniform"])
+def test_unrotated_products_of_the_longest_sums_are_seals(evaluator, keys, pattern):
+    row, weight = make_residues(("maximum", 0), (2, 4)), make_residues((pattern, 1), (2, 4))
+    term_count = 2 * MAX_TERM_COUNT + 1
+    total = add_with_seal([call_seal("multiply", to_seal(row), to_seal(weight))] * term_count)
+    expected = call_seal(
+        "rescale_to_next", call_seal("relinearize", total, load_seal_keys(keys[2])[0])
+    )
+    rows, weights = np.tile(row, (1, term_count, 1, 1, 1)), np.tile(weight, (term_count, 1, 1, 1))
+    assert_equal_to_seal(
+        evaluator, multiply_by_rotations(evaluator, rows, weights, range(1)), [expected]
+    )
+
+
 def test_rotate_and_sum(evaluator, keys):
     residues, rotation_keys = make_residues(("uniform", 0), (2, 2)), load_seal_keys(keys[2])[1]
     expected = to_seal(residues)
@@ -252,12 +298,25 @@ def test_mismatched_shapes_are_rejected_before_a_kernel_runs(evaluator):
         evaluator.add(matrix, mod_switch_to(matrix, 2))
     with pytest.raises(ValueError, match="shapes"):
         evaluator.multiply_matrices(matrix, matrix[:, :, :1])
+    weights = evaluator.backend.allocate((2, 2, 3, DEGREE + MAX_SHIFT))
+    for operands in [
+        (weights[:1], range(2)),
+        (weights[..., :DEGREE], range(2)),
+        (weights, range(18)),
+    ]:
+        with pytest.raises(ValueError, match="shapes"):
+            evaluator.multiply_by_rotations(split_tiles(matrix[0]), *operands)
 
 
 def test_start_up_check_detects_a_faulty_kernel(evaluator, keys, monkeypatch):
     reference = Evaluator(CpuBackend(1, 0), keys[2], [1])
     verify_evaluator(evaluator, reference)
-    monkeypatch.setattr(evaluator.backend, "permute", lambda values, indices: values)
+    multiply = evaluator.backend.multiply_shifted
+    monkeypatch.setattr(
+        evaluator.backend,
+        "multiply_shifted",
+        lambda left, right, _, out: multiply(left, right, 0, out),
+    )
     with pytest.raises(ArithmeticError):
         verify_evaluator(evaluator, reference)
 
@@ -288,9 +347,10 @@ def compile_only(kernel, *arguments, grid, warmup, **options):
 
 JITFunction.run = compile_only
 backend = CudaBackend("cpu")
-x, matrix = backend.allocate((2, 2, 2, 8192)), backend.allocate((2, 2, 2, 2, 2, 8192))
+x, matrix = backend.allocate((2, 2, 2, 8192)), backend.allocate((2, 2, 2, 2, 2, 64, 128))
 backend.inverse_ntt(x, 0, centered=False)
-backend.multiply_key(x[0], x[0], x)
+backend.multiply_key(x[0], x[0], x, x, 1)
+backend.multiply_shifted(matrix[0], x, 2, x[None])
 backend.divide_exactly(x, x, 4, x, x)
 backend.multiply_matrices(matrix, matrix, matrix, accumulate=False)
 backend.combine(x, x[0, 0], x, x[0, 0], x)
@@ -300,4 +360,4 @@ backend.combine(x, x[0, 0], x, x[0, 0], x)
 def test_triton_kernels_compile_for_sm_90(tmp_path):
     pytest.importorskip("triton")
     lines = run_python(COMPILE_FOR_SM_90, TRITON_CACHE_DIR=str(tmp_path)).splitlines()
-    assert [line.split()[1] for line in lines] == ["True"] * 6
+    assert [line.split()[1] for line in lines] == ["True"] * 7

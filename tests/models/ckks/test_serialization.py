@@ -122,7 +122,7 @@ def test_malformed_keys_are_rejected_by_name(keys):
 
 
 def test_block_of_another_shape_is_rejected_by_name(keys, ciphertext):
-    block = Block(features=[ciphertext] * 2, cells=[ciphertext]).to_bytes()
+    block = Block(features=[ciphertext] * 2, indicators=[ciphertext]).to_bytes()
     for data, reason in [(block, r"\(2, 1\) features and groups"), (block[:-1], "truncated")]:
         source = BlockSource(0, "north.rows", lambda data=data: data)
         with pytest.raises(MalformedDataError, match=f"^north.rows is invalid: .*{reason}"):
@@ -134,7 +134,7 @@ def test_block_of_another_shape_is_rejected_by_name(keys, ciphertext):
     [
         (0, {"weights": []}),
         (0, {"weights": [b"x"]}),
-        (0, {"offsets": []}),
+        (0, {"packing_factor": 4}),
         (0, {"packing_factor": 1}),
         (0, {"packing_factor": 3}),
         (0, {"first_feature": 1}),

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from opacus.accountants import PRVAccountant
 
+from fairveil.models.ckks.layout import Layout
 from fairveil.models.disclosure import DisclosurePolicy
 from fairveil.models.encrypted.estimator import EncryptedClassifier
 from fairveil.models.fitting import FitContext
@@ -82,17 +83,24 @@ def create_weights(kind, width, spread):
         *[("weak unit", 2), ("dead unit", 2), ("cancelling", 1), ("cancelling", 30)],
     ],
 )
-@pytest.mark.parametrize(("row_count", "feature_count"), [(4096, 1), (12_288, 3), (4096, 24)])
+@pytest.mark.parametrize(
+    ("row_count", "feature_count"), [(4096, 1), (12_288, 3), (4096, 24), (512, 5)]
+)
 def test_ckks_releases_are_within_their_sensitivity(
     keys, releases, row_count, feature_count, kind, spread
 ):
     """The changed row is in slot 0, where rotations are noisiest."""
     rows = make_random_rows(row_count, feature_count)
     weights = create_weights(kind, feature_count + 1, spread)
-    constant, index = rows.x[0, -1], 2048
+    replica_count = Layout.from_own_rows(rows.width, 2, row_count, 1).replica_count
+    constant, index = rows.x[0, -1], min(2048, row_count // 2)
     rows.x[index] = constant
     neighbor = replace(rows, x=rows.x * (np.arange(row_count) != index)[:, None])
-    for table in (*create_neighboring_key_holders(keys, rows, index, 4), rows, neighbor):
+    for table in (
+        *create_neighboring_key_holders(keys, rows, index, replica_count),
+        rows,
+        neighbor,
+    ):
         aggregator = add_noise(table, constant)
         aggregator.aggregate_batch(weights, 0)
         aggregator.aggregate_moments()

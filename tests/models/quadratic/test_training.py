@@ -8,7 +8,7 @@ import torch
 
 from fairveil.core.errors import UserError
 from fairveil.models.disclosure import NO_GUARANTEE
-from fairveil.models.encrypted.config import EncryptedConfig, is_wide_table
+from fairveil.models.encrypted.config import EncryptedConfig
 from fairveil.models.encrypted.estimator import EncryptedClassifier
 from fairveil.models.fitting import FitContext
 from fairveil.models.quadratic.aggregator import PlaintextAggregator, create_plaintext_aggregator
@@ -73,14 +73,15 @@ def test_gap_stays_small_for_any_epoch_count(epochs):
 def test_plaintext_and_ckks_models_agree():
     splits = load_splits("synthetic", train_rows=500)
     estimators = (
-        EncryptedClassifier(batch_size=250, epochs=8, encryption=mode) for mode in ("ckks", "none")
+        EncryptedClassifier(batch_size=250, epochs=8, penalty="literal", encryption=mode)
+        for mode in ("ckks", "none")
     )
     context = FitContext(
         splits.schema, splits.validation, NO_GUARANTEE.open_budgets(*splits.count_split_rows())
     )
     a, b = (
-        each.fit_encoded(splits.train, context).predictor_.predict(splits.test.features)
-        for each in estimators
+        estimator.fit_encoded(splits.train, context).predictor_.predict(splits.test.features)
+        for estimator in estimators
     )
     assert np.mean(a.decisions == b.decisions) >= 0.999
     assert 0 < np.abs(a.scores - b.scores).max() < 1e-2
@@ -142,12 +143,6 @@ def test_default_batch_and_epoch_counts(row_count, settings, expected):
     method = EncryptedConfig(**settings)
     batch_count = method.get_batch_count(row_count)
     assert (batch_count, method.get_epoch_count(batch_count)) == expected
-
-
-@pytest.mark.parametrize(("feature_count", "expected"), [(50, 20), (100, 5)])
-def test_wide_table_takes_fewer_epochs(feature_count, expected):
-    is_wide = is_wide_table(500, feature_count)
-    assert EncryptedConfig().get_epoch_count(1, is_wide=is_wide) == expected
 
 
 def test_default_schedule_matches_full_batches_on_a_file_sorted_by_label(tmp_path):

@@ -15,6 +15,7 @@ from fairveil.models.ckks.parameters import ROW_SCALE
 from fairveil.models.privacy.cluster_noise import ClusterNoise, compute_logged_epsilon
 from fairveil.runner.cluster.session import RaySession
 from fairveil.runner.config.study import load_study
+from fairveil.runner.execution.encrypted_rows import GroupSetup
 from fairveil.runner.storage.directory import NOISE_LOG_FILE
 from fairveil.tasks.datasets.synthetic import generate_applicants
 from fairveil.tasks.multiparty.key_files import read_secret_bundle
@@ -39,13 +40,15 @@ def encrypt_table(directory, table, name, *options):
 def test_groups_option_keeps_the_row_count_and_encrypts_null_rows(directory):
     table = generate_applicants(400)
     table.loc[:49, "group"] = "X"
-    file, (part,) = encrypt_table(directory, table, "filtered", "--groups", "A,B")
+    file, (part, *_) = encrypt_table(directory, table, "filtered", "--groups", "A,B")
     assert (file.row_count, file.has_null_rows) == (400, True)
     block, key = (
         Block.from_bytes(part.read(), ""),
         read_secret_bundle(directory / "keys/secret.key"),
     )
-    slots = key.secret_key.decrypt([*block.features, *block.cells], "")[:, get_row_slots(400)]
+    slots = key.secret_key.decrypt([*block.features, *block.indicators], "")[
+        :, get_row_slots(400)[0]
+    ]
     assert np.sum(np.abs(slots).max(axis=0) < 1e-3 * ROW_SCALE) == 50
 
 
@@ -91,18 +94,22 @@ def test_score_finds_the_rows_that_encrypt_kept_of_each_person(directory):
 
 
 @pytest.mark.ray
-def test_the_actors_add_the_noise_that_the_key_holder_is_charged_for(directory, tmp_path):
+@pytest.mark.parametrize("source", ["stored moments", "rows"])
+def test_the_cluster_adds_the_noise_that_the_key_holder_is_charged_for(directory, tmp_path, source):
     with chdir(directory):
         study = load_study(directory / "study.yaml", ["data.key_holder_epsilon=1"])
     encryption, log_path = plan_groups(study)[0].encryption, tmp_path / NOISE_LOG_FILE
     log_path.parent.mkdir()
-    source, splits = encryption.dataset.source, encryption.dataset.splits
-    with RaySession() as session:
-        session.start()
-        with source.encrypted_rows.open_key_holder(
-            splits, encryption.plan, tmp_path / "steps"
-        ) as key_holder:
-            first, second = (key_holder.compute_moments()[0, :-1, :-1] for _ in range(2))
+    rows, splits = encryption.dataset.source.encrypted_rows, encryption.dataset.splits
+    with (
+        RaySession() as session,
+        rows.open_key_holder(
+            splits, encryption.plan, GroupSetup(session, tmp_path / "steps")
+        ) as key_holder,
+    ):
+        if source == "rows":
+            key_holder = replace(key_holder, moment_sources=None)
+        first, second = (key_holder.compute_moments()[0, :-1, :-1] for _ in range(2))
     multiplier = key_holder.noise.compute_noise_multiplier(0.6)
     differences = (first - second)[np.tril_indices(len(first))]
     assert differences.std() == pytest.approx(2 * multiplier, rel=0.3)  # two labels, two draws

@@ -3,6 +3,7 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,7 @@ from fairveil.core.errors import UserError
 from fairveil.models.ckks.key_holder import KeyHolder
 from fairveil.models.ckks.layout import Layout
 from fairveil.models.ckks.messages import Block, Request
-from fairveil.models.ckks.planning import plan_sharding
+from fairveil.models.ckks.planning import WorkerRequest, plan_sharding
 from fairveil.models.ckks.serialization import parse_ciphertext, serialize_ciphertext
 from fairveil.models.ckks.sharding import WorkerResources
 from fairveil.models.ckks.shards import BlockSource
@@ -41,13 +42,18 @@ from fairveil.tasks.multiparty.key_holder_table import (
     load_holdout,
     partition_holdout,
 )
-from fairveil.tasks.multiparty.row_files import BlockLayout, read_row_file, write_row_file
+from fairveil.tasks.multiparty.row_files import (
+    BlockLayout,
+    create_row_file,
+    read_row_file,
+    write_row_file,
+)
 from fairveil.tasks.trial import TrialOptions
 from tests.support.commands import find_free_port, invoke_fairveil, run_fairveil
 from tests.support.images import RESNET, write_images
 from tests.support.parties import (
     SCHEMA,
-    assert_same_weights,
+    assert_same_model,
     fit_plaintext_equivalent,
     write_party_files,
 )
@@ -71,7 +77,7 @@ def trained(directory):
 @pytest.mark.ray
 def test_owners_files_train_the_plaintext_model(directory, trained):
     plaintext = fit_plaintext_equivalent(directory)
-    assert_same_weights(directory / "out" / trained["model"], plaintext)
+    assert_same_model(directory / "out" / trained["model"], plaintext)
     assert trained["accuracy"] == pytest.approx(plaintext.output.metrics["accuracy"], abs=0.004)
     assert trained["accuracy"] > 0.75
 
@@ -83,7 +89,10 @@ def test_rows_with_valid_checksums_and_a_bad_residue_exit_with_code_2(directory,
     residues = parse_ciphertext(block.features[0], 4, "feature")
     block.features[0] = serialize_ciphertext(residues)[:-8] + b"\xff" * 8
     write_container(
-        bad := tmp_path / "bad.rows", "encrypted-rows", original.header, [block.to_bytes()]
+        bad := tmp_path / "bad.rows",
+        "encrypted-rows",
+        original.header,
+        [block.to_bytes(), *(part.read() for part in original.parts[1:])],
     )
     result = run_fairveil(
         directory, "run", "study.yaml", f"data.encrypted=[{bad}]", "--out", tmp_path / "o"
@@ -133,7 +142,9 @@ def test_channel_retries_large_request_until_cluster_restarts(monkeypatch):
     with ThreadPoolExecutor() as executor:
         reply = executor.submit(client.count_columns, request)
         assert wait([reply], timeout=0.5).not_done
-        listening = channel.start_server(address, server, own.certificate, None, None, bytes)
+        listening = channel.start_server(
+            address, server, own.certificate, None, None, SimpleNamespace(count_columns=bytes)
+        )
         try:
             assert reply.result() == request
         finally:
@@ -197,7 +208,9 @@ def test_other_key_or_schema_is_rejected_by_name(directory, tmp_path, keys):
         "schema": replace(bundle, schema_digest="0" * 64),
     }
     for what, public_bundle in others.items():
-        write_row_file(tmp_path / what, public_bundle, BlockLayout(block_rows=[64]), [b""])
+        write_row_file(
+            tmp_path / what, create_row_file(public_bundle, BlockLayout(block_rows=[64])), [b""]
+        )
         message = get_error_message(directory, f"data.encrypted=[{tmp_path / what}]")
         assert message.startswith(str(tmp_path / what))
         assert f"another {what}" in message
@@ -298,7 +311,7 @@ def test_owner_encrypts_images(tmp_path, monkeypatch):
     )
 
     secrets = read_secret_bundle(tmp_path / "secret.key")
-    _, (block,) = read_row_file(tmp_path / "rows")
+    _, (block, *_) = read_row_file(tmp_path / "rows")
     data = DataConfig(encrypted=["rows"], secret_key="secret.key", holdout=tmp_path / "holdout.csv")
     holdout = load_holdout(secrets.public_bundle.schema, data)
     splits = encode_holdout(
@@ -353,7 +366,7 @@ def test_server_rejects_a_request_for_per_row_outputs(directory):
             read_public_bundle(directory / "keys/public.key"), [directory / "north.rows"], session
         )
         sharding = channel.ShardingRequest(
-            fingerprint="other", plan=plan_sharding(Layout(5, 2, (700,)), LAPTOP)
+            fingerprint="other", plan=plan_sharding(Layout(5, 2, (700,)), LAPTOP, WorkerRequest(1))
         )
         for task, message in [
             ("outputs", "no output for a single row"),

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from fairveil.core.errors import UserError
 from fairveil.core.system.resources import ComputeResources
 from fairveil.models.ckks.layout import Layout
-from fairveil.models.ckks.planning import plan_sharding, validate_resources
+from fairveil.models.ckks.planning import WorkerRequest, plan_sharding, validate_resources
 from fairveil.runner.backends.channel import ShardingRequest
 from fairveil.runner.config.study import load_study
 from fairveil.runner.execution.devices import select_backbone_device
@@ -26,9 +26,9 @@ WORKSTATION = ComputeResources(8, MEMORY, gpu_count=1, local_gpu_count=1)
 GPU_CLUSTER_WITH_CPU_HEAD = ComputeResources(36, MEMORY, node_core_counts=(4, 16, 16), gpu_count=2)
 
 
-def create_plan(row_count, capacity, width=33, **settings):
+def create_plan(row_count, capacity, width=33, epoch_count=20, **settings):
     layout = Layout(width, 2, (row_count,))
-    return plan_sharding(layout, capacity, **settings)
+    return plan_sharding(layout, capacity, WorkerRequest(epoch_count, **settings))
 
 
 def describe_plan(plan):
@@ -45,10 +45,11 @@ def describe_plan(plan):
         (1000, WORKSTATION, {}, ("cpu", 1, 8)),
         (1000, WORKSTATION, {"device": "cuda"}, ("cuda", 1, 1)),
         (10**6, WORKSTATION, {}, ("cuda", 1, 1)),
+        (10**6, WORKSTATION, {"epoch_count": 0}, ("cpu", 1, 8)),
         (10**6, WORKSTATION, {"device": "cpu"}, ("cpu", 1, 8)),
         (10**6, replace(WORKSTATION, can_compile_for_gpus=False), {}, ("cpu", 1, 8)),
         (10**6, WORKSTATION, {"workers": 4}, ("cpu", 4, 1)),
-        (10**6, GPU_CLUSTER_WITH_CPU_HEAD, {}, ("cuda", 2, 1)),
+        (10**7, GPU_CLUSTER_WITH_CPU_HEAD, {}, ("cuda", 2, 1)),
         (10**6, GPU_CLUSTER_WITH_CPU_HEAD, {"device": "cpu"}, ("cpu", 9, 4)),
     ],
 )
@@ -130,7 +131,7 @@ pathlib.Path("ray_bootstrap_config.yaml").write_text("provider: {type: local}")
 import ray
 from ray.cluster_utils import Cluster
 from fairveil.models.ckks.layout import Layout
-from fairveil.models.ckks.planning import plan_sharding
+from fairveil.models.ckks.planning import WorkerRequest, plan_sharding
 from fairveil.models.ckks.public_keys import EvaluationKeys
 from fairveil.runner.backends.actors import WorkersLostError, open_actor_pool
 from fairveil.runner.cluster import gpus
@@ -146,7 +147,7 @@ session = RaySession()
 assert session.get_resources().gpu_count == 0  # PyTorch cannot use it
 gpus._probe_node = lambda node_id: gpus.GpuSupport(1)
 available = session.get_resources()
-plan = plan_sharding(Layout(3, 2, (9,)), available, device="cuda")
+plan = plan_sharding(Layout(3, 2, (9,)), available, WorkerRequest(1, device="cuda"))
 keys = EvaluationKeys(b"", b"")
 try:
     with spool_parts([b""]) as parts:

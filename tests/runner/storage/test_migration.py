@@ -30,7 +30,7 @@ from tests.support.commands import (
 )
 from tests.support.parties import (
     SCHEMA,
-    assert_same_weights,
+    assert_same_model,
     fit_plaintext_equivalent,
     write_party_files,
     write_split_tables,
@@ -148,7 +148,7 @@ def test_format_1_keys_and_rows_still_train(invoke_first_release, tmp_path):
     write_party_files(tmp_path, invoke_first_release)
     result = run_fairveil(tmp_path, "run", "study.yaml", "--out", "out", "method.workers=2")
     assert result.returncode == 0, result.stdout + result.stderr
-    assert_same_weights(tmp_path / "out/models/trial-0000", fit_plaintext_equivalent(tmp_path))
+    assert_same_model(tmp_path / "out/models/trial-0000", fit_plaintext_equivalent(tmp_path))
 
 
 def generate_percentages():
@@ -241,7 +241,7 @@ def test_format_2_keys_and_rows_still_train(invoke_second_release, tmp_path):
     write_party_files(tmp_path, invoke_second_release)
     result = run_fairveil(tmp_path, "run", "study.yaml", "--out", "out")
     assert result.returncode == 0, result.stdout + result.stderr
-    assert_same_weights(tmp_path / "out/models/trial-0000", fit_plaintext_equivalent(tmp_path))
+    assert_same_model(tmp_path / "out/models/trial-0000", fit_plaintext_equivalent(tmp_path))
 
 
 def test_format_1_index_still_takes_groups(invoke_second_release, tmp_path):
