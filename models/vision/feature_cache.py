@@ -93,7 +93,7 @@ class CachedFeatures:
 def open_cache(
     backbone: Backbone, files: Sequence[ImageFile], root: Path | None = None
 ) -> CachedFeatures:
-    """Return the cache for these images, filled or not, by default in the user's cache directory."""
+    """Return these images' cache, filled or not, by default in the user's cache directory."""
     root = root or get_cache_root()
     return CachedFeatures(backbone.spec, backbone.fingerprint, backbone.width, root, tuple(files))
 

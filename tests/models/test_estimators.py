@@ -74,7 +74,7 @@ def test_encrypted_classifier_sends_its_worker_only_ciphertexts(monkeypatch):
     monkeypatch.setattr(Worker, "execute_request", record_request)
     X, y, groups = make_table(200)
     EncryptedClassifier(epochs=2, segments=1).fit(X, y, sensitive_features=groups)
-    assert tasks == ["moments", "gradient", "gradient"]
+    assert tasks == ["gradient", "gradient"]
 
 
 @pytest.mark.parametrize("estimator", [LAFTRClassifier(random_state=0), PLAINTEXT], ids=repr)

@@ -24,6 +24,9 @@ def get_state():
 
 def assert_state(expected):
     for name, value in get_state().items():
+        if isinstance(value, dict):  # name the keys, since the environment's values may be secret
+            changed = [key for key in value | expected[name] if value.get(key) != expected[name].get(key)]
+            assert not changed, (name, changed)
         assert value == expected[name], (name, value, expected[name])
 """
 RUN_STUDY = """
@@ -66,7 +69,7 @@ def test_run_restores_the_process_and_contacts_nobody(tmp_path, monkeypatch):
         if TRACE_SOCKETS:  # the traced process has no route to any other host
             monkeypatch.delenv(name)
     script = """
-import ray, numba, sklearn, torch._dynamo
+import ray, numba, polars, sklearn, torch._dynamo
 before = get_state()
 print(len(fairveil.run(table, study, out="out")), ray.is_initialized())
 assert_state(before)

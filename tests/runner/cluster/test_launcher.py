@@ -232,8 +232,8 @@ def test_own_cluster_keeps_the_secret_key_on_the_head(cluster):
     secret_key = sample_bytes("key", secrets.secret_key.key)
     assert head.find_needles(secret_key, ["disk"]) == set(secret_key)
     assert not any(worker.find_needles(secret_key) for worker in workers)
-    public_key = sample_bytes("public key", secrets.public_bundle.public_key.key)
-    assert any(worker.find_needles(public_key, ["worker inputs"]) for worker in workers)
+    evaluation_key = sample_bytes("public", secrets.public_bundle.evaluation_keys.relinearization)
+    assert any(worker.find_needles(evaluation_key, ["worker inputs"]) for worker in workers)
 
 
 def test_plaintext_grid_with_a_plugin_runs_on_all_nodes(cluster):
