@@ -25,7 +25,8 @@ def get_state():
 def assert_state(expected):
     for name, value in get_state().items():
         if isinstance(value, dict):  # name the keys, since the environment's values may be secret
-            changed = [key for key in value | expected[name] if value.get(key) != expected[name].get(key)]
+            old = expected[name]
+            changed = [key for key in value | old if value.get(key) != old.get(key)]
             assert not changed, (name, changed)
         assert value == expected[name], (name, value, expected[name])
 """
