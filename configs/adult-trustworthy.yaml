@@ -1,4 +1,5 @@
-# One model: trained on encrypted rows, differentially private, and within a bound on the gap.
+# One model: differentially private, and within a bound on the gap. Under epsilon the encrypted head is
+# its linear fit to the noised moments, so no row reaches a worker and nothing needs encrypting.
 name: adult-trustworthy
 data:
   dataset: adult
