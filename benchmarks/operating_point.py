@@ -28,7 +28,7 @@ def measure_metrics(settings: dict, seed: int) -> dict[str, float]:
     predictions, test = predict_test_rows(settings, splits, seed), splits.test
     counts = compute_confusion_matrices(predictions.decisions, test)
     measurement = Measurement(counts, predictions, test)
-    return evaluate_measurement(measurement, splits.metadata.group_names).metrics
+    return evaluate_measurement(measurement, splits.metadata.attributes).metrics
 
 
 def print_means(methods: list[dict], names: list[str], repeat_count: int) -> None:

@@ -21,10 +21,12 @@ from fairveil.core.settings import (
     Positive,
     declare_parameters,
 )
-from fairveil.models.goals import Criterion, FairnessGoal, PrivacyGoal
+from fairveil.models.goals import DEFAULT_CONFIDENCE, Criterion, FairnessGoal, PrivacyGoal
 
 InputType = Literal["tabular", "image", "ciphertext", "scores"]
 GapBound = Annotated[float, Field(gt=0, le=1)]
+GapLimits = GapBound | Annotated[dict[str, GapBound], Field(min_length=1)]
+RatioLimits = Fraction | Annotated[dict[str, Fraction], Field(min_length=1)]
 MAX_DECLARED_SEGMENT_COUNT = 64
 SegmentCount = Annotated[Count, Field(le=MAX_DECLARED_SEGMENT_COUNT)]
 
@@ -158,8 +160,9 @@ class MethodConfig:
 @declare_parameters
 class ConstraintConfig(MethodConfig):
     fairness: Criterion = "parity"
-    max_gap: GapBound | None = None
-    min_ratio: Fraction | None = None
+    max_gap: GapLimits | None = None
+    min_ratio: RatioLimits | None = None
+    confidence: Annotated[float, Field(ge=0.5, le=0.999)] = DEFAULT_CONFIDENCE
 
     @property
     def has_bound(self) -> bool:
@@ -175,6 +178,7 @@ class ConstraintConfig(MethodConfig):
             criterion=self.fairness,
             max_gap=self.max_gap,
             min_ratio=self.min_ratio,
+            confidence=self.confidence,
         )
 
 

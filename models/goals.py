@@ -6,6 +6,9 @@ from typing import Literal
 from fairveil.core.errors import UserError, format_setting
 
 Criterion = Literal["parity", "opportunity", "odds"]
+Limits = float | dict[str, float]  # one for the crossed groups, or one for each named attribute
+CROSS = " × "  # joins the names of crossed attributes, and those of their values
+DEFAULT_CONFIDENCE = 0.9
 DEFAULT_DELTA = 1e-5
 
 
@@ -15,9 +18,10 @@ class FairnessGoal:
 
     is_fair: bool = False  # the method has a fairness term or a bound
     criterion: Criterion | None = None  # None for a method that has no such setting
-    max_gap: float | None = None
-    min_ratio: float | None = None
+    max_gap: Limits | None = None
+    min_ratio: Limits | None = None
     selection_rate: float | None = None
+    confidence: float = DEFAULT_CONFIDENCE  # the probability that the bounds hold on new rows
 
     @property
     def has_bound(self) -> bool:
@@ -29,7 +33,7 @@ class FairnessGoal:
 
     def format_bound(self) -> str:
         bounds = {"max_gap": self.max_gap, "min_ratio": self.min_ratio}
-        return " and ".join(f"{key} {value:g}" for key, value in bounds.items() if value)
+        return " and ".join(f"{key} {format_limits(v)}" for key, v in bounds.items() if v)
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,12 @@ class PrivacyGoal:
                 f"{format_setting('method.delta')}={self.delta:g} requires "
                 f"{format_setting('method.epsilon')} to be set."
             )
+
+
+def format_limits(limits: Limits) -> str:
+    if not isinstance(limits, dict):
+        return f"{limits:g}"
+    return "{" + ", ".join(f"{name}: {limit:g}" for name, limit in limits.items()) + "}"
 
 
 def get_default_delta(row_count: int) -> float:

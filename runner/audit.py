@@ -13,7 +13,9 @@ from fairveil.core.parsing.values import normalize_label
 from fairveil.core.settings import Label
 from fairveil.core.system.atomic import write_atomic
 from fairveil.models.data import EncodedDataset, Predictions, normalize_weights
+from fairveil.models.fairness.attributes import list_attributes
 from fairveil.models.fairness.metrics import compute_confusion_matrices
+from fairveil.models.goals import CROSS
 from fairveil.runner.reporting.audit_report import render_audit_report
 from fairveil.runner.storage.directory import STUDY_FILE, write_csv
 from fairveil.tasks.evaluation.scoring import Measurement, evaluate_measurement
@@ -26,7 +28,6 @@ from fairveil.tasks.splits.extra_columns import (
     read_weights,
 )
 from fairveil.tasks.splits.roles import (
-    CROSS,
     encode_sensitive,
     encode_target,
     evaluate_expression,
@@ -57,7 +58,11 @@ def run_audit(request: AuditRequest, directory: Path, *, overwrite: bool) -> lis
     subject = f"{name!r} in {request.table.name}, for {request.target} = {label_names[1]!r}"
     rule = request.outputs.describe_rule(measurement.predictions.scores)
     findings = write_audit(
-        {str(name): evaluate_measurement(measurement, group_names)},
+        {
+            str(name): evaluate_measurement(
+                measurement, list_attributes(CROSS.join(request.sensitive), group_names)
+            )
+        },
         f"{subject}, on {len(measurement.rows):,} rows, by {CROSS.join(request.sensitive)}",
         f"The figures are exact, and have no privacy guarantee. {rule}".strip(),
         directory,

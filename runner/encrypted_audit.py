@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from fairveil.core.errors import UserError
+from fairveil.models.fairness.attributes import list_attributes
 from fairveil.models.privacy.cluster_noise import ClusterNoise, compute_logged_epsilon
 from fairveil.runner.audit import validate_audit_directory, write_audit
 from fairveil.runner.backends.location import open_owner_location
@@ -54,7 +55,7 @@ def run_encrypted_audit(data: DataConfig, directory: Path, *, overwrite: bool) -
     overall_measurement = next(iter(measurements.values()))
     validate_group_sizes(overall_measurement, schema.groups, "the audited decisions")
     evaluations = {
-        name: evaluate_measurement(measurement, schema.groups)
+        name: evaluate_measurement(measurement, list_attributes(schema.sensitive, schema.groups))
         for name, measurement in measurements.items()
     }
     subject = (

@@ -50,7 +50,7 @@ def evaluate_existing_model(
     # The model's own decisions may use any threshold, so balanced accuracy judges them.
     validation = score_validation_rows(model, method, holdout, releases, is_balanced=True)
     output = assess_test_rows(
-        model, method, holdout, releases, splits.metadata.group_names, options.metrics
+        model, method, holdout, releases, splits.metadata.attributes, options.metrics
     )
     progress = TrainingProgress(ledger=budgets.get_ledger())
     return TrialResult(extend_output(output, validation), progress, {})

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Sequence
 
-CROSS = " × "
+from fairveil.models.goals import CROSS
+
 THRESHOLD_PATTERN = re.compile(r"(.+?)\s*(>=|<=|≥|≤|>|<)\s*(\S+)")
 
 

@@ -98,7 +98,7 @@ def run_trial(method: Method, splits: DatasetSplits, options: TrialOptions) -> T
     is_balanced = estimator.threshold_ != DEFAULT_THRESHOLD
     validation = score_validation_rows(fitted, method, holdout, releases, is_balanced=is_balanced)
     output = assess_test_rows(
-        fitted, method, holdout, releases, metadata.group_names, options.metrics
+        fitted, method, holdout, releases, metadata.attributes, options.metrics
     )
     settings = _get_resolved_settings(method, estimator, splits)
     model = create_saved_model(estimator, settings, splits, *baseline)

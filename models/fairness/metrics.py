@@ -142,7 +142,7 @@ def compute_compared_rates(
 
 
 def compute_noise_variances(
-    counts: np.ndarray, criterion: Criterion, noise_multiplier: float
+    counts: np.ndarray, criterion: Criterion, noise_multiplier: float | np.ndarray
 ) -> np.ndarray:
     """Return the variance that privacy noise adds to each rate of `compute_compared_rates`."""
     rates, sizes = compute_compared_rates(counts, criterion)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fairveil.models.fairness.attributes import Attribute
 from fairveil.models.fairness.decision_rule import DEFAULT_THRESHOLD
 from fairveil.models.fairness.metrics import (
     compute_baseline_margin,
@@ -65,7 +66,7 @@ def assess_test_rows(
     method: Method,
     holdout: Holdout,
     releases: HoldoutReleases,
-    group_names: Sequence[str],
+    attributes: Sequence[Attribute],
     custom_metrics: Mapping[str, Metric],
 ) -> TrialOutput:
     """Return a `TrialOutput` with the test metrics and the verdict.
@@ -75,7 +76,8 @@ def assess_test_rows(
     goal, threshold = method.fairness, model.predictor.rule.threshold
     is_balanced = threshold != DEFAULT_THRESHOLD
     measurement = holdout.measure_test_rows(model.predictor, releases)
-    counts, noise = measurement.counts[: len(group_names)], measurement.count_noise
+    group_count = len(attributes[0].values)
+    counts, noise = measurement.counts[:group_count], measurement.count_noise
     status, verdict = (
         None,
         describe_baseline_failure(
@@ -87,9 +89,9 @@ def assess_test_rows(
             model.candidate, counts, goal, noise, is_balanced=is_balanced
         )
         verdict = f"{status}: {reason}"
-    metrics = compute_custom_metrics(custom_metrics, *measurement.select_grouped(len(group_names)))
+    metrics = compute_custom_metrics(custom_metrics, *measurement.select_grouped(group_count))
     return TrialOutput(
-        evaluation=evaluate_measurement(measurement, group_names, goal.measured_criterion),
+        evaluation=evaluate_measurement(measurement, attributes, goal.measured_criterion),
         other_metrics=metrics | {"threshold": threshold},
         noise_stds=compute_noise_stds(counts, noise) if noise else {},
         is_collapsed=has_collapsed(counts, goal),

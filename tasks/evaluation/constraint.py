@@ -1,45 +1,24 @@
 """Judge whether a model meets its bound on the test rows, and beats the majority label."""
 
-from itertools import combinations
-from statistics import NormalDist
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fairveil.models.fairness.criteria import GAP_NAMES
+from fairveil.models.fairness.intervals import compute_gap_interval
 from fairveil.models.fairness.metrics import (
     compute_baseline_margin,
     compute_bound,
-    compute_compared_rates,
     compute_metrics,
-    compute_noise_variances,
     is_collapsed,
 )
-from fairveil.models.goals import Criterion, FairnessGoal
+from fairveil.models.goals import FairnessGoal
 from fairveil.tasks.output import ConstraintStatus
 
 if TYPE_CHECKING:
     from fairveil.models.fairness.search import Candidate
 
 _HINT = "More rows, a looser bound or, under privacy, a larger epsilon would help."
-
-
-def compute_gap_interval(
-    counts: np.ndarray, criterion: Criterion, noise_multiplier: float = 0
-) -> tuple[float, float]:
-    """Return a 95% confidence interval for the gap, widened by the privacy noise in `counts`.
-
-    It combines Agresti and Caffo's interval for each pair of groups by Bonferroni's correction.
-    """
-    rates, sizes = compute_compared_rates(counts, criterion)
-    smoothed = (np.nan_to_num(rates) * sizes + 1) / (sizes + 2)
-    variances = smoothed * (1 - smoothed) / (sizes + 2)
-    variances += compute_noise_variances(counts, criterion, noise_multiplier)
-    a, b = np.array(list(combinations(range(rates.shape[1]), 2))).T
-    differences = np.abs(smoothed[:, a] - smoothed[:, b])
-    margins = np.sqrt(variances[:, a] + variances[:, b])
-    margins *= NormalDist().inv_cdf(1 - 0.025 / differences.size)
-    return max(0.0, (differences - margins).max()), min(1.0, (differences + margins).max())
 
 
 def has_collapsed(counts: np.ndarray, goal: FairnessGoal) -> bool:

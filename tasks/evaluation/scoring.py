@@ -10,7 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from fairveil.models.data import EncodedDataset, Predictions
+from fairveil.models.fairness.attributes import Attribute, compute_attribute_gaps
 from fairveil.models.fairness.decision_rule import SCORE_EDGES
+from fairveil.models.fairness.intervals import compute_gap_interval
 from fairveil.models.fairness.metrics import (
     COUNT_ENCODING,
     compute_confusion_matrices,
@@ -19,7 +21,6 @@ from fairveil.models.fairness.metrics import (
     compute_metrics,
 )
 from fairveil.models.goals import Criterion
-from fairveil.tasks.evaluation.constraint import compute_gap_interval
 from fairveil.tasks.output import Evaluation
 
 SAMPLE_COUNT, BIN_COUNT = 1_000, 10
@@ -79,12 +80,14 @@ class Measurement:
 
 
 def evaluate_measurement(
-    measurement: Measurement, group_names: Sequence[str], criterion: Criterion = "parity"
+    measurement: Measurement, attributes: Sequence[Attribute], criterion: Criterion = "parity"
 ) -> Evaluation:
     """Compute the overall and the per-group metrics of `measurement`, with their intervals.
 
-    If `measurement` has one more group than `group_names`, it holds the people who have no group.
+    `attributes` come from `list_attributes`. If `measurement` has one more group than they do, it
+    holds the people who have no group.
     """
+    group_names = attributes[0].values
     counts, noise, group_count = measurement.counts, measurement.count_noise, len(group_names)
     samples = sample_counts(counts, noise)
     metrics = compute_metrics(counts, group_count)
@@ -107,6 +110,7 @@ def evaluate_measurement(
         group: {name: float(values[index]) for name, values in rates.items()}
         for index, group in enumerate(group_names)
     }
+    metrics |= compute_attribute_gaps(counts, attributes)
     metrics |= dict.fromkeys(["auc", "auc_low", "auc_high", "calibration_error"], np.nan)
     curves: dict[str, np.ndarray] = {}
     if measurement.predictions.scores is not None and len(measurement.rows):

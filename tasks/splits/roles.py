@@ -19,8 +19,9 @@ from fairveil.core.parsing.values import (
 )
 from fairveil.core.settings import Label
 from fairveil.models.data import MAX_GROUP_COUNT
+from fairveil.models.goals import CROSS
 from fairveil.models.preprocessing.schema import parse_numeric_strictly
-from fairveil.tasks.expressions import CROSS, THRESHOLD_PATTERN
+from fairveil.tasks.expressions import THRESHOLD_PATTERN
 
 MIN_GROUP_SIZE = 20
 OTHER_VALUES = "*"  # in `data.groups`

@@ -16,6 +16,7 @@ from fairveil.core.parsing.options import DEFAULT_OPTIONS, ParserOptions
 from fairveil.core.parsing.values import normalize_label
 from fairveil.core.settings import Label
 from fairveil.models.disclosure import DisclosurePolicy, PublicRows, resolve_public_rows
+from fairveil.models.fairness.attributes import Attribute, list_attributes
 from fairveil.models.goals import PrivacyGoal
 from fairveil.models.preprocessing.schema import SchemaHints, declare_columns
 from fairveil.tasks.config import DataConfig
@@ -59,6 +60,10 @@ class DatasetMetadata:
     encrypted_files: tuple[str, ...] = ()  # a description of each of the owners' files
     encrypted_fingerprint: str = ""  # a digest of those ciphertexts
     group_members: dict[str, tuple[Label, ...]] = field(default_factory=dict, hash=False)
+
+    @property
+    def attributes(self) -> tuple[Attribute, ...]:
+        return list_attributes(self.sensitive, self.group_names)
 
     def create_policy(self, goal: PrivacyGoal) -> DisclosurePolicy:
         return DisclosurePolicy(goal, self.public_rows)

@@ -7,6 +7,7 @@ from scipy import stats
 from statsmodels.stats.multitest import multipletests
 
 from fairveil.models.data import EncodedDataset, Predictions
+from fairveil.models.fairness.attributes import list_attributes
 from fairveil.models.fairness.metrics import compute_confusion_matrices
 from fairveil.runner.analysis.statistics import run_t_tests, summarize_metrics
 from fairveil.tasks.evaluation.scoring import Measurement, evaluate_measurement
@@ -68,7 +69,7 @@ def test_row_test_rejects_at_its_level_and_gains_power_from_pairing():
             decisions = (labels == 1) ^ (is_hard | (rng.random(2000) < rate))
             counts = compute_confusion_matrices(decisions, rows)
             evaluations[name] = evaluate_measurement(
-                Measurement(counts, Predictions(decisions), rows), "xy"
+                Measurement(counts, Predictions(decisions), rows), list_attributes("group", "xy")
             )
         results = make_results(
             **{name: [evaluation.metrics["accuracy"]] for name, evaluation in evaluations.items()}

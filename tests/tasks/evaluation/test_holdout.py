@@ -6,13 +6,13 @@ from epsilon_bound import estimate_epsilon_lower_bound
 from sklearn.metrics import f1_score, roc_auc_score
 
 from fairveil.models.data import EncodedDataset
+from fairveil.models.fairness.intervals import compute_gap_interval
 from fairveil.models.fairness.metrics import compute_metrics, compute_noise_stds
 from fairveil.models.fairness.scorer import release_confusion_matrices
 from fairveil.models.privacy.accounting import GaussianDpEvent
 from fairveil.models.privacy.budget import PrivacyBudget
 from fairveil.models.privacy.mechanisms import GaussianMechanism
 from fairveil.models.privacy.row_sums import ExactSums
-from fairveil.tasks.evaluation.constraint import compute_gap_interval
 from fairveil.tasks.evaluation.holdout import release_score_histogram
 from fairveil.tasks.evaluation.synthesis import synthesize_predictions
 from fairveil.tasks.trial import TrialOptions

@@ -12,12 +12,13 @@ from hypothesis import strategies as st
 from fairveil.models.data import EncodedDataset
 from fairveil.models.fairness.adjustment import solve_multipliers
 from fairveil.models.fairness.criteria import GAP_NAMES
+from fairveil.models.fairness.intervals import compute_gap_interval
 from fairveil.models.fairness.search import Candidate
 from fairveil.models.goals import FairnessGoal
 from fairveil.models.nn.network import Network
 from fairveil.models.preprocessing.fitting import SchemaCost
 from fairveil.models.preprocessing.schema import Schema, declare_numeric
-from fairveil.tasks.evaluation.constraint import compute_gap_interval, evaluate_constraint
+from fairveil.tasks.evaluation.constraint import evaluate_constraint
 from fairveil.tasks.splits.encoded import DatasetSplits
 from fairveil.tasks.splits.table import DatasetMetadata
 from tests.support.trials import run_method

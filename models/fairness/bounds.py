@@ -1,0 +1,174 @@
+"""The limits that `max_gap` and `min_ratio` set on each attribute, and their check on counts."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fairveil.core.errors import UserError, format_names
+from fairveil.core.parsing.values import normalize_label
+from fairveil.models.fairness.attributes import Attribute
+from fairveil.models.fairness.criteria import GAP_NAMES, build_comparisons
+from fairveil.models.fairness.intervals import (
+    DEFAULT_ALPHA,
+    compute_gap_interval,
+    compute_ratio_interval,
+)
+from fairveil.models.fairness.metrics import compute_metrics
+from fairveil.models.goals import Criterion, FairnessGoal, Limits
+
+RATIO_NAME = "selection_rate_ratio"
+
+
+@dataclass(frozen=True)
+class Bound(ABC):
+    """A limit on how far the rates of positive decisions may differ among an attribute's values.
+
+    Methods take the confusion matrices of all the groups, as [group, label, decision].
+    """
+
+    attribute: Attribute
+    criterion: Criterion
+    limit: float
+
+    @property
+    @abstractmethod
+    def base_metric(self) -> str:
+        """The name of the bounded metric, without the attribute."""
+
+    @property
+    def metric(self) -> str:
+        """The name of the bounded metric in results, such as `dp_gap[sex]`."""
+        return self.attribute.name_metric(self.base_metric)
+
+    @cached_property
+    def comparisons(self) -> np.ndarray:
+        """A 0/1 array [comparison, value, stratum] of the rows whose rates are compared."""
+        membership = self.attribute.membership
+        return membership @ build_comparisons(self.criterion, membership.shape[1])
+
+    @abstractmethod
+    def compute_allowed_gaps(self, rates: np.ndarray) -> np.ndarray:
+        """Return the largest range that the bound allows `rates` along their last axis."""
+
+    @abstractmethod
+    def is_met_by(self, value: float) -> bool:
+        """Tell whether `value` of the metric is within the limit. NaN is not."""
+
+    @abstractmethod
+    def format_condition(self) -> str:
+        """Return the bound as an inequality, such as `dp_gap[sex] ≤ 0.05`."""
+
+    @abstractmethod
+    def _compute_interval(
+        self, counts: np.ndarray, noise_multipliers: np.ndarray, alpha: float
+    ) -> tuple[float, float]: ...
+
+    def check(
+        self, counts: np.ndarray, noise_multiplier: float = 0, alpha: float = DEFAULT_ALPHA
+    ) -> "BoundCheck":
+        """Measure the metric, with an interval that misses it with a probability of `alpha`."""
+        counts, noise = (
+            self.attribute.sum_counts(counts),
+            self.attribute.scale_noise(noise_multiplier),
+        )
+        value = compute_metrics(counts)[self.base_metric]
+        low, high = self._compute_interval(counts, noise, alpha)
+        return BoundCheck(self, value, float(np.fmin(low, value)), float(np.fmax(high, value)))
+
+
+class MaxGap(Bound):
+    @property
+    def base_metric(self) -> str:
+        return GAP_NAMES[self.criterion]
+
+    def compute_allowed_gaps(self, rates: np.ndarray) -> np.ndarray:
+        return np.full(rates.shape[:-1], self.limit)
+
+    def is_met_by(self, value: float) -> bool:
+        return value <= self.limit
+
+    def format_condition(self) -> str:
+        return f"{self.metric} ≤ {self.limit:g}"
+
+    def _compute_interval(
+        self, counts: np.ndarray, noise_multipliers: np.ndarray, alpha: float
+    ) -> tuple[float, float]:
+        return compute_gap_interval(counts, self.criterion, noise_multipliers, alpha)
+
+
+class MinRatio(Bound):
+    @property
+    def base_metric(self) -> str:
+        return RATIO_NAME
+
+    def compute_allowed_gaps(self, rates: np.ndarray) -> np.ndarray:
+        return (1 - self.limit) * rates.max(axis=-1)
+
+    def is_met_by(self, value: float) -> bool:
+        return value >= self.limit
+
+    def format_condition(self) -> str:
+        return f"{self.metric} ≥ {self.limit:g}"
+
+    def _compute_interval(
+        self, counts: np.ndarray, noise_multipliers: np.ndarray, alpha: float
+    ) -> tuple[float, float]:
+        return compute_ratio_interval(counts, noise_multipliers, alpha)
+
+
+@dataclass(frozen=True)
+class BoundCheck:
+    """A bounded metric's `value` on some rows, and its confidence interval."""
+
+    bound: Bound
+    value: float
+    low: float
+    high: float
+
+    @property
+    def is_confirmed(self) -> bool:
+        """Whether the whole interval is within the bound."""
+        return self.bound.is_met_by(self.low) and self.bound.is_met_by(self.high)
+
+    @property
+    def is_violated(self) -> bool:
+        """Whether the whole interval is past the bound."""
+        return not (self.bound.is_met_by(self.low) or self.bound.is_met_by(self.high))
+
+
+def resolve_bounds(goal: FairnessGoal, attributes: Sequence[Attribute]) -> tuple[Bound, ...]:
+    """Return the bounds of `goal` on `attributes`, which `list_attributes` gave.
+
+    A single number bounds the first attribute, which tells all the groups apart.
+
+    Raises:
+        UserError: If a mapping names no attribute, or one that has a single value.
+    """
+
+    def pair_limits(key: str, limits: Limits | None) -> list[tuple[Attribute, float]]:
+        if not isinstance(limits, Mapping):
+            return [(attributes[0], limits)] if limits else []
+        return [(_find_attribute(key, name, attributes), limit) for name, limit in limits.items()]
+
+    criterion = goal.measured_criterion
+    return (
+        *(MaxGap(a, criterion, limit) for a, limit in pair_limits("max_gap", goal.max_gap)),
+        *(MinRatio(a, "parity", limit) for a, limit in pair_limits("min_ratio", goal.min_ratio)),
+    )
+
+
+def _find_attribute(key: str, name: str, attributes: Sequence[Attribute]) -> Attribute:
+    for attribute in attributes:
+        if normalize_label(attribute.name) != normalize_label(name):
+            continue
+        if len(attribute.values) < 2:
+            raise UserError(f"{key} has a bound for {name!r}, which has only one group.")
+        return attribute
+    names = format_names([attribute.name for attribute in attributes[1:] or attributes])
+    raise UserError(
+        f"{key} has a bound for {name!r}, which is not a sensitive attribute. Bound one of {names}, "
+        "or add that column to the sensitive ones."
+    )

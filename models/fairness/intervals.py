@@ -1,0 +1,57 @@
+"""Confidence intervals for the gap and the ratio between groups' rates.
+
+Each takes confusion matrices [group, label, decision], and the noise multiplier of all the groups'
+counts or of each group's. It combines an interval for each pair of groups by Bonferroni's
+correction, so that it misses the true value with a probability of at most `alpha`.
+"""
+
+from itertools import combinations
+from statistics import NormalDist
+
+import numpy as np
+
+from fairveil.models.fairness.metrics import compute_compared_rates, compute_noise_variances
+from fairveil.models.goals import Criterion
+
+DEFAULT_ALPHA = 0.05
+
+
+def compute_gap_interval(
+    counts: np.ndarray,
+    criterion: Criterion,
+    noise_multiplier: float | np.ndarray = 0,
+    alpha: float = DEFAULT_ALPHA,
+) -> tuple[float, float]:
+    """Return an interval for the gap, from Agresti and Caffo's for each difference."""
+    rates, variances = _estimate_rates(counts, criterion, noise_multiplier)
+    low, high = _bound_largest_difference(rates, variances, alpha)
+    return low, min(1.0, high)
+
+
+def compute_ratio_interval(
+    counts: np.ndarray, noise_multiplier: float | np.ndarray = 0, alpha: float = DEFAULT_ALPHA
+) -> tuple[float, float]:
+    """Return an interval for the lowest selection rate over the highest, by their logarithms."""
+    rates, variances = _estimate_rates(counts, "parity", noise_multiplier)
+    low, high = _bound_largest_difference(np.log(rates), variances / rates**2, alpha)
+    return float(np.exp(-high)), float(np.exp(-low))
+
+
+def _estimate_rates(
+    counts: np.ndarray, criterion: Criterion, noise_multiplier: float | np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the compared rates and their variances, with one more row of each decision."""
+    rates, sizes = compute_compared_rates(counts, criterion)
+    smoothed = (np.nan_to_num(rates) * sizes + 1) / (sizes + 2)
+    noise = compute_noise_variances(counts, criterion, noise_multiplier)
+    return smoothed, smoothed * (1 - smoothed) / (sizes + 2) + noise
+
+
+def _bound_largest_difference(
+    values: np.ndarray, variances: np.ndarray, alpha: float
+) -> tuple[float, float]:
+    a, b = np.array(list(combinations(range(values.shape[1]), 2))).T
+    differences = np.abs(values[:, a] - values[:, b])
+    margins = np.sqrt(variances[:, a] + variances[:, b])
+    margins *= NormalDist().inv_cdf(1 - alpha / 2 / differences.size)
+    return max(0.0, float((differences - margins).max())), float((differences + margins).max())
