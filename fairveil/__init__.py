@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from fairveil.models.fitting import FitResult as FitResult
     from fairveil.models.laftr.estimator import LAFTRClassifier as LAFTRClassifier
     from fairveil.models.logistic.estimator import LogisticClassifier as LogisticClassifier
+    from fairveil.models.postprocess.wrapper import FairPostprocessor as FairPostprocessor
     from fairveil.models.vision.estimator import FinetuneClassifier as FinetuneClassifier
     from fairveil.runner.api import check as check
     from fairveil.runner.api import predict as predict
@@ -30,6 +31,7 @@ _MODULES = {
     "DatasetSource": "tasks.datasets.source",
     "EncryptedClassifier": "models.encrypted.estimator",
     "FairClassifier": "models.base",
+    "FairPostprocessor": "models.postprocess.wrapper",
     "FinetuneClassifier": "models.vision.estimator",
     "FitContext": "models.fitting",
     "FitResult": "models.fitting",

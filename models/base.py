@@ -32,7 +32,8 @@ from fairveil.core.settings import (
 from fairveil.models.config import DEFAULT_VALIDATION_SHARE, MethodConfig, SegmentCount
 from fairveil.models.data import EncodedDataset, Predictions, Predictor
 from fairveil.models.disclosure import DisclosurePolicy
-from fairveil.models.fairness.criteria import validate_strata
+from fairveil.models.fairness.attributes import Attribute, list_attributes
+from fairveil.models.fairness.bounds import validate_strata
 from fairveil.models.fairness.postprocessor import Postprocessor
 from fairveil.models.fairness.scorer import PlaintextScorer
 from fairveil.models.fit_arguments import (
@@ -67,7 +68,22 @@ class Weighting(TypedDict, total=False):
 
 
 @declare_parameters
-class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
+class TableArguments:
+    """The arguments of an estimator that replace a study's `data` section and its `seed`."""
+
+    bounds: Mapping[str, tuple[float, ...]] | None = None
+    segments: SegmentCount | None = None
+    categories: Mapping[str, tuple[Label, ...]] | None = None
+    positive: Label | None = None
+    validation_share: Fraction = DEFAULT_VALIDATION_SHARE
+    decimal: Literal["point", "comma"] | None = None
+    percent: Literal["fraction", "number"] | None = None
+    day_first: bool | None = None
+    random_state: Any = None
+
+
+@declare_parameters
+class FairClassifier(TableArguments, MethodConfig, ClassifierMixin, BaseEstimator):
     """The base class of fairveil's binary classifiers. A subclass implements `fit_predictor`.
 
     Every estimator takes the arguments below. Those from `bounds` on replace a study's `data`
@@ -98,6 +114,8 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
         classes_: The two labels, sorted.
         schema_: How each column is encoded.
         threshold_: The score above which `predict` returns the positive label.
+        meets_bounds_: Whether `max_gap` and `min_ratio` hold on new rows with probability
+            `confidence`. None without a bound.
         config_: The hyperparameters, with every default resolved.
         privacy_ledger_: The releases that the fit made, and their ε. None without a guarantee.
     """
@@ -107,16 +125,6 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
         "sensitive_features": True,
         "sample_weight": None,
     }
-
-    bounds: Mapping[str, tuple[float, ...]] | None = None
-    segments: SegmentCount | None = None
-    categories: Mapping[str, tuple[Label, ...]] | None = None
-    positive: Label | None = None
-    validation_share: Fraction = DEFAULT_VALIDATION_SHARE
-    decimal: Literal["point", "comma"] | None = None
-    percent: Literal["fraction", "number"] | None = None
-    day_first: bool | None = None
-    random_state: Any = None
 
     @name_estimator_arguments()
     def fit(
@@ -149,7 +157,7 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
         config = self._begin_fit(has_groups=sensitive_features is not None)
         policy, X = DisclosurePolicy(config.get_privacy_goal()), convert_to_pandas(X)
         table = self._read_table(X, reset=True)
-        rows, group_names = self._read_row_arguments(config, X, y, sensitive_features, weights)
+        rows, attributes = self._read_row_arguments(config, X, y, sensitive_features, weights)
         check_consistent_length(table, rows.labels, rows.sensitive_features)
 
         seed = int(check_random_state(self.random_state).randint(2**31))
@@ -163,10 +171,12 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
             rows[indices].with_features(self._encode(table.iloc[indices]))
             for indices in (train_indices, validation_indices)
         )
-        validate_strata(train, config.get_fairness_goal(), group_names, "y")
+        validate_strata(train, config.get_fairness_goal(), attributes, "y")
 
         device = _select_device(config, len(train))
-        context = FitContext(self.schema_, validation, budgets, seed=seed, device=device)
+        context = FitContext(
+            self.schema_, validation, budgets, attributes=attributes, seed=seed, device=device
+        )
         self._fit(config, train, context)
         # The means and their error, where 1 marks them as unknown.
         self._means = np.array(self.schema_.center), 1.0
@@ -324,10 +334,13 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
         budgets = context.budgets
         if bool(config.get_privacy_goal().epsilon) != bool(budgets):
             raise ValueError("context.budgets must add noise if and only if epsilon is set")
+        group_names = list(map(str, range(train.group_count)))
         postprocessor = Postprocessor(
             config,
             train,
             context.validation,
+            attributes=context.attributes or list_attributes("group", group_names),
+            has_random_split=context.has_random_split,
             scorer=context.scorer or PlaintextScorer(context.validation, self.embed_dataset),
             budgets=budgets,
             recorder=context.recorder,
@@ -344,6 +357,7 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
             embed=self.embed_dataset,
         )
         self.threshold_, self.candidate_ = model.predictor.rule.threshold, model.candidate
+        self.meets_bounds_ = model.candidate.meets_bounds if model.candidate else None
         self.privacy_ledger_ = budgets.get_ledger()
         self.resolved_parameters_, self.fit_metrics_ = result.resolved, result.metrics
         self.config_ = config.copy_with(**result.resolved)
@@ -351,22 +365,23 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
 
     def _read_row_arguments(
         self, config: Self, X: Any, y: Any, sensitive_features: Any, weights: Any
-    ) -> tuple[EncodedDataset, list[str]]:
-        """Return the labels, groups and weights as rows without features, and the groups' names."""
+    ) -> tuple[EncodedDataset, tuple[Attribute, ...]]:
+        """Return the labels, groups and weights as rows without features, and the attributes."""
         validate_indexes(
             {"X": X, "y": y, "sensitive_features": sensitive_features, "sample_weight": weights}
         )
         self.classes_, self._positive_index, labels = encode_labels(
             y, config.positive, config.find_one_sided_setting()
         )
-        group_names, groups = encode_groups(sensitive_features, len(labels))
+        attributes, groups = encode_groups(sensitive_features, len(labels))
         if weights is not None:
             if not config.get_method_tags().accepts_weights:
                 raise UserError(f"{type(self).__name__} cannot use sample_weight.")
             DisclosurePolicy(config.get_privacy_goal()).validate_weights()
             weights = validate_weights(weights, labels)
         features = np.zeros((len(labels), 0))
-        return EncodedDataset(features, labels, groups, len(group_names), weights), group_names
+        group_count = len(attributes[0].values)
+        return EncodedDataset(features, labels, groups, group_count, weights), attributes
 
     def _read_table(self, X: Any, *, reset: bool) -> pd.DataFrame:
         table = X
@@ -387,21 +402,26 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
             table.set_axis(self._column_names, axis=1), "X", options, settings=settings
         )
 
-    def _fit_schema(
-        self, config: Self, X: Any, table: pd.DataFrame, labels: np.ndarray, budget: Budget
-    ) -> Schema:
+    def _create_schema_hints(
+        self, config: "FairClassifier", X: Any, table: pd.DataFrame
+    ) -> SchemaHints:
         categorical = list_categorical_columns(X) if isinstance(X, pd.DataFrame) else []
-        hints = SchemaHints(
+        return SchemaHints(
             declare_columns(table.columns, config.bounds or {}, config.categories or {}, "X"),
             {*categorical, *filter(is_code_name, table.columns)},
             config.segments,
         )
+
+    def _fit_schema(
+        self, config: Self, X: Any, table: pd.DataFrame, labels: np.ndarray, budget: Budget
+    ) -> Schema:
+        hints = self._create_schema_hints(config, X, table)
         if not (schema := fit_schema(table, labels, hints, budget)).columns:
             raise UserError("X: every column is constant, an identifier or free text.")
         return schema
 
-    def _list_warnings(self, table: pd.DataFrame, policy: DisclosurePolicy) -> Iterator[str]:
-        """Yield warnings on the unread columns of the training `table`, and on unmet goals."""
+    def _list_column_warnings(self, table: pd.DataFrame, policy: DisclosurePolicy) -> Iterator[str]:
+        """Yield warnings on the columns of the training `table` that the model hardly reads."""
         schema, readable = self.schema_, policy.filter_training_rows(table)
         if schema.columns and (unused := [n for n in table if n not in schema.column_names]):
             reason = "constant, an identifier or free text"
@@ -413,13 +433,17 @@ class FairClassifier(MethodConfig, ClassifierMixin, BaseEstimator):
                 unknown_count = np.sum(column.find_indices(readable[column.name]) < 0)
                 if (fraction := unknown_count / len(table)) > 0.5:
                     yield f"X: {fraction:.0%} of {column.name!r} is of no category in the model."
+
+    def _list_warnings(self, table: pd.DataFrame, policy: DisclosurePolicy) -> Iterator[str]:
+        """Yield warnings on the columns of the training `table`, and on unmet goals."""
+        yield from self._list_column_warnings(table, policy)
         if policy.protects_people and not self.privacy_ledger_:
             yield "epsilon gives no guarantee, as part of the fit read the rows without noise."
-        if self.candidate_ and not self.candidate_.is_acceptable:
-            yield (
-                f"No useful model meets {self.config_.get_fairness_goal().format_bound()} on the "
-                f"validation rows. The fitted one has a gap of {self.candidate_.gap:.3f}."
-            )
+        bound, candidate = self.config_.get_fairness_goal().format_bound(), self.candidate_
+        if candidate and not candidate.meets_bounds:
+            yield f"The model may not meet {bound}: {candidate.describe_shortfall()}."
+        elif candidate and not candidate.exceeds_baseline:
+            yield f"No useful model meets {bound}. The fitted one is near the majority label."
 
     def _encode(self, table: pd.DataFrame) -> Any:
         return self.schema_.encode(table, "X")

@@ -23,7 +23,8 @@ from fairveil.core.settings import (
 )
 from fairveil.models.goals import DEFAULT_CONFIDENCE, Criterion, FairnessGoal, PrivacyGoal
 
-InputType = Literal["tabular", "image", "ciphertext", "scores"]
+# "scores" is an existing model's outputs alone, and "scored_table" is a table with its score added.
+InputType = Literal["tabular", "image", "ciphertext", "scores", "scored_table"]
 GapBound = Annotated[float, Field(gt=0, le=1)]
 GapLimits = GapBound | Annotated[dict[str, GapBound], Field(min_length=1)]
 RatioLimits = Fraction | Annotated[dict[str, Fraction], Field(min_length=1)]

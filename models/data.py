@@ -55,6 +55,17 @@ class EncodedDataset:
         sample = self[np.flatnonzero(is_drawn[self.is_included])]
         return replace(sample, is_included=self.is_included[is_drawn])
 
+    def concatenate(self, other: "EncodedDataset") -> "EncodedDataset":
+        """Return these rows and then those of `other`. Neither may have null rows."""
+        features, labels, groups = (
+            np.concatenate([getattr(rows, name) for rows in (self, other)])
+            for name in ("features", "labels", "sensitive_features")
+        )
+        weights = None
+        if self.weights is not None and other.weights is not None:
+            weights = normalize_weights(np.concatenate([self.weights, other.weights]))
+        return EncodedDataset(features, labels, groups, self.group_count, weights)
+
     @property
     def unit_weights(self) -> np.ndarray | None:
         """The row weights scaled to a mean of 1, as a loss needs them, or None if unweighted."""

@@ -98,6 +98,14 @@ class DisclosurePolicy:
                 f"{format_setting('method.epsilon')}. Remove one of the two."
             )
 
+    def validate_fitted_scorer(self) -> None:
+        """Refuse to train a wrapped model under ε, where each row would move every row's score."""
+        if self.protects_people:
+            raise UserError(
+                "epsilon covers only the adjustment, so the wrapped model cannot be trained on the "
+                "same rows. Fit it on other rows, and set prefit=True."
+            )
+
     def validate_resplit(self) -> None:
         """Refuse a new split in each repeat if that would make nearly every row public."""
         if self.protects_people and self.public_rows == "holdout":

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -70,27 +71,25 @@ class ExternalClassifier(ConstraintConfig, FairClassifier):
         )
 
     def fit_predictor(self, config: Any, train: EncodedDataset, context: FitContext) -> FitResult:
+        fit_scorer = partial(self._fit_clone, seed=context.seed)
+        if not config.has_bound:
+            return FitResult(fit_scorer(train))
+        from fairveil.models.boosting.cross_fitting import fit_adjustable  # slow to import
+
+        return fit_adjustable(fit_scorer, train, context)
+
+    def _fit_clone(self, train: EncodedDataset, seed: int) -> ExternalPredictor:
         estimator = clone(self.estimator, safe=False)
         if hasattr(estimator, "get_params"):
             unset = (key for key, value in estimator.get_params().items() if value is None)
-            seeds = {key: context.seed for key in unset if key.split("__")[-1] == "random_state"}
+            seeds = {key: seed for key in unset if key.split("__")[-1] == "random_state"}
             estimator.set_params(**seeds)
         groups = (
             {_GROUPS: train.sensitive_features.copy()} if _accepts_groups(estimator.fit) else {}
         )
         weights = {} if train.weights is None else {"sample_weight": train.unit_weights}
         estimator.fit(train.features.astype(float), train.labels.copy(), **groups, **weights)
-        predictor = ExternalPredictor(estimator, context.seed)
-        if not config.has_bound:
-            return FitResult(predictor)
-        from fairveil.models.boosting.training import build_tree_adjustment  # slow to import
-
-        return FitResult(
-            predictor,
-            build_tree_adjustment(
-                predictor, train, context.validation, context.schema, context.seed
-            ),
-        )
+        return ExternalPredictor(estimator, seed)
 
 
 def validate_estimator(estimator: Any) -> None:

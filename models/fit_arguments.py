@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from itertools import combinations
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,15 @@ from sklearn.utils.validation import check_array, column_or_1d
 
 from fairveil.core.errors import UserError, format_names
 from fairveil.core.parsing.labels import find_positive_labels
-from fairveil.core.parsing.normalization import MISSING_VALUES
+from fairveil.core.parsing.normalization import MISSING_VALUES, convert_to_pandas
 from fairveil.core.parsing.values import (
     factorize_labels,
     normalize_label,
 )
 from fairveil.core.settings import Label
 from fairveil.models.data import MAX_GROUP_COUNT
+from fairveil.models.fairness.attributes import Attribute, list_attributes
+from fairveil.models.goals import CROSS
 
 
 def validate_indexes(arguments: Mapping[str, Any]) -> None:
@@ -74,23 +77,21 @@ def encode_labels(
     return classes, positive_index, (indices == positive_index).astype(int)
 
 
-def encode_groups(sensitive_features: Any, row_count: int) -> tuple[list[str], np.ndarray]:
-    """Return the groups' names, and each row's group index. With None, there is one group.
+def encode_groups(
+    sensitive_features: Any, row_count: int
+) -> tuple[tuple[Attribute, ...], np.ndarray]:
+    """Return the attributes, and each row's group index. With None, there is one group.
 
     Values are compared as a study compares them, without regard to case or spacing.
     """
     if sensitive_features is None:
-        return ["all"], np.zeros(row_count, int)
+        return list_attributes("group", ["all"]), np.zeros(row_count, int)
     if isinstance(sensitive_features, str):
         raise UserError(
             f"sensitive_features takes each row's group, as in table[{sensitive_features!r}], and "
             "not a name."
         )
-    is_pandas = isinstance(sensitive_features, pd.Series | pd.DataFrame)
-    table = pd.DataFrame(
-        sensitive_features if is_pandas else np.asarray(sensitive_features, object)
-    )
-    columns = []
+    table, columns, spellings = convert_sensitive_features(sensitive_features), [], []
     for _, values in table.items():
         codes, forms = factorize_labels(values)
         if (is_missing := np.isin(forms, MISSING_VALUES)[codes]).any():
@@ -100,13 +101,27 @@ def encode_groups(sensitive_features: Any, row_count: int) -> tuple[list[str], n
                 "rows, or give them a group's name, such as 'unknown'."
             )
         columns.append(codes)
-    _, first_rows, indices = np.unique(columns, axis=1, return_index=True, return_inverse=True)
-    groups = table.iloc[first_rows].astype("str").to_numpy()
+        first_rows = pd.Series(codes).drop_duplicates()
+        spellings.append(
+            dict(zip(first_rows, map(str, values.iloc[first_rows.index]), strict=True))
+        )
+    indices = np.zeros(len(table), int)
+    for codes in columns:
+        indices, _ = pd.factorize(indices * (codes.max() + 1) + codes, sort=True)
+    groups = np.column_stack(columns)[np.unique(indices, return_index=True)[1]]
     if not 2 <= len(groups) <= MAX_GROUP_COUNT:
         raise UserError(
             f"sensitive_features must have 2 to {MAX_GROUP_COUNT} groups, but has {len(groups)}."
         )
-    return [" × ".join(group) for group in groups], indices.ravel()
+    names = [CROSS.join(map(getitem, spellings, group)) for group in groups]
+    return list_attributes(CROSS.join(map(str, table.columns)), names), indices
+
+
+def convert_sensitive_features(sensitive_features: Any) -> pd.DataFrame:
+    """Return `sensitive_features` as a table. Columns that have no name are numbered from 0."""
+    values = convert_to_pandas(sensitive_features)
+    is_named = isinstance(values, pd.Series | pd.DataFrame | dict)
+    return pd.DataFrame(values if is_named else np.asarray(values, object))
 
 
 def validate_weights(sample_weight: Any, labels: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 """What a method's `fit_predictor` receives and returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Protocol
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from fairveil.models.data import EncodedDataset, Predictor
 from fairveil.models.fairness.adjustment import ScoreAdjustment
+from fairveil.models.fairness.attributes import Attribute
 from fairveil.models.fairness.decision_rule import DEFAULT_THRESHOLD
 from fairveil.models.fairness.scorer import HoldoutScorer
 from fairveil.models.preprocessing.schema import Schema
@@ -39,6 +40,8 @@ class FitContext:
         validation: The held-out rows. Under ε, read them only through `budgets.validation`.
         budgets: The source of every release. It is false without ε, and then gives exact sums.
             Reserve all of `budgets.training` before the first epoch ends.
+        attributes: The sensitive attributes that a bound may name. By default there is one.
+        has_random_split: Whether the training and validation rows are samples of one population.
         seed: The seed of the initial weights, and never of privacy noise.
         device: The PyTorch device to train on.
         threshold: The probability of the positive label at which fairness must hold.
@@ -52,6 +55,8 @@ class FitContext:
     validation: EncodedDataset
     budgets: FitBudgets
     _: KW_ONLY
+    attributes: Sequence[Attribute] = ()
+    has_random_split: bool = True
     seed: int = 0
     device: str = "cpu"
     threshold: float = DEFAULT_THRESHOLD

@@ -7,6 +7,7 @@ from fairveil.models.config import ExistingConfig, MethodConfig
 from fairveil.models.encrypted.config import EncryptedConfig
 from fairveil.models.laftr.config import LAFTRConfig
 from fairveil.models.logistic.config import LogisticConfig
+from fairveil.models.postprocess.config import PostprocessConfig
 from fairveil.models.vision.config import FinetuneConfig
 
 
@@ -22,4 +23,7 @@ METHODS = {
     "laftr": BuiltinMethod(LAFTRConfig, "fairveil:LAFTRClassifier"),
     "finetune": BuiltinMethod(FinetuneConfig, "fairveil:FinetuneClassifier"),
     "logistic": BuiltinMethod(LogisticConfig, "fairveil:LogisticClassifier"),
+    "postprocess": BuiltinMethod(
+        PostprocessConfig, "fairveil.models.postprocess.estimator:ScoreClassifier"
+    ),
 }

@@ -1,7 +1,8 @@
 """The `data` section of a study file. It imports neither PyTorch nor pandas."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, cast
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -44,9 +45,10 @@ class DataConfig(ParserOptions):
     target: str | None = None
     positive: Label | Annotated[tuple[Label, ...], Field(min_length=1)] | None = None
     sensitive: str | Annotated[tuple[str, ...], Field(min_length=1)] | None = None
-    groups: Groups = create_optional_field({})
+    groups: Groups | dict[str, dict[str, Labels]] = create_optional_field({})
     sensitive_as_input: bool = False
     subject_id: Names = ()
+    time_column: str | None = create_optional_field(None)
     sample_weight: str | None = None
     baseline_score: str | None = None  # this and the next key name the user's own model's columns
     baseline_prediction: str | None = None
@@ -74,6 +76,11 @@ class DataConfig(ParserOptions):
     )
     # The owners' score files arrive after training, so they are excluded from a trial's key.
     scores: tuple[Path, ...] = Field(default=(), exclude=True)
+
+    def list_group_mappings(self) -> list[Mapping[str, Sequence[Label]]]:
+        """List the mappings in `groups`: one for each attribute that it names, or itself."""
+        nested = [groups for groups in self.groups.values() if isinstance(groups, dict)]
+        return [*nested] if nested or not self.groups else [cast(Groups, self.groups)]
 
     @property
     def has_owners(self) -> bool:

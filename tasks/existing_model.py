@@ -39,18 +39,21 @@ def evaluate_existing_model(
     budgets = open_budgets(splits.metadata.create_policy(method.privacy), splits, options.recorder)
     releases = HoldoutReleases.reserve(budgets, method.config, (), splits, explain=False)
     holdout = PlaintextHoldout(splits.validation, test=splits.test)
+    attributes = splits.metadata.attributes
     model = Postprocessor(
         method.config,
         splits.train,
         splits.validation,
+        attributes=attributes,
+        has_random_split=not splits.metadata.time_column,
         scorer=holdout,
         budgets=budgets,
         recorder=options.recorder,
     ).fit(ColumnPredictor())
     # The model's own decisions may use any threshold, so balanced accuracy judges them.
-    validation = score_validation_rows(model, method, holdout, releases, is_balanced=True)
-    output = assess_test_rows(
-        model, method, holdout, releases, splits.metadata.attributes, options.metrics
+    validation = score_validation_rows(
+        model, method, holdout, releases, attributes, is_balanced=True
     )
+    output = assess_test_rows(model, method, holdout, releases, splits, options.metrics)
     progress = TrainingProgress(ledger=budgets.get_ledger())
     return TrialResult(extend_output(output, validation), progress, {})

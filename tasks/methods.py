@@ -21,7 +21,9 @@ if TYPE_CHECKING:
     from fairveil.models.base import FairClassifier
 
 # Any plug-in takes these, unless it has an argument of that name.
-CONSTRAINT_KEYS = frozenset({"fairness", "max_gap", "min_ratio", "threshold", "selection_rate"})
+CONSTRAINT_KEYS = frozenset(
+    {"fairness", "max_gap", "min_ratio", "confidence", "threshold", "selection_rate"}
+)
 IMAGE_KEYS = frozenset(list_keys(ImageConfig))
 
 
@@ -53,7 +55,7 @@ class Method:
         return {"kind": self.kind, **to_jsonable_python(image_settings), **self.parameters}
 
     def validate_for_tables(self) -> None:
-        if not self.tags.input_types & {"tabular", "scores"}:
+        if not self.tags.input_types & {"tabular", "scores", "scored_table"}:
             raise UserError(f"`kind: {self.kind}` needs images. Name their column in data.images.")
 
     def create_estimator(self) -> "FairClassifier":
@@ -196,7 +198,7 @@ def _create_plugin_estimator(
                 raise UserError(
                     "it keeps no privacy ledger, so an `epsilon` inside it guarantees nothing"
                 )
-            if (keys := constraint.keys() - {"fairness"}) and not hasattr(
+            if (keys := constraint.keys() - {"fairness", "confidence"}) and not hasattr(
                 estimator, "predict_proba"
             ):
                 raise UserError(f"{min(keys)} needs scores, and it has no `predict_proba`")

@@ -72,6 +72,14 @@ class Evaluation(StoredModel):
         ]
 
 
+class UnmergedEvaluation(StoredModel):
+    """A model's metrics by the values that `data.groups` merged."""
+
+    evaluation: Evaluation
+    gaps: dict[str, float]  # by their names in results
+    warnings: list[str]  # one for each gap that is clearly wider than the merged groups'
+
+
 class TrialOutput(StoredModel):
     evaluation: Evaluation  # on the test rows
     other_metrics: dict[str, float]
@@ -82,6 +90,7 @@ class TrialOutput(StoredModel):
     settings: dict[str, Any]  # the method's settings, with every default resolved
     guarantees: list[str]
     explanation: Explanation | None
+    unmerged: UnmergedEvaluation | None = None
 
     @property
     def metrics(self) -> dict[str, float]:

@@ -84,6 +84,8 @@ def run_trial(method: Method, splits: DatasetSplits, options: TrialOptions) -> T
         splits.schema,
         splits.validation,
         budgets,
+        attributes=metadata.attributes,
+        has_random_split=not metadata.time_column,
         seed=options.seed,
         device=options.device,
         on_epoch=curve_recorder,
@@ -96,10 +98,10 @@ def run_trial(method: Method, splits: DatasetSplits, options: TrialOptions) -> T
 
     fitted = PostprocessedModel(estimator.predictor_, estimator.candidate_)
     is_balanced = estimator.threshold_ != DEFAULT_THRESHOLD
-    validation = score_validation_rows(fitted, method, holdout, releases, is_balanced=is_balanced)
-    output = assess_test_rows(
-        fitted, method, holdout, releases, metadata.attributes, options.metrics
+    validation = score_validation_rows(
+        fitted, method, holdout, releases, metadata.attributes, is_balanced=is_balanced
     )
+    output = assess_test_rows(fitted, method, holdout, releases, splits, options.metrics)
     settings = _get_resolved_settings(method, estimator, splits)
     model = create_saved_model(estimator, settings, splits, *baseline)
 

@@ -26,27 +26,11 @@ class AdjustedPredictor:
     def needs_groups(self) -> bool:
         return getattr(self.base, "needs_groups", False)
 
-    def compute_terms(
-        self, features: np.ndarray, sensitive_features: np.ndarray | None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the scores of `base`, and the terms [row, term] that `shift` multiplies.
-
-        The terms are each stratum's estimated probability, followed by a constant 1.
-        """
-        scores = self.base.predict(features, sensitive_features).scores
-        if scores is None:
-            raise UserError(
-                "max_gap adjusts scores, and this classifier has no `predict_proba`. Remove it."
-            )
-        groups = self.group_model.compute_probabilities(features)
-        return scores, np.column_stack(
-            [groups * scores[:, None], groups * (1 - scores[:, None]), np.ones(len(scores))]
-        )
-
     def predict(
         self, features: np.ndarray, sensitive_features: np.ndarray | None = None
     ) -> Predictions:
-        scores, terms = self.compute_terms(features, sensitive_features)
+        scores = compute_scores(self.base, features, sensitive_features)
+        terms = compute_terms(scores, self.group_model.compute_probabilities(features))
         shifted = shift_scores(scores, terms @ self.shift, self.threshold)
         return Predictions(shifted > 0.5, shifted)
 
@@ -72,6 +56,22 @@ class AdjustedPredictor:
         group_slopes = groups * (shifts - np.sum(groups * shifts, axis=2, keepdims=True))
         through_groups = np.einsum("rg,rgc->rc", group_slopes.mean(axis=0), group_parts)
         return label_slopes.mean(axis=0) * label_parts[:, 1] + through_groups
+
+
+def compute_scores(
+    base: Predictor, features: np.ndarray, sensitive_features: np.ndarray | None
+) -> np.ndarray:
+    if (scores := base.predict(features, sensitive_features).scores) is None:
+        raise UserError(
+            "max_gap adjusts scores, and this classifier has no `predict_proba`. Remove it."
+        )
+    return scores
+
+
+def compute_terms(scores: np.ndarray, group_probabilities: np.ndarray) -> np.ndarray:
+    """Return each stratum's estimated probability, followed by a constant 1, as [row, term]."""
+    positives = group_probabilities * scores[:, None]
+    return np.column_stack([positives, group_probabilities - positives, np.ones(len(scores))])
 
 
 def shift_scores(scores: np.ndarray, shifts: np.ndarray, threshold: float) -> np.ndarray:

@@ -1,13 +1,17 @@
 """Gradient-boosted trees as a scikit-learn classifier."""
 
+from dataclasses import replace
+from typing import cast
+
 from fairveil.core.settings import declare_parameters
 from fairveil.models.base import FairClassifier
 from fairveil.models.boosting.config import BoostingConfig
+from fairveil.models.boosting.cross_fitting import fit_adjustable
 from fairveil.models.boosting.training import (
-    build_tree_adjustment,
     fit_trees,
     get_default_leaf_count,
 )
+from fairveil.models.boosting.trees import TreeEnsemble
 from fairveil.models.data import EncodedDataset
 from fairveil.models.fitting import FitContext, FitResult
 
@@ -39,24 +43,23 @@ class BoostingClassifier(BoostingConfig, FairClassifier):
 
         The arguments and the result are those of `FairClassifier.fit_predictor`.
         """
-        trees = fit_trees(
-            train.features,
-            train.labels,
-            2,
-            context.schema,
-            config,
-            context.seed,
-            train.unit_weights,
-        )
-        self.n_iter_, adjustment = len(trees.trees), None
-        if config.has_bound:
-            adjustment = build_tree_adjustment(
-                trees, train, context.validation, context.schema, context.seed
+
+        def fit_scorer(rows: EncodedDataset) -> TreeEnsemble:
+            return fit_trees(
+                rows.features,
+                rows.labels,
+                2,
+                context.schema,
+                sized,
+                context.seed,
+                rows.unit_weights,
             )
-        return FitResult(
-            trees,
-            adjustment,
-            resolved={
-                "max_leaf_nodes": config.max_leaf_nodes or get_default_leaf_count(len(train))
-            },
-        )
+
+        resolved = {"max_leaf_nodes": config.max_leaf_nodes or get_default_leaf_count(len(train))}
+        sized = config.copy_with(**resolved)
+        if config.has_bound:
+            result = fit_adjustable(fit_scorer, train, context)
+        else:
+            result = FitResult(fit_scorer(train))
+        self.n_iter_ = len(cast(TreeEnsemble, result.predictor).trees)
+        return replace(result, resolved=resolved)

@@ -1,5 +1,6 @@
 """scikit-learn's boosted trees as plain arrays, which every later release can load and check."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -57,6 +58,23 @@ class TreeEnsemble:
             np.column_stack([roots, np.resize(classes, len(roots))]),
             np.column_stack([nodes["feature_idx"], *children]),
             np.where(is_leaf, nodes["value"], nodes["num_threshold"]),
+        )
+
+    @classmethod
+    def average(cls, ensembles: Sequence[Self]) -> Self:
+        """Return the ensemble whose logits are the mean of those of `ensembles`."""
+        starts = np.cumsum([0, *(len(ensemble.values) for ensemble in ensembles[:-1])])
+        trees, nodes, values = [], [], []
+        for start, ensemble in zip(starts, ensembles, strict=True):
+            is_branch = ensemble.nodes[:, 1] > 0
+            trees.append(ensemble.trees + np.array([start, 0]))
+            nodes.append(ensemble.nodes + np.outer(is_branch, [0, start, start]))
+            values.append(np.where(is_branch, ensemble.values, ensemble.values / len(ensembles)))
+        return cls(
+            ensembles[0].input_weights,
+            ensembles[0].input_starts,
+            np.mean([ensemble.intercepts for ensemble in ensembles], axis=0),
+            *map(np.concatenate, (trees, nodes, values)),
         )
 
     def compute_logits(self, features: np.ndarray) -> np.ndarray:

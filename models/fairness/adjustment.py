@@ -26,6 +26,18 @@ LOGITS_PER_PROBABILITY = 6
 
 
 @dataclass(frozen=True)
+class HeldOutScores:
+    """Rows with the scores and the vectors a of models that were not fitted to them.
+
+    `decide` takes a shift v and a threshold, and returns the rows' adjusted decisions.
+    """
+
+    rows: EncodedDataset
+    scores: np.ndarray
+    decide: Callable[[np.ndarray, float], np.ndarray]
+
+
+@dataclass(frozen=True)
 class ScoreAdjustment:
     """A family of models that add a linear term v·a to a fitted model's score.
 
@@ -36,14 +48,17 @@ class ScoreAdjustment:
         precision: The regularized inverse of the covariance of a, without its last entry.
         apply_shift: Given v and a threshold t, returns the model whose score exceeds t where the
             unadjusted score plus v·a does.
-        decide: An optional faster way to get that model's decisions on the validation rows, from
-            the same arguments.
+        held_out: The rows on which to count decisions, in place of the validation rows.
+        degrees_of_freedom: The effective number of coefficients that a shift takes from the
+            training rows. It is given only for a model that is regularized enough for its decisions
+            on those rows to count too.
     """
 
     moments: np.ndarray
     precision: np.ndarray
     apply_shift: Callable[[np.ndarray, float], Predictor]
-    decide: Callable[[np.ndarray, float], np.ndarray] | None = None
+    held_out: HeldOutScores | None = None
+    degrees_of_freedom: float | None = None
 
     @classmethod
     def from_terms(
@@ -60,54 +75,61 @@ class ScoreAdjustment:
             compute_moments(terms, train.stratum_ids, train.group_count), precision, apply_shift
         )
 
-    def compute_directions(self, comparisons: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return a shift for each set of strata in `comparisons`, and the response matrix.
+    def compute_directions(self, sets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return a shift for each of `sets` [set, stratum], and the response matrix.
 
         Entry (i, j) of that matrix is how much shift j changes the mean score of set i.
         """
         total = self.moments.sum(axis=0) / self.moments[:, -1, -1].sum()
-        offsets = (self._compute_means(comparisons) - total[-1])[:, :-1]
+        offsets = (self._compute_means(sets) - total[-1])[:, :-1]
         mean = total[-1, :-1]
         slopes = offsets @ self.precision.T
         response = slopes @ offsets.T
         return np.column_stack([slopes, -slopes @ mean]), (response + response.T) / 2
 
-    def estimate_mean_scores(self, comparisons: np.ndarray) -> np.ndarray:
-        """Estimate the mean score of each compared set, as an array [comparison, group].
+    def compute_optimism(self, sets: np.ndarray) -> np.ndarray:
+        """Return the part of the response matrix that holds only on the training rows.
 
-        The scores are those of a linear model of the label, which is fitted to the moments alone.
+        A shift follows the sampling error in its set's mean, which new rows do not share.
         """
+        stratum_sizes = self.moments[: sets.shape[1], -1, -1]
+        sizes = (sets @ stratum_sizes).clip(1)
+        overlaps = sets * stratum_sizes @ sets.T / np.outer(sizes, sizes)
+        return (self.degrees_of_freedom or 0) * (overlaps - 1 / stratum_sizes.sum())
+
+    def estimate_mean_scores(self, sets: np.ndarray) -> np.ndarray:
+        """Estimate the mean score of each of `sets`, by a linear fit to the moments alone."""
         row_count = self.moments[:, -1, -1].sum()
         mean, positives = (
             rows[:, -1].sum(axis=0) / row_count
             for rows in (self.moments, BINARY_TARGET.select_positive(self.moments))
         )
         slopes = self.precision @ (positives - positives[-1] * mean)[:-1]
-        scores = positives[-1] + (self._compute_means(comparisons) - mean)[:, :-1] @ slopes
-        return scores.reshape(comparisons.shape[:2])
+        return positives[-1] + (self._compute_means(sets) - mean)[:, :-1] @ slopes
 
-    def _compute_means(self, comparisons: np.ndarray) -> np.ndarray:
-        stratum_count = comparisons.shape[-1]
-        sums = comparisons.reshape(-1, stratum_count) @ self.moments[:stratum_count, -1]
+    def _compute_means(self, sets: np.ndarray) -> np.ndarray:
+        sums = sets @ self.moments[: sets.shape[1], -1]
         return sums / sums[:, -1:].clip(1)
 
 
-def solve_multipliers(rates: np.ndarray, response: np.ndarray, bound: float) -> np.ndarray:
-    """Return the smallest μ that limits the range of each row of rates − response·μ to `bound`.
+def solve_multipliers(
+    rates: np.ndarray, response: np.ndarray, radii: np.ndarray, family_ids: np.ndarray
+) -> np.ndarray:
+    """Return the smallest μ that brings rates − response·μ within `radii` of a center.
 
-    `rates` is [comparison, group], and NaN where a group has no rows. This solves the dual:
-    minimize μᵀ·response·μ/2 − μ·rates + bound·‖μ‖₁/2, with each comparison's μ adding up to zero.
+    Each family of sets has a center of its own. This solves the dual: minimize
+    μᵀ·response·μ/2 − μ·rates + radii·|μ|, with each family's μ adding up to zero.
     """
-    flat, size = np.nan_to_num(rates).ravel(), rates.size
+    size = len(rates)
     signed = np.hstack([np.eye(size), -np.eye(size)])  # μ is a positive part less a negative part
     quadratic = signed.T @ (response + 1e-3 * np.eye(size)) @ signed
-    linear = bound / 2 - flat @ signed
-    sums = np.kron(np.eye(len(rates)), np.ones(rates.shape[1])) @ signed
+    linear = np.tile(radii, 2) - rates @ signed
+    sums = np.eye(family_ids.max() + 1)[family_ids].T @ signed
     solution = minimize(
         lambda parts: (parts @ (quadratic @ parts / 2 + linear), quadratic @ parts + linear),
         np.zeros(2 * size),
         jac=True,
-        bounds=[(0, 0 if is_absent else None) for is_absent in np.tile(np.isnan(rates).ravel(), 2)],
+        bounds=[(0, None)] * (2 * size),
         constraints={"type": "eq", "fun": lambda parts: sums @ parts, "jac": lambda _: sums},
         method="SLSQP",
         tol=1e-12,

@@ -1,14 +1,17 @@
 """The limits that `max_gap` and `min_ratio` set on each attribute, and their check on counts."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
 from fairveil.core.errors import UserError, format_names
 from fairveil.core.parsing.values import normalize_label
+from fairveil.models.data import EncodedDataset
 from fairveil.models.fairness.attributes import Attribute
 from fairveil.models.fairness.criteria import GAP_NAMES, build_comparisons
 from fairveil.models.fairness.intervals import (
@@ -54,6 +57,10 @@ class Bound(ABC):
         """Return the largest range that the bound allows `rates` along their last axis."""
 
     @abstractmethod
+    def scale_gap(self, factor: float) -> Self:
+        """Return the bound that allows `factor` times this one's gap, to three decimals."""
+
+    @abstractmethod
     def is_met_by(self, value: float) -> bool:
         """Tell whether `value` of the metric is within the limit. NaN is not."""
 
@@ -87,6 +94,9 @@ class MaxGap(Bound):
     def compute_allowed_gaps(self, rates: np.ndarray) -> np.ndarray:
         return np.full(rates.shape[:-1], self.limit)
 
+    def scale_gap(self, factor: float) -> Self:
+        return replace(self, limit=min(1, _round_up(factor * self.limit)))
+
     def is_met_by(self, value: float) -> bool:
         return value <= self.limit
 
@@ -106,6 +116,9 @@ class MinRatio(Bound):
 
     def compute_allowed_gaps(self, rates: np.ndarray) -> np.ndarray:
         return (1 - self.limit) * rates.max(axis=-1)
+
+    def scale_gap(self, factor: float) -> Self:
+        return replace(self, limit=max(0, round(1 - _round_up(factor * (1 - self.limit)), 3)))
 
     def is_met_by(self, value: float) -> bool:
         return value >= self.limit
@@ -169,6 +182,29 @@ def _find_attribute(key: str, name: str, attributes: Sequence[Attribute]) -> Att
         return attribute
     names = format_names([attribute.name for attribute in attributes[1:] or attributes])
     raise UserError(
-        f"{key} has a bound for {name!r}, which is not a sensitive attribute. Bound one of {names}, "
-        "or add that column to the sensitive ones."
+        f"{key} has a bound for {name!r}, which is not a sensitive attribute. Bound one of "
+        f"{names}, or add that column to the sensitive ones."
     )
+
+
+def _round_up(gap: float) -> float:
+    return math.ceil(round(1000 * gap, 6)) / 1000
+
+
+def validate_strata(
+    train: EncodedDataset, goal: FairnessGoal, attributes: Sequence[Attribute], source: str
+) -> None:
+    """Raise `UserError` if a group has none of the rows that the method's criterion compares.
+
+    Under bounds on single attributes, a crossed group may lack them.
+    """
+    if not (goal.is_fair and goal.criterion):
+        return
+    counts = np.bincount(train.stratum_ids, minlength=train.stratum_count)
+    for bound in resolve_bounds(goal, attributes) or [MaxGap(attributes[0], goal.criterion, 1)]:
+        if not (sizes := (bound.comparisons @ counts).min(axis=0)).all():
+            raise UserError(
+                f"{source}: group {bound.attribute.values[sizes.argmin()]!r} lacks the training "
+                f"rows that `fairness: {goal.criterion}` compares. Use more rows, or merge it with "
+                "another."
+            )

@@ -7,7 +7,7 @@ import numpy as np
 
 from fairveil.models.data import EncodedDataset
 from fairveil.models.fairness.criteria import GAP_NAMES, build_comparisons
-from fairveil.models.goals import Criterion, FairnessGoal
+from fairveil.models.goals import Criterion
 from fairveil.models.target import BINARY_TARGET
 
 # A model has collapsed if the count of its rarer decision is below both of these fractions: the
@@ -117,15 +117,6 @@ def compute_gap(rates: np.ndarray) -> float:
     return float(_compute_gaps(rates))
 
 
-def compute_bound(counts: np.ndarray, goal: FairnessGoal) -> float:
-    """Return the largest gap that `goal` allows at the selection rates in `counts`."""
-    bound = goal.max_gap or 1.0
-    if goal.min_ratio:
-        highest = np.nan_to_num(compute_group_rates(counts)["positive_rate"]).max()
-        bound = min(bound, (1 - goal.min_ratio) * highest)
-    return float(bound)
-
-
 def _compute_gaps(rates: np.ndarray) -> np.ndarray:
     gaps = np.fmax.reduce(rates, axis=-1) - np.fmin.reduce(rates, axis=-1)
     return np.where(np.isfinite(rates).sum(axis=-1) > 1, gaps, np.nan)
@@ -180,3 +171,15 @@ def compute_gap_error(variances: np.ndarray) -> float:
     `variances` is [comparison, group]. The result is the largest over the comparisons.
     """
     return float(np.sqrt(np.sort(variances, axis=1)[:, -2:].sum(axis=1).max()))
+
+
+def sample_counts(
+    counts: np.ndarray, noise_multiplier: float, sample_count: int = 1_000
+) -> np.ndarray:
+    """Draw `sample_count` plausible values of the true counts, on a new first axis.
+
+    Each is drawn from Jeffreys's posterior, and then perturbed as by the privacy noise.
+    """
+    rng, shape = np.random.default_rng(0), (sample_count, *counts.shape)
+    noise = rng.normal(0, noise_multiplier, shape) @ np.linalg.inv(COUNT_ENCODING)
+    return (rng.gamma(counts + 0.5, size=shape) + noise).clip(1e-6)

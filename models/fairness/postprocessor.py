@@ -1,6 +1,6 @@
 """Fit a scoring model's threshold and calibration, and adjust it to meet a fairness bound."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,11 @@ from fairveil.core.errors import UserError
 from fairveil.models.config import MethodConfig
 from fairveil.models.data import EncodedDataset, Predictor
 from fairveil.models.fairness.adjustment import ScoreAdjustment
+from fairveil.models.fairness.attributes import Attribute
+from fairveil.models.fairness.bounds import resolve_bounds
+from fairveil.models.fairness.candidates import Candidate
+from fairveil.models.fairness.confidence import BoundSystem
+from fairveil.models.fairness.counters import CrossFitCounter, DecisionCounter, ValidationCounter
 from fairveil.models.fairness.decision_rule import (
     DEFAULT_THRESHOLD,
     DecisionRule,
@@ -23,9 +28,11 @@ from fairveil.models.fairness.operating_point import (
     fit_selection_threshold,
 )
 from fairveil.models.fairness.scorer import HoldoutScorer
-from fairveil.models.fairness.search import PRIVATE_CANDIDATE_COUNT, Candidate, search_candidates
+from fairveil.models.fairness.search import PRIVATE_CANDIDATE_COUNT, search_candidates
 from fairveil.models.privacy.fit_budgets import FitBudgets
 from fairveil.models.privacy.recorder import StepRecorder
+
+MAX_COUNTED_ROW_COUNT = 100_000  # more training rows would hardly shrink a bound's margin
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,8 @@ class Postprocessor:
         train: EncodedDataset,
         validation: EncodedDataset,
         *,
+        attributes: Sequence[Attribute],
+        has_random_split: bool,
         scorer: HoldoutScorer,
         budgets: FitBudgets,
         recorder: StepRecorder,
@@ -56,9 +65,14 @@ class Postprocessor:
         """Choose the threshold, and reserve the releases that `fit` makes.
 
         If the training rows are encrypted, `train` is empty and `validation` is used in its place.
+        With `has_random_split`, training rows that need no protection help to measure a bound.
         """
         self._config, self._goal = config, config.get_fairness_goal()
         self._validation, self._scorer = validation, scorer
+        self._system = BoundSystem(resolve_bounds(self._goal, attributes), self._goal.confidence)
+        self._counted_rows = budgets.training.filter_exact_rows(train)[
+            : MAX_COUNTED_ROW_COUNT if has_random_split else 0
+        ]
         self._reference = ReferenceRows(validation, budgets.validation)
         if len(train):
             self._reference = ReferenceRows(train, budgets.training, recorder)
@@ -107,9 +121,11 @@ class Postprocessor:
             calibration = self._reference.fit_calibration(scores, self._calibration_sums)
         rule = create_rule(threshold, calibration)
         if rate := self._goal.selection_rate:
-            scores, weights = compute_scores(self._validation), self._validation.weights
+            held_out = adjustment.held_out if adjustment else None
+            rows = held_out.rows if held_out else self._validation
+            scores = held_out.scores if held_out else compute_scores(rows)
             rule, density = fit_selection_threshold(
-                rule, scores, weights, rate, self._quantile_sums
+                rule, scores, rows.weights, rate, self._quantile_sums
             )
         if not self._goal.has_bound:
             return PostprocessedModel(ThresholdedPredictor(predictor, rule), None)
@@ -124,7 +140,15 @@ class Postprocessor:
                 f"{type(self._config).__name__} does not support {self._goal.format_bound()}. "
                 "Remove it."
             )
-        arguments = adjustment, self._scorer, self._search_sums, self._goal, rule
-        if self._scorer.is_interactive:
-            return search_candidates(*arguments, density)
-        return search_in_one_round(*arguments)
+        if not self._scorer.is_interactive:
+            return search_in_one_round(
+                adjustment, self._scorer, self._search_sums, self._system, rule
+            )
+        train = self._counted_rows[: 0 if adjustment.degrees_of_freedom is None else None]
+        counter: DecisionCounter = ValidationCounter(self._scorer, self._search_sums, train)
+        if adjustment.held_out:
+            counter = CrossFitCounter(adjustment.held_out)
+        rate = self._goal.selection_rate
+        return search_candidates(
+            adjustment, counter, self._system, rule, selection_rate=rate, density=density
+        )

@@ -1,185 +1,115 @@
-"""Find the most accurate candidate that meets `max_gap` and `min_ratio` on the validation rows.
+"""Find the most accurate adjustment for which `max_gap` and `min_ratio` hold on new rows.
 
 The candidates are score adjustments of one fit, so the search trains nothing. It is Newton's method
-on the Lagrange multipliers: each measured candidate corrects the estimate of where the bound is
-met.
+on the Lagrange multipliers: each measured candidate corrects the estimate of where the bounds are
+met. Each group's rate is kept inside them by a multiple of its own standard error.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from fairveil.models.data import Predictions, Predictor
 from fairveil.models.fairness.adjustment import ScoreAdjustment, solve_multipliers
-from fairveil.models.fairness.criteria import build_comparisons
-from fairveil.models.fairness.decision_rule import (
-    DEFAULT_THRESHOLD,
-    DecisionRule,
-)
-from fairveil.models.fairness.metrics import (
-    compute_baseline_margin,
-    compute_bound,
-    compute_compared_rates,
-    compute_gap,
-    estimate_gap_error,
-    is_collapsed,
-)
-from fairveil.models.fairness.scorer import HoldoutScorer
-from fairveil.models.goals import Criterion, FairnessGoal
-from fairveil.models.privacy.row_sums import RowSums
+from fairveil.models.fairness.candidates import Candidate, choose_candidate, create_candidate
+from fairveil.models.fairness.confidence import BoundSystem, RateEstimate, inflate_noise
+from fairveil.models.fairness.counters import DecisionCounter
+from fairveil.models.fairness.decision_rule import DecisionRule
 
-CANDIDATE_COUNT, PRIVATE_CANDIDATE_COUNT = 16, 7
-# A candidate is useful only if it keeps this fraction of the unadjusted model's margin over the
-# majority label.
-MIN_MARGIN_FRACTION = 1 / 3
-_RATE_ERROR_WEIGHT = 5  # the cost of missing `selection_rate`, relative to a loss of accuracy
+CANDIDATE_COUNT, PRIVATE_CANDIDATE_COUNT = 20, 7
+# The search ends at a candidate that leaves at most this fraction of the allowed gap unused, and
+# misses `selection_rate` by at most this fraction of it.
+GAP_TOLERANCE, RATE_TOLERANCE = 0.03, 0.01
+MAX_RADIUS = 7 / 16  # as a fraction of the allowed gap, so that a measured gap stays under it
+_MARGIN_STEP_COUNT = 3
 
 
-@dataclass(frozen=True)
-class Candidate:
-    """A score adjustment of the fitted model, and its results on the validation rows."""
+@dataclass
+class _Planner:
+    """Chooses the next multipliers, with the rates modeled as unadjusted − response·μ."""
 
-    predictor: Predictor  # before the decision rule
-    counts: np.ndarray  # the predictor's confusion matrices on the validation rows
-    noise_multiplier: float
-    gap: float
-    bound: float
-    baseline_margin: float  # see `compute_baseline_margin`
-    unadjusted_margin: float
+    system: BoundSystem
+    response: np.ndarray
+    margin: float = 1.0  # in standard errors
 
-    @property
-    def exceeds_baseline(self) -> bool:
-        return self.baseline_margin > max(0, MIN_MARGIN_FRACTION * self.unadjusted_margin)
-
-    @property
-    def is_acceptable(self) -> bool:
-        return self.gap <= self.bound and self.exceeds_baseline
-
-    @property
-    def positive_rate(self) -> float:
-        return float(self.counts[..., 1].sum() / max(self.counts.sum(), 1))
-
-
-@dataclass(frozen=True)
-class _FixedDecisions:
-    """A `Predictor` whose decisions on the validation rows are already known."""
-
-    decisions: np.ndarray
-
-    def predict(
-        self, features: np.ndarray, sensitive_features: np.ndarray | None = None
-    ) -> Predictions:
-        return Predictions(self.decisions)
+    def plan_multipliers(
+        self, unadjusted: np.ndarray, last: RateEstimate, aim: float
+    ) -> np.ndarray:
+        """Return the μ whose predicted rates support the factor `aim` on the allowed gaps."""
+        system, stds = self.system, last.errors.std(axis=0)
+        allowed, weights = system.compute_allowed_gaps(last.rates).clip(1e-6), stds**-2
+        for _ in range(_MARGIN_STEP_COUNT):
+            radii = (allowed / 2 - self.margin * stds).clip(0, MAX_RADIUS * allowed)
+            mu = solve_multipliers(unadjusted, self.response, radii, system.family_ids)
+            rates = unadjusted - self.response @ mu
+            rates += system.compute_family_means(last.rates - rates, weights)
+            excess = system.compute_supported_factor(rates, last.errors) - aim
+            # A set at radius 0 cannot move further in, so only the others give the slope.
+            slopes = (stds / allowed)[radii > 0] if radii.any() else stds / allowed
+            max_margin = (allowed / 2 / stds).max()
+            self.margin = float(np.clip(self.margin + excess / 2 / slopes.max(), 0, max_margin))
+        return mu
 
 
 def search_candidates(
     adjustment: ScoreAdjustment,
-    scorer: HoldoutScorer,
-    sums: RowSums,
-    goal: FairnessGoal,
+    counter: DecisionCounter,
+    system: BoundSystem,
     rule: DecisionRule,
+    *,
+    selection_rate: float | None = None,
     density: float = 1,
 ) -> Candidate:
-    """Score candidates one at a time, and return the best one that meets the bound of `goal`.
+    """Score candidates one at a time, and return the one that `choose_candidate` prefers.
 
-    If none meets the bound, return the closest one that has not collapsed. If `goal` has a
-    `selection_rate`, `density` is the density of the raw scores at the threshold.
+    With a `selection_rate`, `density` is the density of the raw scores at the threshold.
     """
-    criterion = goal.measured_criterion
     threshold = rule.raw_threshold
-    noise = sums.noise_multiplier
-    directions, response = adjustment.compute_directions(
-        build_comparisons(criterion, scorer.group_count)
-    )
+    directions, response = adjustment.compute_directions(system.sets)
+    optimism, planner = adjustment.compute_optimism(system.sets), _Planner(system, response)
     # The gain is how far a unit shift moves a rate. It is larger for a rare label, whose scores are
     # dense near the threshold.
-    initial_gain = density if goal.selection_rate else 0.25 / max(threshold * (1 - threshold), 1e-3)
-    mu, gain, offset = np.zeros(len(directions)), initial_gain, 0.0
+    initial_gain = density if selection_rate else 0.25 / max(threshold * (1 - threshold), 1e-3)
+    mu, gain, offset, caution = np.zeros(len(directions)), initial_gain, 0.0, GAP_TOLERANCE / 2
     candidates: list[Candidate] = []
     predicted, measured = [], []
-    for _ in range(PRIVATE_CANDIDATE_COUNT if noise else CANDIDATE_COUNT):
+    while True:
         shift = -mu @ directions
         shift[-1] += offset
         predictor = adjustment.apply_shift(shift, threshold)
-        scored = _FixedDecisions(adjustment.decide(shift, threshold)) if adjustment.decide else None
-        (counts,) = scorer.count_decisions([scored or predictor], rule, sums).counts
-        rates, _ = compute_compared_rates(counts, criterion)
-        candidates.append(create_candidate(predictor, counts, noise, goal, rule, candidates))
-        target = compute_target_gap(candidates[-1], criterion)
-        if len(candidates) == 1 and not candidates[0].gap > target:
-            break
-        if goal.selection_rate:
-            offset += 0.7 * (goal.selection_rate - candidates[-1].positive_rate) / density
-        # The rates are modeled as unadjusted − gain·response·μ, and late candidates count most.
-        predicted.append(_center_rates((response @ mu).reshape(rates.shape)))
-        measured.append(_center_rates(rates))
-        reduction = np.nansum((measured[0] - measured[-1]) * predicted[-1])
+        counts = counter.count_decisions(predictor, shift, rule)
+        noise = inflate_noise(counts.noise_multiplier, PRIVATE_CANDIDATE_COUNT)
+        estimate = system.estimate_rates(counts.total, noise)
+        precisions = 1 / estimate.errors.var(axis=0)
+        training_fraction = 1 - counts.held_out.sum() / max(counts.total.sum(), 1e-9)
+        bias = training_fraction * gain * optimism @ mu
+        corrected = estimate._replace(rates=estimate.rates + bias)
+        candidates.append(create_candidate(predictor, counts, corrected, system, rule, candidates))
+        last = candidates[-1]
+        max_count = PRIVATE_CANDIDATE_COUNT if noise else CANDIDATE_COUNT
+        if len(candidates) == max_count or _is_final(last, selection_rate):
+            return choose_candidate(candidates, selection_rate)
+
+        if selection_rate:
+            offset += 0.7 * (selection_rate - last.positive_rate) / density
+        for history, values in [(predicted, response @ mu), (measured, estimate.rates)]:
+            history.append(values - system.compute_family_means(values, precisions))
+        reduction = np.sum((measured[0] - measured[-1]) * predicted[-1])
         damping = 1e-4 / initial_gain**2
         gain = (reduction + damping * gain) / (np.sum(predicted[-1] ** 2) + damping)
         gain = float(np.clip(gain, 0.2 * initial_gain, 10 * initial_gain))
-        weights = np.arange(1, len(predicted) + 1) ** 3
+        weights = np.arange(1, len(predicted) + 1) ** (3 if noise else 6)  # late ones count most
         unadjusted = np.average(np.array(measured) + gain * np.array(predicted), 0, weights)
-        mu = solve_multipliers(unadjusted, response, target) / gain
-    return choose_candidate(candidates, target, goal.selection_rate)
+        if len(candidates) > 2:  # with many groups, the rates' scatter always widens the gap
+            excess = last.supported_factor / last.target_factor - 1 + GAP_TOLERANCE / 2
+            caution = max(GAP_TOLERANCE / 2, caution + np.clip(excess / 3, -0.03, 0.03))
+        aim = (1 - caution) * last.target_factor
+        mu = planner.plan_multipliers(unadjusted + bias, corrected, aim) / gain
 
 
-def create_candidate(
-    predictor: Predictor,
-    counts: np.ndarray,
-    noise_multiplier: float,
-    goal: FairnessGoal,
-    rule: DecisionRule,
-    earlier: list[Candidate],
-    group_count: int | None = None,
-) -> Candidate:
-    """Build the `Candidate` for `predictor` from its validation `counts`.
-
-    `earlier` has the previous candidates, of which the first is the unadjusted model. If it is
-    empty, `predictor` is that model. Matrices from index `group_count` on count the people without
-    a group, who are in no gap.
-    """
-    margin = float(compute_baseline_margin(counts, is_balanced=rule.threshold != DEFAULT_THRESHOLD))
-    counts = counts[:group_count]
-    gap = max(map(compute_gap, compute_compared_rates(counts, goal.measured_criterion)[0]))
-    bound, unadjusted_margin = (
-        compute_bound(counts, goal),
-        earlier[0].baseline_margin if earlier else margin,
-    )
-    return Candidate(predictor, counts, noise_multiplier, gap, bound, margin, unadjusted_margin)
-
-
-def compute_target_gap(candidate: Candidate, criterion: Criterion) -> float:
-    """Return the gap that the search aims for, which is slightly below the candidate's bound.
-
-    A model exactly at the bound would miss it on new rows half the time. So the target is lower by
-    a quarter of the gap's standard error, and at most by an eighth of the bound.
-    """
-    error = estimate_gap_error(candidate.counts, criterion, candidate.noise_multiplier)
-    return candidate.bound - min(candidate.bound / 8, error / 4)
-
-
-def choose_candidate(
-    candidates: list[Candidate], target: float, selection_rate: float | None
-) -> Candidate:
-    def compute_rate_penalty(candidate: Candidate) -> float:
-        return (
-            _RATE_ERROR_WEIGHT * abs(candidate.positive_rate - selection_rate)
-            if selection_rate
-            else 0
-        )
-
-    usable = [
-        c
-        for c in candidates
-        if (selection_rate or not is_collapsed(c.counts)) and not np.isnan(c.gap)
-    ] or candidates[:1]
-    if not (feasible := [c for c in usable if c.gap <= c.bound]):
-        return min(usable, key=lambda c: c.gap - c.bound + compute_rate_penalty(c))
-    return max(
-        feasible, key=lambda c: c.baseline_margin - abs(c.gap - target) - compute_rate_penalty(c)
-    )
-
-
-def _center_rates(rates: np.ndarray) -> np.ndarray:
-    counts = np.sum(~np.isnan(rates), axis=1, keepdims=True)
-    return rates - np.nansum(rates, axis=1, keepdims=True) / counts.clip(1)
+def _is_final(candidate: Candidate, selection_rate: float | None) -> bool:
+    if not candidate.unadjusted:
+        return candidate.meets_bounds
+    unused = 1 - candidate.supported_factor / candidate.target_factor
+    rate_error = abs(candidate.positive_rate / selection_rate - 1) if selection_rate else 0
+    is_close = 0 <= unused <= GAP_TOLERANCE and rate_error <= RATE_TOLERANCE
+    return is_close and candidate.measured_factor <= 1

@@ -17,7 +17,7 @@ from fairveil.models.preprocessing.schema import Schema
 
 def build_linear_encoder(coefficients: np.ndarray, schema: Schema, latent_size: int) -> Network:
     """The logistic model that is tangent to this one at 0.5. Its logit is latent unit 0."""
-    weights, first = 4 * _convert_to_features(coefficients, schema), np.eye(latent_size)[:1]
+    weights, first = 4 * convert_to_features(coefficients, schema), np.eye(latent_size)[:1]
     encoder = create_linear(first.T * weights[:-1], first[0] * (weights[-1] - 2))
     return Network(nn.Sequential(encoder), nn.Sequential(create_linear(first, np.zeros(1))))
 
@@ -26,7 +26,7 @@ def build_input_adjustment(network: Network, regression: MomentRegression) -> Sc
     """Give a network a linear term of its input features, which no adversary has made fair."""
 
     def apply_shift(shift: np.ndarray, threshold: float) -> Network:
-        weights = _convert_to_features(shift, regression.schema)
+        weights = convert_to_features(shift, regression.schema)
         weights[-1] += 0.5 - threshold
         classifier = copy.deepcopy(network.classifier)
         cast(nn.Linear, classifier[-1]).bias.add_(
@@ -38,8 +38,8 @@ def build_input_adjustment(network: Network, regression: MomentRegression) -> Sc
             nn.Sequential(create_linear(weights[None, :-1], weights[-1:])),
         )
 
-    return ScoreAdjustment(regression.moments, regression.precision, apply_shift)
+    return regression.create_adjustment(apply_shift)
 
 
-def _convert_to_features(coefficients: np.ndarray, schema: Schema) -> np.ndarray:
+def convert_to_features(coefficients: np.ndarray, schema: Schema) -> np.ndarray:
     return compute_norm_bound(schema) * build_input_transform(schema) @ coefficients

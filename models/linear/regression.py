@@ -1,5 +1,6 @@
 """Bayesian linear regression from moments that may be noisy."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -8,7 +9,8 @@ import numpy as np
 from scipy.linalg import block_diag
 from scipy.special import exprel, logit
 
-from fairveil.models.data import EncodedDataset, compute_moments
+from fairveil.models.data import EncodedDataset, Predictor, compute_moments
+from fairveil.models.fairness.adjustment import ScoreAdjustment
 from fairveil.models.fairness.criteria import build_comparisons
 from fairveil.models.goals import Criterion
 from fairveil.models.linear.inputs import compute_norm_bound, transform_inputs
@@ -56,6 +58,15 @@ class MomentRegression:
         row_count = len(train) if train.is_included is None else None
         noised = release_moments(moments, 1 / norm_bound, row_count, sums)
         return cls(schema, noised * norm_bound**2, train.group_count, sums.noise_multiplier)
+
+    def create_adjustment(
+        self, apply_shift: Callable[[np.ndarray, float], Predictor]
+    ) -> ScoreAdjustment:
+        """Return the adjustment that estimates the group by a linear fit to these moments."""
+        freedom = float(np.sum(self.precision * self.covariance))
+        return ScoreAdjustment(
+            self.moments, self.precision, apply_shift, degrees_of_freedom=freedom
+        )
 
     @cached_property
     def row_count(self) -> float:

@@ -125,6 +125,21 @@ class NumericColumn(BaseModel, frozen=True, extra="forbid"):
         return ((numbers < self.low) | (numbers > self.high)) & ~np.isin(numbers, self.codes)
 
 
+class ScoreColumn(NumericColumn, frozen=True):
+    """Another model's probability of the positive label, which no row may lack."""
+
+    is_score: Literal[True]
+
+    def parse(self, values: pd.Series) -> tuple[np.ndarray, list[np.ndarray]]:
+        numbers = parse_numeric(values)
+        if len(invalid := values[~((numbers >= 0) & (numbers <= 1))].astype("str").fillna("")):
+            raise UserError(
+                f"column {values.name!r} must hold a score from 0 to 1, but row {invalid.index[0]} "
+                f"has {str(invalid.iloc[0])!r}. Correct or remove that row."
+            )
+        return numbers, []
+
+
 class CategoricalColumn(BaseModel, frozen=True, extra="forbid"):
     """A column with one feature for each category, and then one for each of `pools`.
 
@@ -170,7 +185,7 @@ class CategoricalColumn(BaseModel, frozen=True, extra="forbid"):
         return (self.find_indices(values) < 0) & values.notna().to_numpy()
 
 
-Column = NumericColumn | CategoricalColumn
+Column = NumericColumn | ScoreColumn | CategoricalColumn
 
 
 class Schema(BaseModel, frozen=True, extra="forbid"):
@@ -291,6 +306,10 @@ def declare_numeric(name: str, *edges: float) -> NumericColumn:
     return NumericColumn(
         name=name, low=low, high=high, fill=float(np.median(edges)), knots=tuple(knots)
     )
+
+
+def declare_score(name: str) -> ScoreColumn:
+    return ScoreColumn(name=name, low=0, high=1, fill=0.5, is_score=True)
 
 
 def declare_categorical(name: str, categories: Iterable[object]) -> CategoricalColumn:

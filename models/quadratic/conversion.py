@@ -72,4 +72,4 @@ def build_adjustment(weights: QuadraticWeights, regression: MomentRegression) ->
         shifted = factorize_score_form(form + linear + linear.T, regression)
         return build_network(shifted, regression.schema)
 
-    return ScoreAdjustment(regression.moments, regression.precision, apply_shift)
+    return regression.create_adjustment(apply_shift)

@@ -12,7 +12,7 @@ GAP_METRICS = ["dp_gap", "tpr_gap", "fpr_gap"]
 _PROTECTIONS: dict[str, tuple[Callable[[ConfigurationRecord], object], set[str]]] = {
     "fairness": (
         lambda record: record.fairness.is_fair,
-        {"fairness", "fairness_weight", "max_gap", "min_ratio"},
+        {"fairness", "fairness_weight", "max_gap", "min_ratio", "confidence"},
     ),
     "differential privacy": (lambda record: record.privacy.covers_model, {"epsilon", "delta"}),
     "encryption": (lambda record: record.tags.is_encrypted, {"encryption", "workers"}),

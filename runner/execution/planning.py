@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from fairveil.core.errors import UserError
 from fairveil.core.system.resources import ComputeResources
-from fairveil.models.fairness.criteria import validate_strata
+from fairveil.models.fairness.bounds import resolve_bounds, validate_strata
 from fairveil.runner.config.configurations import Configuration
 from fairveil.runner.config.study import Trial
 from fairveil.runner.execution.devices import require_gpu
@@ -75,6 +76,10 @@ def validate_guarantees(
         policy = get_policy(source, configuration.method)
         if resplit:
             policy.validate_resplit()
+            if configuration.data.time_column:
+                raise UserError(
+                    "data.time_column fixes the split, so resplit cannot vary it. Remove one."
+                )
         partition = catalog.get_partition(Trial(0, configuration, 0, seed, seed))
         policy.open_budgets(*source.count_split_rows(partition))
 
@@ -91,9 +96,10 @@ class TrialPlanner:
         method, dataset = trial.configuration.method, self.preparer.prepare_dataset(trial)
         splits, available = dataset.splits, self.available
         method.config.validate_shape(splits.train_row_count, splits.schema.feature_count)
+        resolve_bounds(method.fairness, splits.metadata.attributes)
         if len(splits.train):
             validate_strata(
-                splits.train, method.fairness, splits.metadata.group_names, splits.metadata.name
+                splits.train, method.fairness, splits.metadata.attributes, splits.metadata.name
             )
         plan = dataset.source.encrypted_rows.plan_encryption(splits, method.config, available)
         gpu_count = available.local_gpu_count if self.driver_node_only else available.gpu_count

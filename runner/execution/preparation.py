@@ -108,7 +108,8 @@ class DatasetPreparer:
         source = catalog.get_source(trial.configuration.data)
         source.validate_method(method)
         partition, goal = catalog.get_partition(trial), method.privacy
-        key = catalog.get_partition_key(trial), "scores" in method.tags.input_types
+        score_inputs = sorted(method.tags.input_types & {"scores", "scored_table"})
+        key = catalog.get_partition_key(trial), *score_inputs
         if (schema_key := _compute_digest(key, goal.epsilon, goal.delta)) not in self._schemas:
             self._schemas[schema_key] = source.fit_schema(partition, method)
         schema = self._schemas[schema_key]

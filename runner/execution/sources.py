@@ -152,14 +152,18 @@ class TableSource:
     def fit_schema(self, partition: Partition, method: Method) -> Schema:
         if "scores" in method.tags.input_types:
             return NO_COLUMNS
-        return fit_training_schema(self.table, partition, get_policy(self, method))
+        return fit_training_schema(self._get_inputs(method), partition, get_policy(self, method))
 
     def encode(
         self, partition: Partition, schema: Schema, method: Method, seed: int
     ) -> DatasetSplits:
         if "scores" in method.tags.input_types:
             return create_splits(self.table, partition, schema, self.table.baseline)
-        return encode_splits(self.table, partition, schema, get_policy(self, method))
+        return encode_splits(self._get_inputs(method), partition, schema, get_policy(self, method))
+
+    def _get_inputs(self, method: Method) -> LabeledTable:
+        is_scored = "scored_table" in method.tags.input_types
+        return self.table.add_score_input() if is_scored else self.table
 
 
 def get_policy(source: DataSource, method: Method) -> DisclosurePolicy:
@@ -178,4 +182,11 @@ def validate_columns(table: LabeledTable, method: Method) -> None:
     if "scores" in method.tags.input_types and table.baseline is None:
         raise UserError(
             f"kind {method.kind} needs data.baseline_score or data.baseline_prediction."
+        )
+    if "scored_table" in method.tags.input_types and (
+        table.image_files or not table.metadata.score_column
+    ):
+        raise UserError(
+            f"kind {method.kind} needs a table without images, and the column of scores to adjust "
+            "in data.baseline_score."
         )

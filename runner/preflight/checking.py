@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fairveil.models.disclosure import DisclosurePolicy
-from fairveil.models.fairness.criteria import validate_strata
+from fairveil.models.fairness.bounds import validate_strata
 from fairveil.models.goals import PrivacyGoal
 from fairveil.runner.config.study import Study
 from fairveil.runner.preflight.forecast import STARTUP_SECONDS, estimate_trial_cost
@@ -34,7 +34,7 @@ def check_study(study: Study, console: Console) -> None:
             method.validate_for_tables()
             method.config.validate_shape(len(splits.train), splits.schema.feature_count)
             validate_strata(
-                splits.train, method.fairness, splits.metadata.group_names, splits.metadata.name
+                splits.train, method.fairness, splits.metadata.attributes, splits.metadata.name
             )
             costs.append(
                 (

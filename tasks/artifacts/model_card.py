@@ -10,6 +10,10 @@ from fairveil.tasks.output import TrialOutput
 from fairveil.tasks.splits.table import DatasetMetadata
 
 CARD_FILE = "model-card.txt"
+UNCOVERED_SCORER = (
+    "That ε covers the adjustment, with each row's score taken as given. It does not cover the "
+    "wrapped model that gave the scores, and does not hold for a row that this model was trained on."
+)
 CARD_METRICS = (
     "accuracy",
     "majority_accuracy",
@@ -46,6 +50,7 @@ def list_guarantees(
         recipients = _describe_privacy(
             method.privacy.epsilon, ledger, data, has_images=bool(model.image_encoder)
         )
+        recipients += f" {UNCOVERED_SCORER}" if "scored_table" in method.tags.input_types else ""
     elif method.privacy.epsilon:
         recipients = "none. Part of the training read the rows without noise, so no ε holds."
     elif data.key_holder_epsilon:
@@ -107,6 +112,11 @@ def render_model_card(
         ["group", "rows", "accuracy", "positive_rate", "tpr", "fpr"]
     ]
     noise = ", ".join(f"{std:.2g} in {name}" for name, std in output.noise_stds.items())
+    by_attribute = [
+        f"{name} {value:.3f}"
+        for name, value in output.evaluation.metrics.items()
+        if "[" in name and name.partition("[")[0] in CARD_METRICS
+    ]
     sections = {
         "Model": [
             f"Kind {settings['kind']}, trained on {metadata.trained_on}.",
@@ -130,6 +140,8 @@ def render_model_card(
                 if noise
                 else []
             ),
+            *([", ".join(by_attribute)] if by_attribute else []),
+            *(output.unmerged.warnings if output.unmerged else []),
             *([bound + output.verdict] if output.verdict else []),
             rates.to_string(index=False, float_format="{:.3f}".format),
         ],
@@ -167,6 +179,8 @@ def _describe_privacy(
         text += " read training rows without noise."
     elif data.public_rows == "holdout":
         text += " The validation and test rows were declared public, so their figures are exact."
+    if data.time_column:
+        text += f" Each row's {data.time_column!r} decides the split, and is not protected."
     return text + (
         " Treated as public: how many rows and people are used; the names of columns, labels and "
         "groups; a declared or published schema; and run times."

@@ -33,10 +33,20 @@ def split_predictor(predictor: Predictor) -> tuple[dict[str, np.ndarray], Predic
     return tensors | _convert_trees(GROUP_PREFIX, predictor.group_model), external
 
 
+def get_layer_names(predictor: Predictor) -> dict[str, list[LayerName]]:
+    """Return the layers of the network that `predictor` is or adjusts, or none."""
+    from fairveil.models.nn.network import Network
+
+    if isinstance(predictor, Network):
+        return predictor.get_layer_names()
+    base = getattr(predictor, "base", None)
+    return base.layer_names if isinstance(base, ArrayNetwork) else {}
+
+
 def join_predictor(
     tensors: dict[str, np.ndarray], layers: dict[str, list[LayerName]], external: Predictor | None
 ) -> Predictor:
-    if layers:
+    if layers and SHIFT_NAME not in tensors:
         return ArrayNetwork(layers, tensors)
     from fairveil.models.boosting.adjusted import AdjustedPredictor
     from fairveil.models.boosting.trees import TreeEnsemble
@@ -44,7 +54,7 @@ def join_predictor(
     def load_trees(prefix: str) -> TreeEnsemble:
         return TreeEnsemble(**select_prefix(prefix, tensors))
 
-    base = external or load_trees(TREES_PREFIX)
+    base = external or (ArrayNetwork(layers, tensors) if layers else load_trees(TREES_PREFIX))
     if SHIFT_NAME not in tensors:
         return base
     return AdjustedPredictor(

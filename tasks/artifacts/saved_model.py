@@ -29,6 +29,7 @@ from fairveil.models.nn.array_network import ArrayNetwork, LayerName
 from fairveil.models.preprocessing.schema import Schema
 from fairveil.tasks.artifacts.predictor_tensors import (
     add_prefix,
+    get_layer_names,
     join_predictor,
     select_prefix,
     split_predictor,
@@ -81,7 +82,7 @@ class ModelMetadata(
     baseline_features: list[float] = Field(
         validation_alias="typical", serialization_alias="typical"
     )
-    layers: dict[str, list[LayerName]]  # empty unless the predictor is a network
+    layers: dict[str, list[LayerName]]  # empty unless the predictor is or adjusts a network
     parser_options: ParserOptions = Field(
         DEFAULT_OPTIONS, validation_alias="reading", serialization_alias="reading"
     )
@@ -276,8 +277,6 @@ def create_saved_model(
     baseline_features: list[float],
     baseline_error: float,
 ) -> SavedModel:
-    from fairveil.models.nn.network import Network
-
     predictor, source, images = estimator.predictor_.base, splits.metadata, splits.images
     state = images.network if images else None
     if isinstance(estimator, TrainsImageNetwork):
@@ -294,7 +293,7 @@ def create_saved_model(
         rule=estimator.predictor_.rule,
         has_estimator_file=split_predictor(predictor)[1] is not None,
         parser_options=source.parser_options,
-        layers=predictor.get_layer_names() if isinstance(predictor, Network) else {},
+        layers=get_layer_names(predictor),
         image_column=images.column if images else None,
         vision=state.description if state else None,
         sensitive=source.sensitive if needs_groups else None,

@@ -4,11 +4,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fairveil.models.fairness.criteria import GAP_NAMES
-from fairveil.models.fairness.intervals import compute_gap_interval
+from fairveil.models.fairness.intervals import DEFAULT_ALPHA
 from fairveil.models.fairness.metrics import (
     compute_baseline_margin,
-    compute_bound,
     compute_metrics,
     is_collapsed,
 )
@@ -16,7 +14,7 @@ from fairveil.models.goals import FairnessGoal
 from fairveil.tasks.output import ConstraintStatus
 
 if TYPE_CHECKING:
-    from fairveil.models.fairness.search import Candidate
+    from fairveil.models.fairness.candidates import Candidate
 
 _HINT = "More rows, a looser bound or, under privacy, a larger epsilon would help."
 
@@ -38,30 +36,47 @@ def evaluate_constraint(
     *,
     is_balanced: bool = False,
 ) -> tuple[ConstraintStatus, str]:
-    """Return the status of the bound on the test rows' `counts`, and the reason for it."""
-    criterion = goal.measured_criterion
-    metrics = compute_metrics(counts)
-    bound = compute_bound(counts, goal)
-    low, high = compute_gap_interval(counts, criterion, noise_multiplier)
-    gap = metrics[GAP_NAMES[criterion]]
-    measured = f"{GAP_NAMES[criterion]} is {gap:.3f} on the test rows"
-    measured += f" (95% interval {low:.3f} to {high:.3f})"
-    if criterion == "parity":
-        measured += f", and selection_rate_ratio {metrics['selection_rate_ratio']:.2f}"
-    held = "it held on validation rows, but"
-    if has_collapsed(counts, goal):
-        return (
-            ConstraintStatus.MISSED,
-            f"nearly everyone gets one decision, so the gap means nothing. {_HINT}",
+    """Return the status of the bounds, given the test rows' `counts`, and the reason for it."""
+    bounds = candidate.system.bounds
+    checks = [
+        bound.check(counts, noise_multiplier, DEFAULT_ALPHA / len(bounds)) for bound in bounds
+    ]
+    figures = (f"{c.bound.metric} is {c.value:.3f} ({c.low:.3f} to {c.high:.3f})" for c in checks)
+    measured = f"on the test rows {' and '.join(figures)}"
+    if reason := _describe_useless_model(candidate, counts, goal, measured, is_balanced):
+        return ConstraintStatus.MISSED, reason
+    is_violated = any(check.is_violated for check in checks)
+    if not candidate.meets_bounds:
+        is_missed = is_violated or candidate.measured_factor > 1
+        status = ConstraintStatus.MISSED if is_missed else ConstraintStatus.UNCLEAR
+        return status, f"{candidate.describe_shortfall()}; {measured}. {_HINT}"
+    if is_violated:
+        return ConstraintStatus.MISSED, (
+            f"the test rows contradict it: {measured}. They may differ from the other rows, or "
+            "this fit was unlucky. A higher method.confidence leaves a wider margin."
         )
+    promise = f"it holds on new rows with {100 * goal.confidence:g}% confidence"
+    if all(check.bound.is_met_by(check.value) for check in checks):
+        return ConstraintStatus.MET, f"{promise}, and {measured}."
+    return ConstraintStatus.UNCLEAR, (
+        f"it was fitted so that {promise}, but {measured}, which is past it within the error."
+    )
+
+
+def _describe_useless_model(
+    candidate: "Candidate", counts: np.ndarray, goal: FairnessGoal, measured: str, is_balanced: bool
+) -> str:
+    """Say why the model is of no use whatever its gaps are, or return an empty string."""
+    if has_collapsed(counts, goal):
+        return f"nearly everyone gets one decision, so the gap means nothing. {_HINT}"
     if (
-        candidate.gap <= candidate.bound
+        candidate.measured_factor <= 1
         and not candidate.exceeds_baseline
         and candidate.unadjusted_margin > 0
     ):
-        name, trivial = "accuracy", compute_metrics(candidate.counts)["majority_accuracy"]
+        name, trivial = "accuracy", compute_metrics(candidate.counts.held_out)["majority_accuracy"]
         name, trivial = ("balanced accuracy", 0.5) if is_balanced else (name, trivial)
-        return ConstraintStatus.MISSED, (
+        return (
             "no useful model meets it without reading the group. The best that does has a "
             f"validation {name} of {trivial + candidate.baseline_margin:.3f}, against "
             f"{trivial:.3f} for the majority label and "
@@ -69,25 +84,11 @@ def evaluate_constraint(
             f"{measured}. Loosen the bound or, where that is lawful, set data.sensitive_as_input."
         )
     if (
-        candidate.baseline_margin <= 0
-        or compute_baseline_margin(counts, is_balanced=is_balanced) <= 0
+        min(candidate.baseline_margin, compute_baseline_margin(counts, is_balanced=is_balanced))
+        <= 0
     ):
-        return (
-            ConstraintStatus.MISSED,
-            f"it does no better than the majority label; {measured}. {_HINT}",
-        )
-    if not candidate.gap <= candidate.bound:
-        closest = f"the closest candidate has a gap of {candidate.gap:.3f} on validation rows"
-        return ConstraintStatus.MISSED, f"{closest}; {measured}. {_HINT}"
-    if low > bound:
-        return ConstraintStatus.MISSED, f"{held} {measured}. More validation rows would help."
-    if high <= bound:
-        return ConstraintStatus.MET, f"{measured}."
-    if (high - low) / 2 > bound:
-        return ConstraintStatus.UNCLEAR, f"{held} the groups are too small to tell; {measured}."
-    if gap > bound:
-        return ConstraintStatus.UNCLEAR, f"{held} {measured}, past the bound within its error."
-    return ConstraintStatus.MET, f"{measured}; the interval does not rule out a larger gap."
+        return f"it does no better than the majority label; {measured}. {_HINT}"
+    return ""
 
 
 def describe_baseline_failure(

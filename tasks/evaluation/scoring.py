@@ -14,16 +14,16 @@ from fairveil.models.fairness.attributes import Attribute, compute_attribute_gap
 from fairveil.models.fairness.decision_rule import SCORE_EDGES
 from fairveil.models.fairness.intervals import compute_gap_interval
 from fairveil.models.fairness.metrics import (
-    COUNT_ENCODING,
     compute_confusion_matrices,
     compute_group_rates,
     compute_metric_arrays,
     compute_metrics,
+    sample_counts,
 )
 from fairveil.models.goals import Criterion
 from fairveil.tasks.output import Evaluation
 
-SAMPLE_COUNT, BIN_COUNT = 1_000, 10
+BIN_COUNT = 10
 FOLD_COUNT, MIN_FOLD_SIZE = 20, 10
 INTERVAL_METRICS = (
     "accuracy",
@@ -124,16 +124,6 @@ def evaluate_measurement(
     if not measurement.is_synthetic and len(measurement.rows) >= FOLD_COUNT * MIN_FOLD_SIZE:
         errors = _compute_jackknife_errors(measurement, group_count)
     return Evaluation(metrics=metrics, group_rates=groups, calibration_curves=curves, errors=errors)
-
-
-def sample_counts(counts: np.ndarray, noise_multiplier: float) -> np.ndarray:
-    """Draw `SAMPLE_COUNT` plausible values of the true counts, on a new first axis.
-
-    Each is drawn from Jeffreys's posterior, and then perturbed as by the privacy noise.
-    """
-    rng, shape = np.random.default_rng(0), (SAMPLE_COUNT, *counts.shape)
-    noise = rng.normal(0, noise_multiplier, shape) @ np.linalg.inv(COUNT_ENCODING)
-    return (rng.gamma(counts + 0.5, size=shape) + noise).clip(1e-6)
 
 
 class _ScoreTable:

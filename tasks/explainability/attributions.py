@@ -56,14 +56,14 @@ def compute_attributions(
     baseline, predictor = np.array(model.metadata.baseline_features), model.predictor
     sizes = [len(column.feature_names) for column in model.metadata.inputs.columns]
     raw = model.raw_predictor
-    if model.metadata.layers and not isinstance(raw, ArrayNetwork):
+    if model.metadata.layers and hasattr(raw, "to_arrays"):
         raw = cast("Network", raw).to_arrays()
     if isinstance(raw, ArrayNetwork):
         step_count = QUICK_STEP_COUNT if is_quick else STEP_COUNT
         values = compute_integrated_gradients(raw, features, baseline, step_count)
         return np.add.reduceat(values, np.cumsum([0, *sizes[:-1]]), axis=1)
     column_ids = np.repeat(np.arange(len(sizes)), sizes)
-    if is_quick and not model.metadata.has_estimator_file:
+    if is_quick and not (model.metadata.has_estimator_file or model.metadata.layers):
         return cast("TreeEnsemble", raw).attribute_scores(features, baseline, column_ids)
 
     def score(rows: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ def list_study_settings(data: DataConfig) -> list[ColumnSetting]:
     return [
         *list_schema_settings(data.bounds, data.categories),
         *list_thresholds(data.target, data.sensitive, data.baseline_prediction),
-        *list_group_settings(data.sensitive, data.groups),
+        *(s for g in data.list_group_mappings() for s in list_group_settings(data.sensitive, g)),
     ]
 
 

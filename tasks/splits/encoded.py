@@ -11,6 +11,7 @@ from fairveil.models.disclosure import NO_GUARANTEE, DisclosurePolicy
 from fairveil.models.preprocessing.fitting import SchemaCost, fit_schema
 from fairveil.models.preprocessing.schema import Schema
 from fairveil.tasks.splits.partition import Partition
+from fairveil.tasks.splits.roles import UnmergedGroups
 from fairveil.tasks.splits.table import DatasetMetadata, LabeledTable
 
 if TYPE_CHECKING:  # these import PyTorch, which encoding a table does not need
@@ -51,6 +52,7 @@ class DatasetSplits:
     encrypted_row_count: int = 0  # training rows that owners encrypted, and `train` therefore lacks
     images: ImageSplits | None = None
     owner_holdout: OwnerHoldout | None = None
+    unmerged_test_groups: UnmergedGroups | None = None
 
     @property
     def train_row_count(self) -> int:
@@ -84,7 +86,10 @@ def create_splits(
         for name in ("train", "validation", "test")
         for indices in [getattr(partition, name)]
     )
-    return DatasetSplits(table.metadata, schema, train, validation, test)
+    unmerged = table.unmerged_groups[partition.test] if table.unmerged_groups else None
+    return DatasetSplits(
+        table.metadata, schema, train, validation, test, unmerged_test_groups=unmerged
+    )
 
 
 def fit_training_schema(

@@ -97,6 +97,20 @@ def read_numbers(
     return numbers
 
 
+def read_times(values: pd.Series, location: str) -> np.ndarray:
+    """Return a number for each date or number in `values`, which rises with time."""
+    times = parse_numeric(values)
+    if len(invalid := values[np.isnan(times)].astype("str").fillna("")):
+        raise UserError(
+            f"{location}: every {values.name!r} must be a date or a number, such as 2026-01-31 or "
+            f"2026, but row {invalid.index[0]} has {str(invalid.iloc[0])!r}. Correct or remove "
+            "that row."
+        )
+    if len(times) and not np.ptp(times):
+        raise UserError(f"{location}: every {values.name!r} is the same, so no row is the latest.")
+    return times
+
+
 def read_weights(table: pd.DataFrame, name: str, location: str) -> np.ndarray:
     weights = read_numbers(table, name, location, low=0)
     if not weights.any():

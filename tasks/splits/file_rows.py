@@ -20,6 +20,7 @@ class FileRows:
     subject_ids: np.ndarray | None = None  # from `data.subject_id`: equal for one person's rows
     pretrain_row_count: int = 0
     test_row_count: int = 0
+    times: np.ndarray | None = None  # from `data.time_column`
 
     def __len__(self) -> int:
         return len(self.is_included)
@@ -54,3 +55,13 @@ class FileRows:
         people = np.flatnonzero(self.representatives == np.arange(len(self)))
         file_ids = self.get_file_ids()[people]
         return [people[file_ids == file_id] for file_id in range(3)]
+
+    def sort_latest_first(self, people: np.ndarray) -> np.ndarray:
+        """Sort the rows that represent `people` by each person's last time. Ties keep their order.
+
+        Without times, `people` is returned unchanged.
+        """
+        if self.times is None:
+            return people
+        last_times = pd.Series(self.times).groupby(self.representatives).transform("max").to_numpy()
+        return people[np.argsort(-last_times[people], kind="stable")]

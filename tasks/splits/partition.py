@@ -56,6 +56,7 @@ def partition_rows(
 ) -> Partition:
     """Assign the people of `table` to the training, validation and test rows, by `seed`.
 
+    With `data.time_column`, the latest people test, and those before them validate.
     With `pretrain`, some training images are reserved for the bottleneck, unless the data set has
     its own pretraining images.
 
@@ -64,11 +65,13 @@ def partition_rows(
     """
     name, file_rows = table.metadata.name, table.file_rows
     own, public, separate_test = file_rows.list_people_by_file()
-    order = np.random.default_rng(seed).permutation(own)
+    shuffled = np.random.default_rng(seed).permutation(own)
+    order = file_rows.sort_latest_first(shuffled)
     test, remaining = np.split(
         order, [0 if len(separate_test) else round(data.test_share * len(order))]
     )
     validation, train = np.split(remaining, [max(1, round(data.validation_share * len(remaining)))])
+    train = shuffled[np.isin(shuffled, train)]  # a batch must be a sample of all times
     reserved_count = 0
     if pretrain and not file_rows.pretrain_row_count:
         reserved_count = data.pretrain_rows or round(PRETRAIN_FRACTION * len(train))

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -24,6 +25,7 @@ from fairveil.models.preprocessing.schema import parse_numeric_strictly
 from fairveil.tasks.expressions import THRESHOLD_PATTERN
 
 MIN_GROUP_SIZE = 20
+MAX_UNMERGED_COUNT = 128
 OTHER_VALUES = "*"  # in `data.groups`
 # A third label that is rarer than either of these may be a typing error.
 MIN_LABEL_COUNT, MIN_LABEL_FRACTION = 5, 0.01
@@ -45,6 +47,18 @@ class ColumnExpression:
     values: pd.Series  # each row's label or group, as text
     columns: tuple[str, ...]  # the columns that the expression reads
     satisfied_label: str | None = None  # for a threshold, the label of the rows that meet it
+
+
+@dataclass(frozen=True, eq=False)
+class UnmergedGroups:
+    """Each row's value of the sensitive attribute before `data.groups` merged it."""
+
+    ids: np.ndarray
+    names: tuple[str, ...]
+
+    def __getitem__(self, indices: np.ndarray) -> "UnmergedGroups":
+        present, ids = np.unique(self.ids[indices], return_inverse=True)
+        return UnmergedGroups(ids, tuple(self.names[index] for index in present))
 
 
 def evaluate_expression(
@@ -102,6 +116,38 @@ def merge_groups(
     names = {form: names.get(form) or names.get(OTHER_VALUES, "") for form in spellings}
     merged = normalize_labels(values).map(names).astype("str").rename(values.name)
     return replace(sensitive, values=merged.mask(merged == "")), (merged != "").to_numpy()
+
+
+def cross_group_mappings(
+    table: pd.DataFrame, sensitive: str | Sequence[str], groups: Mapping[str, Any], location: str
+) -> dict[str, tuple[Label, ...]]:
+    """Return `groups` as a mapping of the crossed values, which `merge_groups` takes.
+
+    `groups` is such a mapping already, or has one for each attribute that is merged by itself.
+    """
+    if not any(isinstance(mapping, Mapping) for mapping in groups.values()):
+        return dict(groups)
+    names = sensitive.split(CROSS) if isinstance(sensitive, str) else sensitive
+    parts = [evaluate_expression(table, name, location) for name in names]
+    mappings = {normalize_label(name): mapping for name, mapping in groups.items()}
+    merged = [
+        merge_groups(part, mappings.pop(normalize_label(part.values.name), {}), location)[0]
+        for part in parts
+    ]
+    if mappings:
+        raise UserError(
+            f"{location}: {min(mappings)!r} is not one of the sensitive attributes, "
+            f"{format_names(names)}."
+        )
+    members = _cross_expressions(parts).values.groupby(_cross_expressions(merged).values.to_numpy())
+    return {str(name): tuple(values.unique()) for name, values in members}
+
+
+def encode_unmerged_groups(sensitive: ColumnExpression, group_count: int) -> UnmergedGroups | None:
+    """Encode the values that were merged into `group_count` groups, unless they are too many."""
+    codes, classes = _encode_classes(sensitive.values, "sensitive attribute", "data.groups")
+    is_merged = group_count < len(classes) <= MAX_UNMERGED_COUNT
+    return UnmergedGroups(codes, tuple(classes.values())) if is_merged else None
 
 
 def encode_target(

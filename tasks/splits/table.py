@@ -10,7 +10,7 @@ import pandas as pd
 
 from fairveil.core.errors import UserError, format_names
 from fairveil.core.parsing.column_names import is_code_name, is_row_key_name
-from fairveil.core.parsing.columns import find_columns
+from fairveil.core.parsing.columns import find_column, find_columns
 from fairveil.core.parsing.normalization import list_categorical_columns
 from fairveil.core.parsing.options import DEFAULT_OPTIONS, ParserOptions
 from fairveil.core.parsing.values import normalize_label
@@ -18,20 +18,28 @@ from fairveil.core.settings import Label
 from fairveil.models.disclosure import DisclosurePolicy, PublicRows, resolve_public_rows
 from fairveil.models.fairness.attributes import Attribute, list_attributes
 from fairveil.models.goals import PrivacyGoal
-from fairveil.models.preprocessing.schema import SchemaHints, declare_columns
+from fairveil.models.preprocessing.schema import SchemaHints, declare_columns, declare_score
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.datasets.loading import load_source
 from fairveil.tasks.datasets.source import DatasetSource
 from fairveil.tasks.plugins import PluginLoader
 from fairveil.tasks.splits.copies import CopyDetection, identify_copies, identify_equal_rows
-from fairveil.tasks.splits.extra_columns import read_decisions, read_numbers, read_weights
+from fairveil.tasks.splits.extra_columns import (
+    read_decisions,
+    read_numbers,
+    read_times,
+    read_weights,
+)
 from fairveil.tasks.splits.file_rows import FileRows
 from fairveil.tasks.splits.identifiers import encode_subjects
 from fairveil.tasks.splits.roles import (
     OTHER_VALUES,
     ColumnExpression,
+    UnmergedGroups,
+    cross_group_mappings,
     encode_sensitive,
     encode_target,
+    encode_unmerged_groups,
     evaluate_expression,
     merge_groups,
 )
@@ -60,6 +68,8 @@ class DatasetMetadata:
     encrypted_files: tuple[str, ...] = ()  # a description of each of the owners' files
     encrypted_fingerprint: str = ""  # a digest of those ciphertexts
     group_members: dict[str, tuple[Label, ...]] = field(default_factory=dict, hash=False)
+    time_column: str = ""
+    score_column: str = ""  # `data.baseline_score`
 
     @property
     def attributes(self) -> tuple[Attribute, ...]:
@@ -79,6 +89,7 @@ class LabeledTable:
     hints: SchemaHints
     weights: np.ndarray | None = None
     baseline: np.ndarray | None = None  # [row, (score, decision)] of the user's own model
+    unmerged_groups: UnmergedGroups | None = None
     copies: CopyDetection | None = None
     incomplete_row_count: int = 0  # rows that were dropped, as they lack a label or a group
     unlisted_row_count: int = 0  # rows that were dropped, as `data.groups` does not list theirs
@@ -98,11 +109,22 @@ class LabeledTable:
     def undeclared_column_count(self) -> int:
         return len(self.inputs.columns) - len(self.hints.declared)
 
+    def add_score_input(self) -> "LabeledTable":
+        """Return the table with the existing model's score as its last input."""
+        assert self.baseline is not None
+        column = declare_score(self.metadata.score_column)
+        return replace(
+            self,
+            inputs=self.inputs.assign(**{column.name: self.baseline[:, 0]}),
+            hints=replace(self.hints, declared=(*self.hints.declared, column)),
+        )
+
     def compute_full_fingerprint(self) -> str:
         """Return a digest of every row and name that a study reads, and of each row's person."""
         file_rows, metadata = self.file_rows, self.metadata
         arrays = [file_rows.is_included, file_rows.representatives, file_rows.get_file_ids()]
-        arrays += [a for a in (self.subject_ids, self.weights, self.baseline) if a is not None]
+        optional = self.subject_ids, self.weights, self.baseline, file_rows.times
+        arrays += [array for array in optional if array is not None]
         digests = [
             self.compute_fingerprint(slice(None)),
             *(sha256(a.tobytes()).digest() for a in arrays),
@@ -131,11 +153,10 @@ def extract_labels_and_groups(source: DatasetSource, data: DataConfig) -> Labele
         return evaluate_expression(source.table, expression, f"{source.name}, data.{key}")
 
     target = evaluate_key("target", data.target or source.target)
-    sensitive, is_listed = merge_groups(
-        evaluate_key("sensitive", data.sensitive or source.sensitive),
-        data.groups,
-        f"{source.name}, data.groups",
-    )
+    expression, location = data.sensitive or source.sensitive, f"{source.name}, data.groups"
+    unmerged = evaluate_key("sensitive", expression)
+    group_members = cross_group_mappings(source.table, expression or (), data.groups, location)
+    sensitive, is_listed = merge_groups(unmerged, group_members, location)
     if shared := set(target.columns) & set(sensitive.columns):
         raise UserError(f"data.target and data.sensitive are both {min(shared)!r}. Change one.")
     is_kept = is_listed
@@ -147,18 +168,26 @@ def extract_labels_and_groups(source: DatasetSource, data: DataConfig) -> Labele
         subject_ids = encode_subjects(
             table[subject_columns], f"{source.name}, data.subject_id", is_kept
         )
-    lists_all_groups = any(OTHER_VALUES in values for values in data.groups.values())
+    lists_all_groups = all(
+        any(OTHER_VALUES in values for values in groups.values())
+        for groups in data.list_group_mappings()
+    )
+    time_column = data.time_column and find_column(
+        table.columns, data.time_column, f"{source.name}, data.time_column"
+    )
     file_rows = FileRows(
         is_kept,
-        data.drop_incomplete or bool(data.groups and not lists_all_groups),
+        data.drop_incomplete or not lists_all_groups,
         subject_ids,
         source.pretrain_row_count,
         source.test_row_count,
+        read_times(table[time_column], f"{source.name}, data.time_column") if time_column else None,
     )
     if not is_kept.all():
         source = replace(source, table=table[is_kept])
-        target, sensitive = (
-            replace(column, values=column.values[is_kept]) for column in (target, sensitive)
+        target, sensitive, unmerged = (
+            replace(column, values=column.values[is_kept])
+            for column in (target, sensitive, unmerged)
         )
     table = source.table
 
@@ -177,6 +206,7 @@ def extract_labels_and_groups(source: DatasetSource, data: DataConfig) -> Labele
     unused = {
         *extra_columns,
         *subject_columns,
+        *filter(None, [time_column]),
         *target.columns,
         *find_listed("drop"),
         *(() if data.sensitive_as_input else sensitive.columns),
@@ -203,7 +233,11 @@ def extract_labels_and_groups(source: DatasetSource, data: DataConfig) -> Labele
         target=str(target.values.name),
         has_subjects=bool(subject_columns or data.copies),
         public_rows=resolve_public_rows(data.public_holdout, is_public_dataset=source.is_public),
-        group_members=data.groups,
+        group_members=group_members,
+        time_column=time_column or "",
+        score_column=find_column(table.columns, data.baseline_score, source.name)
+        if data.baseline_score
+        else "",
     )
     labeled = LabeledTable(
         metadata,
@@ -218,6 +252,7 @@ def extract_labels_and_groups(source: DatasetSource, data: DataConfig) -> Labele
         ),
         weights=weights,
         baseline=baseline,
+        unmerged_groups=encode_unmerged_groups(unmerged, len(group_names)) if data.groups else None,
         incomplete_row_count=int((is_listed & ~is_kept).sum()),
         unlisted_row_count=int((~is_listed).sum()),
     )

@@ -1,0 +1,88 @@
+"""Fit any scorer with a score adjustment along boosted trees' estimate of the group.
+
+A flexible model knows its training rows better than new ones, so a bound cannot be measured on its
+scores for them. Cross-fitting scores each row by models that were fitted to the other rows. All the
+rows then both train the model and measure its bound.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from fairveil.models.boosting.adjusted import (
+    AdjustedPredictor,
+    compute_scores,
+    compute_terms,
+    shift_scores,
+)
+from fairveil.models.boosting.config import BoostingConfig
+from fairveil.models.boosting.training import fit_trees
+from fairveil.models.boosting.trees import TreeEnsemble
+from fairveil.models.data import EncodedDataset, Predictor
+from fairveil.models.fairness.adjustment import HeldOutScores, ScoreAdjustment
+from fairveil.models.fitting import FitContext, FitResult
+
+SCORE_FOLD_COUNT, GROUP_FOLD_COUNT = 3, 2
+MAX_CROSS_FIT_VALIDATION_COUNT = 50_000  # more validation rows measure a bound well enough alone
+MAX_GROUP_TREE_COUNT, MAX_GROUP_ROW_COUNT = 600, 100_000
+MAX_MOMENT_ROW_COUNT = 50_000
+
+ScorerFitter = Callable[[EncodedDataset], Predictor]
+
+
+def fit_adjustable(
+    fit_scorer: ScorerFitter, train: EncodedDataset, context: FitContext
+) -> FitResult:
+    """Return the model that `fit_scorer` gives, with its adjustment. It reads rows exactly."""
+    rows = context.validation
+    if context.has_random_split and len(rows) <= MAX_CROSS_FIT_VALIDATION_COUNT:
+        rows = rows.concatenate(train)
+        scores = np.concatenate(
+            [
+                compute_scores(fit_scorer(others), fold.features, fold.sensitive_features)
+                for others, fold in _split_folds(rows, SCORE_FOLD_COUNT)
+            ]
+        )
+        base, group_folds = fit_scorer(rows), list(_split_folds(rows, GROUP_FOLD_COUNT))
+    else:
+        base, group_folds = fit_scorer(train), [(train, rows)]
+        scores = compute_scores(base, rows.features, rows.sensitive_features)
+    models = [_fit_group_model(others, context) for others, _ in group_folds]
+    probabilities = [
+        model.compute_probabilities(fold.features)
+        for model, (_, fold) in zip(models, group_folds, strict=True)
+    ]
+    terms, group_model = (
+        compute_terms(scores, np.vstack(probabilities)),
+        TreeEnsemble.average(models),
+    )
+    adjustment = ScoreAdjustment.from_terms(
+        terms[:MAX_MOMENT_ROW_COUNT],
+        rows[:MAX_MOMENT_ROW_COUNT],
+        lambda shift, threshold: AdjustedPredictor(base, group_model, shift, threshold),
+    )
+    held_out = HeldOutScores(
+        rows, scores, lambda shift, t: shift_scores(scores, terms @ shift, t) > t
+    )
+    return FitResult(base, replace(adjustment, held_out=held_out))
+
+
+def _split_folds(
+    rows: EncodedDataset, fold_count: int
+) -> Iterator[tuple[EncodedDataset, EncodedDataset]]:
+    """Yield the other rows and the rows of each fold.
+
+    Folds are contiguous, since the rows are shuffled with each person's next to each other.
+    """
+    fold_ids = np.arange(len(rows)) * fold_count // len(rows)
+    for index in range(fold_count):
+        yield rows[fold_ids != index], rows[fold_ids == index]
+
+
+def _fit_group_model(rows: EncodedDataset, context: FitContext) -> TreeEnsemble:
+    rows, count = rows[:MAX_GROUP_ROW_COUNT], rows.group_count
+    config = BoostingConfig(learning_rate=0.15, max_iter=min(150, MAX_GROUP_TREE_COUNT // count))
+    return fit_trees(
+        rows.features, rows.sensitive_features, count, context.schema, config, context.seed
+    )

@@ -1,0 +1,108 @@
+"""Work out which bounds hold on new rows, given a model's counts on a sample.
+
+The error of a group's measured rate hardly depends on the small adjustments that a search tries. So
+the true rates are the measured ones plus errors with a known distribution, even though the search
+saw these rows. The bounds hold with the fraction of such draws in which they are all met.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+
+from fairveil.models.fairness.bounds import Bound
+from fairveil.models.fairness.metrics import sample_counts
+
+SAMPLE_COUNT = 4_000
+_REFERENCE_CONFIDENCE = 0.9
+
+
+class RateEstimate(NamedTuple):
+    """The rate of positive decisions in each set of rows that a `BoundSystem` compares."""
+
+    rates: np.ndarray  # [set]
+    errors: np.ndarray  # [sample, set]: draws of the true rate less the measured one
+
+
+@dataclass(frozen=True)
+class BoundSystem:
+    """Bounds that must all hold together, with probability `confidence`.
+
+    Each comparison of each bound is a family of sets of rows, whose rates may span a limited range.
+    """
+
+    bounds: Sequence[Bound]
+    confidence: float
+
+    @property
+    def group_count(self) -> int:
+        return len(self.bounds[0].attribute.value_ids)
+
+    @cached_property
+    def sets(self) -> np.ndarray:
+        """A 0/1 array [set, stratum], with the sets of one family next to each other."""
+        return np.vstack([sets for bound in self.bounds for sets in bound.comparisons])
+
+    @cached_property
+    def family_ids(self) -> np.ndarray:
+        """The index of each set's family."""
+        sizes = [len(sets) for bound in self.bounds for sets in bound.comparisons]
+        return np.repeat(np.arange(len(sizes)), sizes)
+
+    def estimate_rates(self, counts: np.ndarray, noise_multiplier: float) -> RateEstimate:
+        """Estimate each set's rate from the confusion matrices [group, label, decision]."""
+        counts = counts[: self.group_count]
+        samples = sample_counts(counts, noise_multiplier, SAMPLE_COUNT)
+        rates = self._compute_rates(counts + 1e-9)
+        return RateEstimate(rates, self._compute_rates(samples) - rates)
+
+    def compute_allowed_gaps(self, rates: np.ndarray) -> np.ndarray:
+        """Return the range that each set's family may span at these `rates`, as [set]."""
+        gaps = [bound.compute_allowed_gaps(part) for bound, part in self._split_rates(rates)]
+        return np.array(gaps)[self.family_ids]
+
+    def compute_gap_factors(self, rates: np.ndarray) -> np.ndarray:
+        """Return the largest ratio of a family's range to its allowed one, for [..., set]."""
+        factors = [
+            np.ptp(part, axis=-1) / bound.compute_allowed_gaps(part).clip(1e-9)
+            for bound, part in self._split_rates(rates)
+        ]
+        return np.max(factors, axis=0)
+
+    def compute_supported_factor(self, rates: np.ndarray, errors: np.ndarray) -> float:
+        """Return the factor on all allowed gaps at which the bounds hold with `confidence`.
+
+        The bounds themselves hold if it is at most 1.
+        """
+        factors = self.compute_gap_factors((rates + errors).clip(0, 1))
+        return float(np.quantile(factors, self.confidence))
+
+    def compute_family_means(self, rates: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Return the weighted mean rate of each set's family, as [set]."""
+        totals = np.bincount(self.family_ids, weights * rates)
+        return (totals / np.bincount(self.family_ids, weights))[self.family_ids]
+
+    def _compute_rates(self, counts: np.ndarray) -> np.ndarray:
+        negatives, positives = (
+            counts[..., decision].reshape(*counts.shape[:-3], -1) @ self.sets.T
+            for decision in (0, 1)
+        )
+        return positives / (negatives + positives)
+
+    def _split_rates(self, rates: np.ndarray) -> list[tuple[Bound, np.ndarray]]:
+        bounds = [bound for bound in self.bounds for _ in bound.comparisons]
+        return [(bound, rates[..., self.family_ids == i]) for i, bound in enumerate(bounds)]
+
+
+def inflate_noise(noise_multiplier: float, candidate_count: int) -> float:
+    """Return the noise that allows for choosing the luckiest of `candidate_count` noised counts.
+
+    Unlike the sampling error, the privacy noise is new for each candidate. This is Šidák's
+    correction.
+    """
+    quantile = NormalDist().inv_cdf
+    corrected = quantile(_REFERENCE_CONFIDENCE ** (1 / candidate_count))
+    return noise_multiplier * corrected / quantile(_REFERENCE_CONFIDENCE)

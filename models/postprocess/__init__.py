@@ -1,0 +1,1 @@
+"""The `postprocess` method, which makes another model's scores fair."""
