@@ -131,7 +131,8 @@ class FairPostprocessor(
                 "model with prefit=False.",
                 stacklevel=3,
             )
-        vars(self).update({name: getattr(adjuster, name) for name in _FITTED_ATTRIBUTES})
+        for name in _FITTED_ATTRIBUTES:
+            setattr(self, name, getattr(adjuster, name))
         self._adjuster = adjuster
         return self
 

@@ -1,18 +1,23 @@
 """Recommend a configuration by its validation metrics, if any meets the requirements."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from statistics import NormalDist
 
+import numpy as np
 import pandas as pd
 
+from fairveil.models.fairness.attributes import Attribute, list_attributes
+from fairveil.models.fairness.bounds import RATIO_NAME, Bound, MaxGap, MinRatio, resolve_bounds
 from fairveil.models.fairness.criteria import GAP_NAMES
 from fairveil.models.fairness.decision_rule import DEFAULT_THRESHOLD
-from fairveil.models.goals import FairnessGoal
+from fairveil.models.goals import Criterion, FairnessGoal
 from fairveil.runner.analysis.costs import GAP_METRICS, compare_costs
 from fairveil.runner.analysis.privacy import compute_total_privacy
 from fairveil.runner.analysis.results import OPTIONAL_COLUMNS, StudyResults
 from fairveil.runner.storage.records import ConfigurationRecord, TrialStatus
+from fairveil.tasks.output import ConstraintStatus
 
 DEFAULT_ACCEPTABLE_GAP = 0.05
 ACCURACY_TOLERANCE = 0.01  # a more private model is preferred if it loses at most this accuracy
@@ -36,8 +41,7 @@ class Recommendation:
     subject: str
     metric: str  # accuracy, or balanced accuracy where a threshold is not 0.5
     gap: str
-    max_gap: float | None
-    min_ratio: float | None
+    bounds: tuple[Bound, ...]  # that the recommended model must meet
     headline: str = NO_RECOMMENDATION
     reasons: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -50,21 +54,23 @@ class Recommendation:
 
     @property
     def condition(self) -> str:
-        bounds = [f"{self.gap} ≤ {self.max_gap:g}"] if self.max_gap else []
-        return " and ".join(
-            bounds + ([f"selection_rate_ratio ≥ {self.min_ratio:g}"] if self.min_ratio else [])
-        )
+        return " and ".join(bound.format_condition() for bound in self.bounds)
+
+    @property
+    def limits(self) -> dict[str, float]:
+        """The limit on each bounded metric."""
+        return {bound.metric: bound.limit for bound in self.bounds}
 
 
 def get_acceptable_gap(configured: float | None, goals: Iterable[FairnessGoal]) -> float:
-    """Return `configured`, or else the smallest `max_gap` of `goals`, or else the default."""
-    return configured or min(
-        (goal.max_gap for goal in goals if goal.max_gap), default=DEFAULT_ACCEPTABLE_GAP
-    )
+    """Return `configured`, or else the crossed groups' smallest `max_gap`, or else the default."""
+    gaps = (goal.max_gap for goal in goals if isinstance(goal.max_gap, float))
+    return configured or min(gaps, default=DEFAULT_ACCEPTABLE_GAP)
 
 
 def list_recommendations(results: StudyResults) -> list[Recommendation]:
     """Recommend a model for each table, target, set of groups and selection rate."""
+    attributes: dict[str, tuple[Attribute, ...]] = {}
     candidates_by_data: dict[tuple[str, str], dict[str, ConfigurationRecord]] = defaultdict(dict)
     for trial in results.trials:
         dataset, data = trial.dataset, trial.configuration.data
@@ -72,11 +78,18 @@ def list_recommendations(results: StudyResults) -> list[Recommendation]:
             f"{dataset.target} = {dataset.label_names[1]!r} in {dataset.name}, by "
             f"{dataset.sensitive} ({', '.join(dataset.group_names)})"
         )
+        attributes[subject] = list_attributes(dataset.sensitive, dataset.group_names)
         files = str([data[key] for key in ("path", "test_path", "sheet", "encrypted")])
         candidates_by_data[subject, files][trial.configuration.name] = trial.configuration
     return [
         _add_selection_cost(
-            select_model(subject, candidates, results.trial_table, results.manifest.acceptable_gap),
+            select_model(
+                subject,
+                attributes[base_subject],
+                candidates,
+                results.trial_table,
+                results.manifest.acceptable_gap,
+            ),
             candidates,
             results,
         )
@@ -116,6 +129,7 @@ def build_results_table(results: StudyResults) -> pd.DataFrame:
 
 def select_model(
     subject: str,
+    attributes: Sequence[Attribute],
     candidates: Mapping[str, ConfigurationRecord],
     trial_table: pd.DataFrame,
     acceptable_gap: float | None,
@@ -132,6 +146,7 @@ def select_model(
     considered = trials[trials["repeat"].eq(0) | ~is_noised]
     recommendation = _define_recommendation(
         subject,
+        attributes,
         [record.fairness for record in candidates.values()],
         considered[is_noised[considered.index]] if is_noised.any() else considered,
         acceptable_gap,
@@ -144,6 +159,21 @@ def select_model(
     chosen = candidates[recommendation.closest]
     if recommendation.name:
         first_repeat = trials[trials["configuration"] == recommendation.name].iloc[0]
+        has_bounds = any(record.fairness.has_bound for record in candidates.values())
+        if has_bounds and _is_contradicted(recommendation, first_repeat, chosen.fairness):
+            reason = (
+                f"The validation rows chose {recommendation.name}, but the test rows contradict "
+                f"its claim to {recommendation.condition}, or show it to be of no use. No other "
+                "model is chosen in its place, since that would tune on the test rows."
+            )
+            warnings = list(_list_test_warnings(recommendation, first_repeat, chosen.fairness))
+            return replace(
+                recommendation,
+                name=None,
+                headline=NO_RECOMMENDATION,
+                reasons=[reason],
+                warnings=warnings,
+            )
         recommendation = replace(
             recommendation,
             model=None if chosen.is_existing else first_repeat["model"],
@@ -181,6 +211,9 @@ def _choose_configuration(
     If a private model is usable, only private models and the user's existing model are eligible.
     """
     usable = scores[scores["is_usable"]]
+    if scores["score"].isna().all() and scores["gap_error"].notna().any():
+        reason = "There are no validation rows to compare the models on. Hold some rows out."
+        return replace(recommendation, reasons=[reason])
     if usable.empty:
         reason = (
             "On the validation rows, none is clearly better than always giving the majority "
@@ -208,7 +241,14 @@ def _choose_configuration(
     chosen, recommendation = scores.loc[name], replace(recommendation, closest=name)
     metric_name, condition = recommendation.metric.replace("_", " "), recommendation.condition
     measured = f"{metric_name} {chosen['score']:.3f}, {recommendation.gap} {chosen['gap']:.3f}"
-    if chosen["gap_error"] > MAX_ERROR_RATIO * chosen["bound"]:
+    if within_bound.empty and chosen["supported"]:
+        reason = (
+            f"No useful {qualifier}configuration is known to hold {condition} on new rows. Closest "
+            f"is {name} ({measured}), which holds {chosen['supported']}. Add rows, lower "
+            "method.confidence, or set a bound that is as loose as that."
+        )
+        return replace(recommendation, reasons=[reason])
+    if not chosen["supported"] and chosen["gap_error"] > MAX_ERROR_RATIO * chosen["bound"]:
         epsilon_hint = " or epsilon" if candidates[name].privacy.covers_figures else ""
         reason = (
             f"The validation rows are too few to judge {condition}: that allows a gap of "
@@ -247,15 +287,27 @@ def _choose_configuration(
     return replace(recommendation, headline=headline, reasons=reasons, warnings=warnings, name=name)
 
 
+def _is_contradicted(recommendation: Recommendation, trial: pd.Series, goal: FairnessGoal) -> bool:
+    """Tell whether the test rows of `trial` rule out its own bounds or the recommendation's."""
+    best_cases = {  # the ends of the 95% intervals
+        GAP_NAMES[goal.measured_criterion]: trial.get("gap_low", np.nan),
+        RATIO_NAME: trial.get(f"{RATIO_NAME}_high", np.nan),
+    }
+    return str(trial.get("verdict")).startswith(ConstraintStatus.MISSED) or any(
+        pd.notna(value := best_cases.get(bound.metric, np.nan)) and not bound.is_met_by(value)
+        for bound in recommendation.bounds
+    )
+
+
 def _list_test_warnings(
     recommendation: Recommendation, trial: pd.Series, goal: FairnessGoal
 ) -> Iterator[str]:
-    gap, ratio = trial.get(recommendation.gap, 0), trial.get("selection_rate_ratio", 1)
-    if gap > (recommendation.max_gap or 1) or ratio < (recommendation.min_ratio or 0):
-        measured = f"{recommendation.gap} is {gap:.3f}"
-        if recommendation.min_ratio:
-            measured += f" and its ratio {ratio:.2f}"
-        yield f"On the test rows its {measured}, which misses {recommendation.condition}."
+    for bound in recommendation.bounds:
+        if pd.notna(value := trial.get(bound.metric)) and not bound.is_met_by(value):
+            yield (
+                f"On the test rows its {bound.metric} is {value:.3f}, which misses "
+                f"{bound.format_condition()}."
+            )
     rate = trial.get("positive_rate", goal.selection_rate)
     if goal.selection_rate and abs(rate - goal.selection_rate) > MAX_RATE_ERROR:
         yield f"It selects {rate:.1%} of the test rows, where {goal.selection_rate:.1%} was set."
@@ -264,18 +316,32 @@ def _list_test_warnings(
 
 
 def _define_recommendation(
-    subject: str, goals: list[FairnessGoal], trials: pd.DataFrame, acceptable_gap: float | None
+    subject: str,
+    attributes: Sequence[Attribute],
+    goals: list[FairnessGoal],
+    trials: pd.DataFrame,
+    acceptable_gap: float | None,
 ) -> Recommendation:
-    """Return a `Recommendation` that has its metric and bounds, and no configuration yet."""
-    min_ratio = max((goal.min_ratio for goal in goals if goal.min_ratio), default=None)
-    has_gap = acceptable_gap or not min_ratio or any(goal.max_gap for goal in goals)
+    """Return a `Recommendation` that has its metric and bounds, and no configuration yet.
+
+    It requires the tightest of the configurations' bounds on each metric. `acceptable_gap` replaces
+    those on the crossed groups' gap.
+    """
+    criterion: Criterion = next((goal.criterion for goal in goals if goal.criterion), "parity")
+    bounds: dict[str, Bound] = {}
+    for goal in goals:
+        for bound in resolve_bounds(replace(goal, criterion=criterion), attributes):
+            if bounds.setdefault(bound.metric, bound).is_met_by(bound.limit):
+                bounds[bound.metric] = bound
+    if acceptable_gap or not bounds:
+        bound = MaxGap(attributes[0], criterion, acceptable_gap or DEFAULT_ACCEPTABLE_GAP)
+        bounds[bound.metric] = bound
     thresholds = trials.reindex(columns=["threshold"])["threshold"].dropna()
     return Recommendation(
         subject,
         "balanced_accuracy" if thresholds.ne(DEFAULT_THRESHOLD).any() else "accuracy",
-        GAP_NAMES[next((goal.criterion for goal in goals if goal.criterion), "parity")],
-        get_acceptable_gap(acceptable_gap, goals) if has_gap else None,
-        min_ratio,
+        GAP_NAMES[criterion],
+        tuple(bounds.values()),
     )
 
 
@@ -286,35 +352,53 @@ def _score_on_validation(
 ) -> pd.DataFrame:
     """Return each configuration's mean validation scores. No test metric is read.
 
-    The column `bound` is the largest gap that `recommendation` allows, and `excess` is the amount
-    by which the configuration's gap exceeds it.
+    The column `bound` is the smallest gap that a bound of `recommendation` allows, and `excess` is
+    the most by which a gap exceeds its bound. A configuration that was fitted to a bound is judged
+    by the limit that it holds on new rows, which `supported` words. Beside such configurations, any
+    other must clear the bound by a margin for its sampling error.
     """
-    columns = {
-        f"validation_{recommendation.metric}": "score",
-        f"validation_{recommendation.gap}": "gap",
-        "validation_dp_gap": "parity_gap" if recommendation.gap != "dp_gap" else "gap",
-        "validation_selection_rate_ratio": "ratio",
-        "validation_gap_error": "gap_error",
-        "validation_useful": "useful",
-        "epsilon_spent": "epsilon",
-    }
-    values = trials.reindex(columns=list(columns)).rename(columns=columns).astype(float)
-    values["useful"] = values["useful"].eq(1) & trials["status"].eq(TrialStatus.FINISHED)
-    scores = values.groupby(trials["configuration"], sort=False).mean().round({"epsilon": 2})
-    scores["bound"], scores["excess"] = (
-        recommendation.max_gap or 1.0,
-        scores["gap"] - (recommendation.max_gap or 1),
+
+    def compute_means(column: str) -> pd.Series:
+        values = trials.reindex(columns=[column])[column].astype(float)
+        return values.groupby(trials["configuration"], sort=False).mean()
+
+    is_useful = trials.reindex(columns=["validation_useful"])["validation_useful"].eq(1)
+    is_useful &= trials["status"].eq(TrialStatus.FINISHED)
+    scores = pd.DataFrame(
+        {
+            "score": compute_means(f"validation_{recommendation.metric}"),
+            "gap": compute_means(f"validation_{recommendation.gap}"),
+            "gap_error": compute_means("validation_gap_error"),
+            "epsilon": compute_means("epsilon_spent").round(2),
+        }
     )
-    if recommendation.min_ratio:
-        highest_rate = scores.get("parity_gap", scores["gap"]) / (1 - scores["ratio"]).clip(1e-9)
-        scores["bound"] = scores["bound"].clip(
-            upper=((1 - recommendation.min_ratio) * highest_rate).mask(highest_rate == 0)
-        )
-        scores["excess"] = scores["excess"].clip(
-            lower=(recommendation.min_ratio - scores["ratio"]) * highest_rate
+    highest_rate = compute_means("validation_dp_gap") / (
+        1 - compute_means(f"validation_{RATIO_NAME}")
+    ).clip(1e-9)
+    highest_rate = highest_rate.mask(highest_rate == 0, 1)
+    margin = 0 * highest_rate
+    if trials.columns.str.startswith("supported_").any():
+        confidence = max(record.fairness.confidence for record in candidates.values())
+        margin = NormalDist().inv_cdf(confidence) * scores["gap_error"]
+    allowed, excesses, claims = [], [], []
+    for bound in recommendation.bounds:
+        supported = compute_means(f"supported_{bound.metric}").round(9)
+        value = supported.fillna(compute_means(f"validation_{bound.metric}"))
+        slope = -highest_rate if isinstance(bound, MinRatio) else 1  # of the gap, by the metric
+        excesses.append(slope * (value - bound.limit) + margin.where(supported.isna(), 0))
+        allowed.append(bound.compute_allowed_gaps(highest_rate.to_numpy()[:, None]))
+        claims.append(
+            [
+                replace(bound, limit=round(limit, 3)).format_condition() if pd.notna(limit) else ""
+                for limit in supported
+            ]
         )
     return scores.assign(
-        is_usable=scores["useful"].eq(1) & scores[["score", "gap"]].notna().all(axis=1),
+        bound=np.min(allowed, axis=0),
+        excess=pd.concat(excesses, axis=1).max(axis=1),
+        supported=[" and ".join(filter(None, texts)) for texts in zip(*claims, strict=True)],
+        is_usable=is_useful.groupby(trials["configuration"]).all()
+        & scores[["score", "gap"]].notna().all(axis=1),
         is_existing=[candidates[name].is_existing for name in scores.index],
         is_plaintext=[not candidates[name].tags.is_encrypted for name in scores.index],
     )

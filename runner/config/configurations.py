@@ -120,6 +120,8 @@ def _format_value(value: Any) -> str:
     if isinstance(value, dict) and isinstance(value.get("kind"), str):
         arguments = (f"{key}={_format_value(item)}" for key, item in value.items() if key != "kind")
         return f"{value['kind'].rpartition(':')[2]}({', '.join(arguments)})"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_format_value(item)}" for key, item in value.items()) + "}"
     return f"{value:.12g}" if isinstance(value, float) else str(value)
 
 

@@ -59,11 +59,10 @@ def plot_frontier(results: StudyResults, recommendation: Recommendation) -> Plot
         results.trial_table.loc[results.trial_table["collapsed"].eq(True), "configuration"]
     )
     gaps = ["dp_gap", "tpr_gap" if recommendation.gap == "tpr_gap" else "eo_gap"]
-    bounds = {recommendation.gap: recommendation.max_gap, RATIO: recommendation.min_ratio}
-    if recommendation.min_ratio:
-        gaps = [recommendation.gap, RATIO]
+    if (bounds := recommendation.limits).keys() - {recommendation.gap}:
+        gaps = [*bounds] if len(bounds) > 1 else [recommendation.gap, *bounds]
     figure = Figure(figsize=(7.5, 4 + 0.1 * len(lines)))
-    for axes, gap in zip(figure.subplots(1, 2, sharey=True), gaps, strict=True):
+    for axes, gap in zip(figure.subplots(1, len(gaps), sharey=True), gaps, strict=True):
         for index, (label, members) in enumerate(lines.items()):
             (x, x_error), (y, y_error) = (
                 _get_means(results, members, metric) for metric in (gap, recommendation.metric)
@@ -96,10 +95,15 @@ def plot_frontier(results: StudyResults, recommendation: Recommendation) -> Plot
         if bound := bounds.get(gap):
             axes.axvline(bound, color="black", ls="--", lw=1, label="the bound")
         axes.margins(0.12)
-        if gap == RATIO:
-            axes.set(xlabel="ratio of selection rates", xlim=(1.02, min(axes.get_xlim()[0], 0.7)))
+        metric, _, attribute = gap.removesuffix("]").partition("[")
+        suffix = f", by {attribute}" if attribute else ""
+        if metric == RATIO:
+            axes.set(
+                xlabel=f"ratio of selection rates{suffix}",
+                xlim=(1.02, min(axes.get_xlim()[0], 0.7)),
+            )
         else:
-            axes.set(xlabel=AXIS_NAMES[gap], xlim=(0, None))
+            axes.set(xlabel=AXIS_NAMES[metric] + suffix, xlim=(0, None))
         axes.grid(alpha=0.25)
     low, high = figure.axes[0].get_ylim()
     padding = max(0, MIN_AXIS_SPAN - (high - low)) / 2
@@ -184,11 +188,10 @@ def plot_against_epsilon(results: StudyResults, prefix: str) -> Plot:
 
 
 def _list_values(results: StudyResults, key: str) -> set[float]:
-    return {
-        record.varied[key]
-        for record in results.manifest.configurations
-        if record.varied.get(key) is not None
-    }
+    """Return the values that the study gives `key`, or none if one is a mapping of bounds."""
+    values = [record.varied.get(key) for record in results.manifest.configurations]
+    has_mapping = any(isinstance(value, dict) for value in values)
+    return set() if has_mapping else {value for value in values if value is not None}
 
 
 def _group_into_series(results: StudyResults, sweep: str) -> dict[str, list[ConfigurationRecord]]:

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import pandas as pd
 
+from fairveil.models.fairness.attributes import ATTRIBUTE_METRICS, list_attributes
 from fairveil.runner.analysis.results import StudyResults
 from fairveil.runner.analysis.selection import Recommendation, list_recommendations
 from fairveil.runner.reporting.audit_report import format_groups, list_findings
@@ -82,11 +83,25 @@ def render_report(results: StudyResults) -> tuple[str, list[Plot]]:
         ],
         audits=[(name, list_findings(outputs[name].evaluation)) for name in existing],
         overview=results.format_overview(
-            [*dict.fromkeys(["accuracy", recommendations[0].metric]), *OVERVIEW_METRICS]
+            [
+                *dict.fromkeys(
+                    [
+                        "accuracy",
+                        recommendations[0].metric,
+                        *OVERVIEW_METRICS,
+                        *recommendations[0].limits,
+                    ]
+                )
+            ]
         ),
         plots=plots,
         explanation_plots=explanation_plots,
-        verdicts=[(name, output.verdict) for name, output in outputs.items() if output.verdict],
+        verdicts=[
+            (name, verdict)
+            for name, output in outputs.items()
+            for verdict in [output.verdict, *(output.unmerged.warnings if output.unmerged else [])]
+            if verdict
+        ],
         guarantees=_group_guarantees(outputs),
         coverage=results.coverage,
         is_covered=results.total_privacy and not results.total_privacy.unprotected_count,
@@ -97,7 +112,8 @@ def render_report(results: StudyResults) -> tuple[str, list[Plot]]:
         pooled=results.pooled_table,
         costs=_format_costs(results.summary),
         groups={
-            name: format_groups(outputs[name].evaluation) for name in ranked[:MAX_GROUP_TABLE_COUNT]
+            name: _list_group_tables(outputs[name], dataset)
+            for name in ranked[:MAX_GROUP_TABLE_COUNT]
         },
         names=names,
         is_abridged=len(names) < len(outputs),
@@ -152,8 +168,24 @@ def _list_guarantees(
     )
     return [
         *lines,
+        *(output.unmerged.warnings if output.unmerged else []),
         "These figures were measured on a sample, and guarantee nothing for other populations.",
     ]
+
+
+def _list_group_tables(output: TrialOutput, dataset: DatasetRecord) -> dict[str, pd.DataFrame]:
+    """Return the tables of a model's groups, attributes and unmerged values, by their captions."""
+    tables = {"": format_groups(output.evaluation)}
+    attributes = list_attributes(dataset.sensitive, dataset.group_names)
+    if len(attributes) > 1:
+        tables["Each attribute's gaps, and their intersection's"] = pd.DataFrame(
+            {"attribute": attribute.name}
+            | {name: output.metrics.get(attribute.name_metric(name)) for name in ATTRIBUTE_METRICS}
+            for attribute in (*attributes[1:], attributes[0])
+        )
+    if output.unmerged:
+        tables["The values that data.groups merged"] = format_groups(output.unmerged.evaluation)
+    return tables
 
 
 def _group_guarantees(outputs: dict[str, TrialOutput]) -> dict[str, list[str]]:

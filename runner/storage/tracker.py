@@ -309,10 +309,15 @@ def _list_metrics(record: TrialRecord, timestamp: int) -> list[Metric]:
     for epoch, metrics in enumerate(record.progress.curves, 1):
         values += [(f"epoch/{name}", value, epoch) for name, value in metrics.items()]
     return [
-        Metric(name, float(value), timestamp, step)
+        Metric(format_metric_name(name), float(value), timestamp, step)
         for name, value, step in values
         if math.isfinite(value)
     ]
+
+
+def format_metric_name(name: str) -> str:
+    """Write `dp_gap[sex]` as `dp_gap/sex`, since MLflow allows no brackets."""
+    return re.sub(r"\[(.*)\]", lambda match: f"/{slugify(match[1])}", name)
 
 
 def _flatten_sections(settings: Mapping[str, Any]) -> dict[str, Any]:

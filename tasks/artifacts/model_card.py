@@ -12,7 +12,7 @@ from fairveil.tasks.splits.table import DatasetMetadata
 CARD_FILE = "model-card.txt"
 UNCOVERED_SCORER = (
     "That ε covers the adjustment, with each row's score taken as given. It does not cover the "
-    "wrapped model that gave the scores, and does not hold for a row that this model was trained on."
+    "wrapped model that gave the scores, and does not hold for a row that it was trained on."
 )
 CARD_METRICS = (
     "accuracy",

@@ -83,10 +83,8 @@ def _describe_useless_model(
             f"{trivial + candidate.unadjusted_margin:.3f} without the bound; "
             f"{measured}. Loosen the bound or, where that is lawful, set data.sensitive_as_input."
         )
-    if (
-        min(candidate.baseline_margin, compute_baseline_margin(counts, is_balanced=is_balanced))
-        <= 0
-    ):
+    test_margin = float(compute_baseline_margin(counts, is_balanced=is_balanced))
+    if min(candidate.baseline_margin, test_margin) <= 0:
         return f"it does no better than the majority label; {measured}. {_HINT}"
     return ""
 
