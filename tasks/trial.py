@@ -118,9 +118,7 @@ def run_trial(method: Method, splits: DatasetSplits, options: TrialOptions) -> T
         output,
         metrics | estimator.fit_metrics_ | validation | timings,
         settings=settings,
-        guarantees=list_guarantees(
-            method, ledger, model, metadata, estimator.fit_metrics_.get("encrypted_steps", 0)
-        ),
+        guarantees=list_guarantees(method, ledger, model, metadata, estimator.fit_metrics_),
         explanation=explanation,
     )
     progress = TrainingProgress(curves=curve_recorder.curves, ledger=ledger)

@@ -20,6 +20,7 @@ MAX_FEATURE_COUNT = 1024
 MIN_BATCH_SIZE = 64  # the sums over a smaller batch come close to revealing single rows
 FULL_BATCH_EPOCH_COUNT = 20
 MIN_MINIBATCH_STEP_COUNT = 24
+MIN_OWNER_STEP_ROW_COUNT = 5_000
 
 
 @declare_parameters
@@ -64,7 +65,9 @@ class EncryptedConfig(QuadraticConfig, PrivacyConfig):
         input_count = self.count_hidden_inputs(row_count, feature_count, is_noised=False)
         return EncryptionOptions(
             batch_count,
-            self.get_epoch_count(batch_count, has_cluster_noise=has_cluster_noise),
+            self.get_epoch_count(
+                batch_count, row_count if has_owners else None, has_cluster_noise=has_cluster_noise
+            ),
             self.workers,
             needs_moments=bool(self.precondition or self.fairness_weight or self.has_bound),
             width=1 + (feature_count if self.epsilon or has_owners else input_count),
@@ -84,13 +87,22 @@ class EncryptedConfig(QuadraticConfig, PrivacyConfig):
         batch_count = ceil(row_count / batch_size) if isinstance(batch_size, int) else 1
         return max(1, min(batch_count, row_count // MIN_BATCH_SIZE))
 
-    def get_epoch_count(self, batch_count: int, *, has_cluster_noise: bool = False) -> int:
+    def get_epoch_count(
+        self,
+        batch_count: int,
+        owner_row_count: int | None = None,
+        *,
+        has_cluster_noise: bool = False,
+    ) -> int:
+        """Return the number of epochs. `owner_row_count` is None unless the rows are owners'."""
         if self.epochs is not AUTO:
             return self.epochs
         if not self._converges_quickly():
             return FULL_BATCH_EPOCH_COUNT
         if self.epsilon or has_cluster_noise:
             return 0  # a step has the noise of the worst row, and adds nothing to the linear fit
+        if owner_row_count is not None and owner_row_count < MIN_OWNER_STEP_ROW_COUNT:
+            return 0  # steps overfit few rows, and there may be no held-out rows to show that
         if batch_count > 1:
             return ceil(MIN_MINIBATCH_STEP_COUNT / batch_count)
         return FULL_BATCH_EPOCH_COUNT

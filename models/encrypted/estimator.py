@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 
 import numpy as np
+import pandas as pd
 from threadpoolctl import threadpool_limits
 
 from fairveil.core.errors import UserError, format_setting
@@ -74,7 +75,11 @@ class EncryptedClassifier(EncryptedConfig, FairClassifier):
         step_rows, held_out = _hold_out_rows(config, train, context)
         aggregator = context.aggregator or _encrypt_rows(config, step_rows, schema)
         batch_sizes, has_cluster_noise = aggregator.batch_sizes, bool(aggregator.moment_noise_std)
-        epoch_count = config.get_epoch_count(len(batch_sizes), has_cluster_noise=has_cluster_noise)
+        epoch_count = config.get_epoch_count(
+            len(batch_sizes),
+            None if len(train) else sum(batch_sizes),
+            has_cluster_noise=has_cluster_noise,
+        )
         aggregator = aggregator.with_epoch_count(epoch_count)
         constant = 1 / compute_norm_bound(schema)
         aggregator = protect_aggregator(aggregator, constant, epoch_count, budgets.training)
@@ -83,7 +88,9 @@ class EncryptedClassifier(EncryptedConfig, FairClassifier):
         resolved = {
             "epochs": epoch_count,
             "batch_size": config.batch_size or (max(batch_sizes) if batch_sizes[1:] else "full"),
-            "hidden_inputs": input_count if input_count < schema.feature_count else "all",
+            "hidden_inputs": input_count
+            if epoch_count and input_count < schema.feature_count
+            else "all",
         }
         config, metrics = config.copy_with(**resolved), {}
         weights = _train_weights(config, aggregator, train, context)
@@ -118,9 +125,11 @@ def _hold_out_rows(
     if len(context.validation) or context.aggregator or not _can_shrink(config):
         return train, context.budgets.validation.filter_exact_rows(context.validation)
     count = int(HELD_OUT_FRACTION * len(context.budgets.training.filter_exact_rows(train)))
-    if len(np.unique(train.stratum_ids[count:])) < len(np.unique(train.stratum_ids)):
-        count = 0  # the steps would lack a group's label
-    return (train[count:] if count else train), train[:count]
+    if not count:
+        return train, train[:0]
+    # Each stratum's last row stays, so that the steps have every group's labels.
+    is_held_out = (np.arange(len(train)) < count) & pd.Index(train.stratum_ids).duplicated("last")
+    return train[~is_held_out], train[is_held_out]
 
 
 def _encrypt_rows(

@@ -23,6 +23,7 @@ from fairveil.models.target import BINARY_TARGET
 
 MAX_COMPONENT_COUNT = 256
 LOGITS_PER_PROBABILITY = 6
+MAX_OPTIMISM_FRACTION = 0.25
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,12 @@ class ScoreAdjustment:
         sizes = (sets @ stratum_sizes).clip(1)
         overlaps = sets * stratum_sizes @ sets.T / np.outer(sizes, sizes)
         return (self.degrees_of_freedom or 0) * (overlaps - 1 / stratum_sizes.sum())
+
+    def can_count_training_rows(self, sets: np.ndarray) -> bool:
+        """Tell whether the optimism is a small enough part of the response to be corrected."""
+        optimism, response = self.compute_optimism(sets), self.compute_directions(sets)[1]
+        is_small = optimism.trace() <= MAX_OPTIMISM_FRACTION * response.trace()
+        return self.degrees_of_freedom is not None and bool(is_small)
 
     def estimate_mean_scores(self, sets: np.ndarray) -> np.ndarray:
         """Estimate the mean score of each of `sets`, by a linear fit to the moments alone."""

@@ -144,7 +144,9 @@ class Postprocessor:
             return search_in_one_round(
                 adjustment, self._scorer, self._search_sums, self._system, rule
             )
-        train = self._counted_rows[: 0 if adjustment.degrees_of_freedom is None else None]
+        train = self._counted_rows[
+            : None if adjustment.can_count_training_rows(self._system.sets) else 0
+        ]
         counter: DecisionCounter = ValidationCounter(self._scorer, self._search_sums, train)
         if adjustment.held_out:
             counter = CrossFitCounter(adjustment.held_out)

@@ -20,9 +20,6 @@ class ResponseModel:
     """A linear model of the rates around a base point.
 
     Rates are arrays with one for each set of `system`, and then the rate of all rows.
-
-    Attributes:
-        gain: How far a unit shift of the scores moves a rate.
     """
 
     def __init__(
@@ -35,7 +32,11 @@ class ResponseModel:
         self._response = gain * block_diag(centering @ response @ centering, 1)
         self._point, self._rates = np.zeros(len(rates)), rates
         self._margin = 1.0  # in standard errors
-        self._is_scaled, self.gain = False, gain
+        self._is_scaled, self._score_response = False, response
+
+    def estimate_gain(self, mu: np.ndarray) -> float:
+        """Estimate how far a unit shift of the scores now moves a rate, along the multipliers."""
+        return mu @ self._response[:-1, :-1] @ mu / max(mu @ self._score_response @ mu, 1e-12)
 
     def plan_point(
         self, errors: np.ndarray, aim: float, selection_rate: float | None
@@ -85,7 +86,7 @@ class ResponseModel:
                 change = predicted + (change - predicted) * (1 - MIN_CURVATURE_RATIO) / (1 - ratio)
                 ratio = MIN_CURVATURE_RATIO
             if not self._is_scaled:
-                self._response, self.gain = ratio * self._response, ratio * self.gain
+                self._response *= ratio
                 predicted, curvature, self._is_scaled = ratio * predicted, ratio * curvature, True
             self._response += np.outer(change, change) / (step @ change)
             self._response -= np.outer(predicted, predicted) / curvature

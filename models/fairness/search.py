@@ -62,7 +62,7 @@ def search_candidates(
     jitter = float(np.hypot(2, noise) * np.linalg.norm(1 / sizes))
     for index in range(1, PRIVATE_CANDIDATE_COUNT if noise else CANDIDATE_COUNT):
         point = model.plan_point(errors, (1 - caution) * base.target_factor, selection_rate)
-        rates, new_errors = measure_point(point, model.gain)
+        rates, new_errors = measure_point(point, model.estimate_gain(point[:-1]))
         last = candidates[-1]
         if _is_final(last, selection_rate):
             break

@@ -130,6 +130,10 @@ class ScoreColumn(NumericColumn, frozen=True):
 
     is_score: Literal[True]
 
+    def with_knots(self, knots: Iterable[float]) -> Self:
+        """Return the column unchanged, since its one feature must be the score itself."""
+        return self
+
     def parse(self, values: pd.Series) -> tuple[np.ndarray, list[np.ndarray]]:
         numbers = parse_numeric(values)
         if len(invalid := values[~((numbers >= 0) & (numbers <= 1))].astype("str").fillna("")):

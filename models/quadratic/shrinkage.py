@@ -20,6 +20,7 @@ from fairveil.models.quadratic.weights import QuadraticWeights
 from fairveil.models.target import BINARY_TARGET
 
 FRACTIONS = np.linspace(0, 1, 101)
+AMPLE_ROW_COUNT = 3_000  # with fewer held-out rows, a gain is more often chance
 
 
 def select_step_fraction(
@@ -33,7 +34,8 @@ def select_step_fraction(
     x = transform_inputs(held_out.features, regression.schema)
     before, after = (np.diff(w.compute_outputs(x))[:, 0] / 2 + 0.5 for w in (start, weights))
     products = (held_out.labels - before) * (after - before)
-    gain = products.mean() - products.std() / np.sqrt(len(products))  # less one standard error
+    discount = np.clip(np.sqrt(AMPLE_ROW_COUNT / len(products)), 1, 2)  # in standard errors
+    gain = products.mean() - discount * products.std() / np.sqrt(len(products))
     objectives = FRACTIONS**2 * np.mean((after - before) ** 2) - 2 * FRACTIONS * gain
     if config.fairness_weight:  # the term of `MomentRegression.fit_label`, on the training rows
         first, last = (

@@ -27,6 +27,7 @@ def encrypt_on_actors(
         for count, block in enumerate(blocks, 1):
             show_status(f"encrypted {count:,} of {layout.block_count:,} blocks of rows")
             yield block
+        show_status("starting the workers")
 
     with (
         spool_parts(encrypt_blocks()) as parts,

@@ -132,7 +132,7 @@ def _describe_encryption(
     if (step_count := output.metrics.get("encrypted_steps")) is None:  # format 2 has no count
         return f"its workers saw only encrypted rows. {key_holder}"
     has_owners = bool(configuration.data["secret_key"])
-    work = describe_encrypted_work(step_count, has_owners=has_owners)
+    work = describe_encrypted_work(output.metrics, has_owners=has_owners)
     if not (step_count or has_owners):
         return f"none was needed. {work}"
     return f"its workers saw only ciphertexts. {work} {key_holder}"

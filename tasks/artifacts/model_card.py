@@ -1,5 +1,7 @@
 """What a model is, what is guaranteed of it against whom, and what was measured."""
 
+from collections.abc import Mapping
+
 import pandas as pd
 
 from fairveil.models.goals import FairnessGoal
@@ -33,18 +35,18 @@ def list_guarantees(
     ledger: PrivacyLedger | None,
     model: SavedModel,
     data: DatasetMetadata,
-    encrypted_step_count: float,
+    fit_metrics: Mapping[str, float],
 ) -> list[str]:
     """List one statement for each party that might learn about the rows."""
     workers = "Against the machines that train: none. They saw the rows in plaintext."
     if method.tags.is_encrypted:
-        work = describe_encrypted_work(encrypted_step_count, has_owners=bool(data.encrypted_files))
+        work = describe_encrypted_work(fit_metrics, has_owners=bool(data.encrypted_files))
         workers = f"Against the machines that train: none. {work}"
-        if encrypted_step_count or data.encrypted_files:
+        if fit_metrics.get("encrypted_steps") or data.encrypted_files:
             workers = (
-                "Against workers that follow the protocol: features, labels, groups and weights "
-                f"were CKKS ciphertexts (IND-CPA, 128 bits). Workers learn shapes and row counts. "
-                f"{work} "
+                "Against workers that follow the protocol: all that they got of features, labels, "
+                "groups and weights were CKKS ciphertexts (IND-CPA, 128 bits). Workers learn "
+                f"shapes and row counts. {work} "
             ) + describe_key_holder(data.key_holder_epsilon, is_remote=data.is_remote)
     if ledger and method.privacy.epsilon:
         recipients = _describe_privacy(
@@ -67,21 +69,25 @@ def list_guarantees(
     return [workers, f"Against whoever gets the model: {recipients}"]
 
 
-def describe_encrypted_work(step_count: float, *, has_owners: bool) -> str:
-    """Say which part of a fit of `kind: encrypted` ran on ciphertexts."""
-    if step_count and has_owners:
-        return (
-            f"{step_count:,.0f} gradient steps ran on ciphertexts, as did the sum of the moments."
+def describe_encrypted_work(metrics: Mapping[str, float], *, has_owners: bool) -> str:
+    """Say which part of a fit of `kind: encrypted` ran on ciphertexts, by its `metrics`."""
+    if step_count := metrics.get("encrypted_steps"):
+        text = f"{step_count:,.0f} gradient steps ran on ciphertexts"
+        text += (
+            ", as did the sum of the moments."
+            if has_owners
+            else ". The machine that has the rows computed their moments in plaintext."
         )
-    if step_count:
-        return (
-            f"{step_count:,.0f} gradient steps ran on ciphertexts. The machine that has the rows "
-            "computed their moments in plaintext."
-        )
+        if (fraction := metrics.get("retained_step_fraction", 1)) == 0:
+            return f"{text} They did not help on held-out rows, so the model is the linear fit."
+        if fraction < 1:
+            return f"{text} The model keeps {fraction:.0%} of the steps' change to the linear fit."
+        return text
     if has_owners:
         return (
-            "No gradient step ran: the model is a linear fit to the owners' moments, which were "
-            "added up as ciphertexts."
+            "No gradient step ran: the model is a linear fit to the moments of the owners' rows. "
+            "Those were added up as ciphertexts, from sums that an owner computed in plaintext "
+            "wherever its file has them."
         )
     return (
         "Nothing ran on ciphertexts: the model is a linear fit to the moments, which the machine "

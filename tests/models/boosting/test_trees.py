@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from sklearn.ensemble import HistGradientBoostingClassifier
 
-from fairveil.models.boosting.adjusted import AdjustedPredictor
+from fairveil.models.boosting.adjusted import AdjustedPredictor, compute_terms
 from fairveil.models.boosting.trees import TreeEnsemble
 from fairveil.tasks.artifacts.saved_model import load_model
 from fairveil.tasks.explainability.attributions import estimate_shapley_values
@@ -51,7 +51,8 @@ def test_attributions_under_a_bound_sum_to_the_shifted_score_difference():
     x, _, base = fit_trees([0, 1], class_count=2)
     shift = np.random.default_rng(0).uniform(-0.4, 0.4, 9)
     predictor = AdjustedPredictor(base, fit_trees([0, 1, 2, 3])[2], shift)
-    scores, terms = predictor.compute_terms(x, None)
+    scores = base.predict(x).scores
+    terms = compute_terms(scores, predictor.group_model.compute_probabilities(x))
     expected = scores + terms @ predictor.shift
     parts = predictor.attribute_scores(x, x[0], np.arange(4))
     np.testing.assert_allclose(parts.sum(axis=1), expected - expected[0], atol=0.002)
@@ -74,4 +75,11 @@ def test_saved_model_with_a_bound_loads_without_trust_and_reproduces_its_scores(
         (tmp_path / name).write_bytes(content)
     decisions = load_model(tmp_path).predictor.predict(splits.test.features).decisions
     assert (decisions == splits.test.labels).mean() == result.output.metrics["accuracy"] > 0.78
-    assert result.output.metrics["validation_dp_gap"] == pytest.approx(0.04, abs=0.01)
+    assert 0.02 < result.output.metrics["validation_dp_gap"] < 0.04
+
+
+def test_average_of_ensembles_has_the_mean_of_their_logits():
+    x, _, first = fit_trees([0, 1, 2], class_count=3)
+    second = fit_trees([0, 1, 2], class_count=3, max_depth=1)[2]
+    expected = (first.compute_logits(x) + second.compute_logits(x)) / 2
+    np.testing.assert_allclose(TreeEnsemble.average([first, second]).compute_logits(x), expected)

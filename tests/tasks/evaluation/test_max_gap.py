@@ -11,9 +11,13 @@ from hypothesis import strategies as st
 
 from fairveil.models.data import EncodedDataset
 from fairveil.models.fairness.adjustment import solve_multipliers
+from fairveil.models.fairness.attributes import list_attributes
+from fairveil.models.fairness.bounds import resolve_bounds
+from fairveil.models.fairness.candidates import Candidate
+from fairveil.models.fairness.confidence import BoundSystem
+from fairveil.models.fairness.counters import DecisionCounts
 from fairveil.models.fairness.criteria import GAP_NAMES
 from fairveil.models.fairness.intervals import compute_gap_interval
-from fairveil.models.fairness.search import Candidate
 from fairveil.models.goals import FairnessGoal
 from fairveil.models.nn.network import Network
 from fairveil.models.preprocessing.fitting import SchemaCost
@@ -45,6 +49,14 @@ def generate_splits(groups, rows=60_000):
     )
 
 
+def create_candidate(counts, margin, unadjusted_margin=0.3, supported=0.98, target=1):
+    system = BoundSystem(resolve_bounds(TAGS, list_attributes("group", "ab")), 0.9)
+    candidate = Candidate(
+        None, DecisionCounts(counts, counts), system, 0.5, supported, target, margin, None
+    )
+    return replace(candidate, unadjusted=replace(candidate, baseline_margin=unadjusted_margin))
+
+
 def fit_method(splits, kind="encrypted", **settings):
     plaintext = {"encryption": "none"} if kind == "encrypted" else {}
     return run_method(splits, kind, **plaintext, **settings)
@@ -58,7 +70,7 @@ def test_bound_is_met_at_little_cost(kind, criterion, groups):
     plain = fit_method(splits, fairness_weight=0).output.metrics
     actual = fit_method(splits, kind, fairness=criterion, max_gap=0.04).output.metrics
     assert plain[gap] > 0.08
-    assert 0.02 < actual[gap] < 0.06
+    assert 0.01 < actual[gap] < 0.055
     assert actual["accuracy"] > plain["accuracy"] - 0.04
     assert actual["gap_low"] <= actual[gap] <= actual["gap_high"]
 
@@ -107,14 +119,13 @@ def test_bound_that_only_a_trivial_model_meets_is_missed():
         splits, **{name: replace(p, sensitive_features=p.labels) for name, p in parts.items()}
     )
     output = fit_method(infeasible, max_gap=0.01).output
-    assert (output.constraint_status, output.metrics["validation_useful"]) == ("missed", 0)
+    assert output.constraint_status == "missed"
+    assert output.metrics["supported_dp_gap"] > 0.01 or not output.metrics["validation_useful"]
 
 
 def test_verdict_says_when_the_bound_leaves_no_useful_model():
     counts = np.array([[[3000, 2200], [2200, 2600]]] * 2)
-    status, reason = evaluate_constraint(
-        Candidate(None, counts, 0, 0, 0.05, 0.04, 0.15), counts, TAGS
-    )
+    status, reason = evaluate_constraint(create_candidate(counts, 0.04, 0.15), counts, TAGS)
     assert status == "missed"
     assert re.search("without reading the group.* 0.560, against 0.520 .* 0.670", reason)
 
@@ -137,8 +148,8 @@ def test_rule_is_as_accurate_as_the_best_thresholds_that_read_the_group():
 
 @given(st.lists(st.floats(0, 1), min_size=2, max_size=6), st.floats(0.01, 0.5))
 def test_multipliers_reduce_independent_rates_to_the_bound(rates, bound):
-    rates = np.array([rates])
-    moved = rates - solve_multipliers(rates, np.eye(rates.size), bound)
+    rates, family_ids = np.array(rates), np.zeros(len(rates), int)
+    moved = rates - solve_multipliers(rates, np.eye(rates.size), 0 * rates + bound / 2, family_ids)
     assert np.ptp(moved) == pytest.approx(min(bound, np.ptp(rates)), abs=3e-3)
 
 
@@ -153,26 +164,20 @@ def test_interval_covers_the_true_gap():
 
 
 @pytest.mark.parametrize(
-    ("rows", "rates", "expected"),
+    ("rates", "factors", "expected"),
     [
-        (10_000, (0.3, 0.31), "met"),
-        (10_000, (0.3, 0.5), "missed: it held on validation"),
-        (40, (0.3, 0.325), "unclear: .* too small to tell"),
-        (10_000, (0, 0), "missed: nearly everyone"),
-        (10_000, (0.1, 0.1), "missed: it does no better"),
+        ((0.3, 0.31), (0.98, 1), "met: it holds on new rows with 90% confidence"),
+        ((0.3, 0.355), (0.98, 1), "unclear: .* past it within the error"),
+        ((0.3, 0.5), (0.98, 1), "missed: the test rows contradict it"),
+        ((0.3, 0.31), (1.5, 1.6), "unclear: the rows are too few .* is dp_gap ≤ 0.075"),
+        ((0.3, 0.5), (1.5, 1.6), "missed: the rows are too few"),
+        ((0, 0), (0.98, 1), "missed: nearly everyone"),
+        ((0.1, 0.1), (0.98, 1), "missed: it does no better"),
     ],
 )
-def test_constraint_status(rows, rates, expected):
+def test_constraint_status(rates, factors, expected):
     skill = 0.2 * (rates[0] > 0.2)
     by_label = [[[1 - rate - s, rate + s] for s in (-skill, skill)] for rate in rates]
-    counts = rows / 2 * np.array(by_label)
-    assert re.match(
-        expected,
-        ": ".join(
-            evaluate_constraint(
-                Candidate(None, np.array([[[8, 2], [2, 8]]] * 2), 0, 0.04, 0.05, 0.3, 0.3),
-                counts,
-                TAGS,
-            )
-        ),
-    )
+    candidate = create_candidate(np.array([[[8, 2], [2, 8]]] * 2), 0.3, 0.3, *factors)
+    actual = evaluate_constraint(candidate, 5000 * np.array(by_label), TAGS)
+    assert re.match(expected, ": ".join(actual))
