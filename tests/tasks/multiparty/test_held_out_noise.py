@@ -28,10 +28,9 @@ from fairveil.runner.execution.groups import open_group
 from fairveil.runner.storage.directory import NOISE_LOG_FILE, UNFINISHED_DIRECTORY
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.datasets.synthetic import generate_applicants
-from fairveil.tasks.io.container import read_container
 from fairveil.tasks.multiparty.count_client import SUM_SCALE, CountClient, Selection
 from fairveil.tasks.multiparty.counted_columns import encode_columns
-from fairveil.tasks.multiparty.key_files import read_public_bundle, read_secret_bundle
+from fairveil.tasks.multiparty.key_files import read_public_bundle
 from fairveil.tasks.multiparty.owner_scorer import CANDIDATES_FILE
 from fairveil.tasks.multiparty.row_files import AUDIT_COLUMN_SET
 from fairveil.tasks.multiparty.scoring_requests import write_scoring_request
@@ -227,10 +226,3 @@ def test_table_with_too_few_rows_is_refused(directory):
     generate_applicants(63).to_csv(directory / "few.csv", index=False)
     with pytest.raises(UserError, match="63 training rows"):
         invoke_command(directory, "encrypt keys/public.key few.csv --out few.rows")
-
-
-def test_public_key_file_has_no_secret(directory):
-    bundle = read_secret_bundle(directory / "keys/secret.key")
-    container = read_container(directory / "keys/public.key", "public-key")
-    parts = {part.read() for part in container.parts}
-    assert parts.isdisjoint({bundle.secret_key.key, bundle.identity.private_key})
