@@ -27,6 +27,20 @@ def write_table(path: str, row_count: int, column_count: int) -> None:
     pd.concat([table, pd.DataFrame(extra)], axis=1).to_csv(path, index=False)
 
 
+def write_decisions(path: str, row_count: int) -> None:
+    """Write a fair model's scores over 24 months. The outcomes of the last 90 days are pending."""
+    rng = np.random.default_rng(7)
+    days, scores = np.sort(rng.integers(0, 730, row_count)), rng.random(row_count).round(6)
+    table = {
+        "date": np.datetime64("2025-01-01") + days,
+        "sex": rng.choice(["F", "M"], row_count),
+        "race": rng.choice(["Asian", "Black", "White"], row_count, p=[0.1, 0.2, 0.7]),
+        "score": scores,
+        "repaid": np.where(days < 640, np.where(rng.random(row_count) < scores, "yes", "no"), ""),
+    }
+    pd.DataFrame(table).to_csv(path, index=False)
+
+
 def time_call(call: Callable[[pd.DataFrame], object], path: str) -> None:
     table = pd.read_csv(path)
     call(table[:WARMUP_ROW_COUNT])
@@ -56,6 +70,8 @@ if __name__ == "__main__":
     match sys.argv[1:]:
         case ["table", path, row_count, column_count]:
             write_table(path, int(row_count), int(column_count))
+        case ["decisions", path, row_count]:
+            write_decisions(path, int(row_count))
         case ["oversized", directory]:
             from tests.support.oversized import write_oversized_inputs
 

@@ -45,6 +45,8 @@ COMMANDS = {
     "explain": "explain {model} {table} --out {out}.png",
     "audit": "audit {table} --target approved --sensitive group --prediction owns_home "
     "--score debt_ratio --out {out}",
+    "monitor": "audit {decisions} --target repaid --sensitive sex --sensitive race --score score "
+    "--selection-rate 0.3 --period date --max-gap sex=0.05,race=0.1 --min-ratio 0.5 --out {out}",
 }
 CALLS = {
     "laftr-estimator": "LAFTRClassifier {table}",
@@ -52,11 +54,12 @@ CALLS = {
     "mlflow": "mlflow {table} {model}",
 }
 CASES = [*COMMANDS, *CALLS, "refusals"]
-ABSENT_IN_FIRST_RELEASE = {"reasons", "audit", "laftr-estimator", "encrypted-estimator"}
+ABSENT_IN_FIRST_RELEASE = {"reasons", "audit", "monitor", "laftr-estimator", "encrypted-estimator"}
 
 MIN_SPEEDUPS = {("predict", 500_000, 50): 5, ("check", 50_000, 50): 3, ("check", 500_000, 50): 5}
 MAX_SECONDS = {
     ("audit", 1_000_000): 5,
+    ("monitor", 1_000_000): 5,
     ("laftr-estimator", 500): 1,
     ("encrypted-estimator", 500): 8,
 }
@@ -129,8 +132,12 @@ class Workspace:
             path = self.directory / "oversized" / job.case
             arguments = [*entry, "check" if path.suffix == ".yaml" else "init", str(path)]
             return measure_process(arguments, ROOT, output_directory, self.timeout, 2)
-        template, study = (COMMANDS | CALLS)[job.case], self._write_study(job)
-        values = {"study": study, "table": study.with_suffix(".csv"), "out": "out"}
+        template, values = (COMMANDS | CALLS)[job.case], dict[str, object](out="out")
+        if "{decisions}" in template:
+            values["decisions"] = self._write_decisions(job.row_count)
+        else:
+            study = self._write_study(job)
+            values |= {"study": study, "table": study.with_suffix(".csv")}
         if "{model}" in template:
             values["model"] = self._train_model(job._replace(row_count=MODEL_ROW_COUNT))
         arguments = [WORKLOADS] if job.case in CALLS else entry
@@ -148,6 +155,11 @@ class Workspace:
             self._run_workload("table", study.with_suffix(".csv"), job.row_count, job.column_count)
             study.write_text(STUDY % study.with_suffix(".csv").name)
         return study
+
+    def _write_decisions(self, row_count: int) -> Path:
+        if not (path := self.directory / f"decisions-{row_count}.csv").exists():
+            self._run_workload("decisions", path, row_count)
+        return path
 
     def _train_model(self, job: Job) -> Path:
         name = f"model-{job.column_count}-{'current' if job.checkout == ROOT else 'baseline'}"

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from fairveil.models.laftr.estimator import LAFTRClassifier as LAFTRClassifier
     from fairveil.models.logistic.estimator import LogisticClassifier as LogisticClassifier
     from fairveil.models.vision.estimator import FinetuneClassifier as FinetuneClassifier
+    from fairveil.runner.api import audit as audit
     from fairveil.runner.api import check as check
     from fairveil.runner.api import predict as predict
     from fairveil.runner.api import report as report
@@ -38,6 +39,7 @@ _MODULES = {
     "Predictions": "models.data",
     "PrivacyConfig": "models.config",
     "StudyError": "runner.api",
+    "audit": "runner.api",
     "check": "runner.api",
     "declare_parameters": "core.settings",
     "predict": "runner.api",

@@ -1,4 +1,4 @@
-"""The Python API for studies. Each call runs in the caller's process. See docs/api.md."""
+"""The Python API for studies and audits, which run in the caller's process. See docs/api.md."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,7 +10,10 @@ import pandas as pd
 
 from fairveil.core.errors import UserError
 from fairveil.core.parsing.normalization import convert_to_pandas
+from fairveil.core.parsing.options import ParserOptions
+from fairveil.core.settings import Label, validate_settings
 from fairveil.models.ckks.errors import MalformedDataError
+from fairveil.models.goals import Criterion
 from fairveil.runner.config.study import Study, create_study, read_study_file
 from fairveil.runner.config.yaml_files import convert_to_plain
 from fairveil.runner.environment import disable_telemetry
@@ -19,6 +22,7 @@ from fairveil.tasks.config import IN_MEMORY_PATH
 
 if TYPE_CHECKING:
     from fairveil.runner.analysis.results import StudyResults
+    from fairveil.runner.audit.result import AuditResult
 
 StudyError = UserError
 StudyLike = Mapping[str, Any] | str | PathLike[str]
@@ -127,6 +131,94 @@ def predict(
         )
     saved = load_model(Path(model), [trust] if isinstance(trust, str) else trust)
     return predict_frame(saved, table, "the table", typed=True, reason_count=reasons)
+
+
+def audit(
+    table: pd.DataFrame | str | PathLike[str],
+    *,
+    sensitive: str | Sequence[str],
+    prediction: str | None = None,
+    score: str | None = None,
+    target: str | None = None,
+    positive: Label | Sequence[Label] | None = None,
+    threshold: float | None = None,
+    selection_rate: float | None = None,
+    max_gap: float | Mapping[str, float] | None = None,
+    min_ratio: float | Mapping[str, float] | None = None,
+    fairness: Criterion = "parity",
+    period: str | None = None,
+    groups: Sequence[Any] | Mapping[str, Any] | None = None,
+    sample_weight: str | None = None,
+    drop_incomplete: bool = False,
+    reader_options: Mapping[str, Any] | None = None,
+    out: str | PathLike[str] | None = None,
+    overwrite: bool = False,
+    mlflow: str | None = None,
+) -> AuditResult:
+    """Measure any model from a table of its decisions or scores, and check bounds on it.
+
+    This is `fairveil audit`, and messages spell each argument as its option. See docs/audits.md.
+
+    Args:
+        table: The rows, or the path of a file that holds them.
+        sensitive: The column of groups, or several columns to cross.
+        prediction: The column of decisions, or a threshold such as "risk >= 7".
+        score: The column of scores, where higher is positive.
+        target: The column of true labels. It may be None, or empty where outcomes are pending.
+        positive: The positive label or labels. Without `target`, the positive decision.
+        threshold: The score over which a decision is positive; 0.5 by default.
+        selection_rate: The top fraction of the scores that is positive, in place of `threshold`.
+        max_gap: The largest gap among the crossed groups, or one for each column of `sensitive`.
+        min_ratio: The least ratio of selection rates, in either of the forms of `max_gap`.
+        fairness: The gap that `max_gap` bounds: "parity", "opportunity" or "odds".
+        period: The column of dates or of labels by which figures and checks are repeated.
+        groups: The groups to keep or merge, as a study's `data.groups` lists them.
+        sample_weight: The column of row weights.
+        drop_incomplete: Whether to omit rows that lack a value in a column other than `target`.
+        reader_options: The settings for reading the table, such as `{"day_first": True}`.
+        out: The directory for the report and the tables. If None, no file is written.
+        overwrite: Whether to replace an earlier audit in `out`.
+        mlflow: The name of the MLflow experiment to log the audit to.
+
+    Returns:
+        The `findings`, the `verdicts`, `is_violated`, and the tables `results`, `groups`, `bounds`,
+        `periods`, `period_groups` and `unmerged_groups`. A violated bound raises no exception.
+
+    Raises:
+        StudyError: If an argument or the table is invalid, or the outputs cannot be written.
+    """
+    from fairveil.runner.audit.plain import run_audit
+    from fairveil.runner.audit.result import log_audit
+    from fairveil.runner.audit.settings import BoundOptions, TableOptions
+
+    data = Path(table) if isinstance(table, str | PathLike) else convert_to_pandas(table)
+    if not isinstance(data, Path | pd.DataFrame):
+        raise StudyError(f"table must be a DataFrame or a path, and is a {type(table).__name__}.")
+    options = TableOptions.parse(
+        sensitive=sensitive,
+        prediction=prediction,
+        score=score,
+        target=target,
+        positive=positive,
+        threshold=threshold,
+        selection_rate=selection_rate,
+        period=period,
+        groups=convert_to_plain(groups),
+        sample_weight=sample_weight,
+        drop_incomplete=drop_incomplete,
+    )
+    bound_options = BoundOptions.parse(fairness=fairness, max_gap=max_gap, min_ratio=min_ratio)
+    parser_options = validate_settings(ParserOptions, reader_options or {}, "reader_options.")
+    directory = None if out is None else Path(out)
+    with _convert_errors():
+        result = run_audit(
+            data, options, bound_options, parser_options, directory, overwrite=overwrite
+        )
+        if mlflow is not None:
+            settings = bound_options.model_dump(exclude_none=True)
+            settings |= options.model_dump(exclude_defaults=True)
+            log_audit(result, mlflow, settings, directory)
+    return result
 
 
 def _load_study(

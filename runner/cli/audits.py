@@ -1,6 +1,7 @@
 """The command that measures a model from a table of its outputs."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,7 +12,12 @@ from fairveil.runner.cli.options import Overwrite, add_reader_options, console, 
 
 if TYPE_CHECKING:
     from fairveil.core.parsing.options import ParserOptions
-    from fairveil.tasks.config import DataConfig
+
+VIOLATION_EXIT_CODE = 3
+
+
+def _declare_monitoring_option(description: str, metavar: str) -> Any:
+    return typer.Option(help=description, metavar=metavar, rich_help_panel="Monitoring")
 
 
 def _declare_encrypted_option(description: str) -> Any:
@@ -25,12 +31,15 @@ def audit(
         list[Path] | None,
         typer.Argument(
             metavar="TABLE",
-            help="Rows with true labels, groups and a model's outputs; or owners' encrypted files.",
+            help="Rows with groups, a model's outputs and any labels; or owners' encrypted files.",
         ),
     ] = None,
     target: Annotated[
         str | None,
-        typer.Option(help="The column of true labels, or a threshold: 'income > 50000'."),
+        typer.Option(
+            help="The column of true labels, or a threshold: 'income > 50000'. "
+            "Omit it, or leave values empty, while outcomes are pending."
+        ),
     ] = None,
     sensitive: Annotated[
         list[str] | None, typer.Option(help="The column of groups. Repeat it to cross several.")
@@ -46,8 +55,12 @@ def audit(
             "To include the threshold, write --prediction 'COLUMN >= 7'."
         ),
     ] = None,
+    selection_rate: Annotated[
+        float | None,
+        typer.Option(help="In place of --threshold: this top fraction of --score is positive."),
+    ] = None,
     positive: Annotated[
-        str | None, typer.Option(help="The positive label, or several: [early, late].")
+        str | None, typer.Option(help="The positive label or decision, or several: [early, late].")
     ] = None,
     sample_weight: Annotated[str | None, typer.Option(help="The column of row weights.")] = None,
     groups: Annotated[
@@ -55,8 +68,35 @@ def audit(
     ] = None,
     drop_incomplete: Annotated[
         bool,
-        typer.Option("--drop-incomplete", help="Omit rows that lack a value in an audited column."),
+        typer.Option(
+            "--drop-incomplete",
+            help="Omit rows that lack a value in a column other than --target.",
+        ),
     ] = False,
+    max_gap: Annotated[
+        str | None,
+        _declare_monitoring_option(
+            "The largest gap among the groups, or for each column: sex=0.05,race=0.1.", "BOUND"
+        ),
+    ] = None,
+    min_ratio: Annotated[
+        str | None,
+        _declare_monitoring_option("The least ratio of selection rates, in either form.", "BOUND"),
+    ] = None,
+    fairness: Annotated[
+        str | None,
+        _declare_monitoring_option(
+            "The gap that --max-gap bounds: parity (the default), opportunity or odds.", "CRITERION"
+        ),
+    ] = None,
+    period: Annotated[
+        str | None,
+        _declare_monitoring_option("The column of dates, or of labels such as 2026-01.", "COLUMN"),
+    ] = None,
+    mlflow: Annotated[
+        str | None,
+        _declare_monitoring_option("Log the audit to this MLflow experiment.", "EXPERIMENT"),
+    ] = None,
     key: Annotated[Path | None, _declare_encrypted_option("The secret key.")] = None,
     cluster: Annotated[
         str | None, _declare_encrypted_option("The address of `fairveil serve`.")
@@ -71,71 +111,74 @@ def audit(
     *,
     parser_options: ParserOptions,
 ) -> None:
-    """Measure any model's accuracy, calibration and fairness."""
+    """Measure any model's accuracy, calibration and fairness. A violated bound exits with 3."""
+    from fairveil.core.settings import validate_settings
+    from fairveil.runner.audit.result import REPORT_FILE, log_audit
+    from fairveil.runner.audit.settings import BoundOptions, TableOptions
+    from fairveil.tasks.config import DataConfig
     from fairveil.tasks.io.container import detect_kind
 
-    if key or cluster or key_holder_epsilon or any(map(detect_kind, tables or ())):
-        if not key:
-            raise UserError("an audit of encrypted files needs --key secret.key.")
-        if any([target, sensitive, prediction, score, threshold, positive, sample_weight, groups]):
-            raise UserError(
-                "the key and the owners' files determine the columns of an encrypted audit. Remove "
-                "--target, --sensitive, --prediction, --score, --threshold, --positive, "
-                "--sample-weight and --groups."
-            )
-        findings = _audit_encrypted_files(
-            out,
-            overwrite,
-            encrypted=tables,
-            secret_key=key,
-            cluster=cluster,
-            certificate=certificate,
-            key_holder_epsilon=key_holder_epsilon,
-        )
-    elif tables and len(tables) == 1 and target and sensitive:
-        from fairveil.runner.audit import AuditRequest, run_audit
-        from fairveil.tasks.splits.extra_columns import OutputColumns
-
-        data = _parse_data_options(tables[0], positive, groups)
-        request = AuditRequest(
-            table=tables[0],
-            target=target,
-            sensitive=sensitive,
-            outputs=OutputColumns(prediction, score, threshold),
-            positive=data.positive,
-            sample_weight=sample_weight,
-            parser_options=parser_options,
-            groups=data.groups,
-            drop_incomplete=drop_incomplete,
-        )
-        findings = run_audit(request, out, overwrite=overwrite)
-    else:
-        raise UserError("audit requires one TABLE, and column names in --target and --sensitive.")
-    console.print(*findings, f"Report:  {out / 'report.html'}", sep="\n")
-
-
-def _audit_encrypted_files(out: Path, overwrite: bool, **data_keys: Any) -> Sequence[str]:
-    """Audit the owners' files that `data_keys` describe, as a study's `data` section would."""
-    from fairveil.core.settings import validate_settings
-    from fairveil.runner.encrypted_audit import run_encrypted_audit
-    from fairveil.tasks.config import DataConfig
-
-    data = validate_settings(DataConfig, data_keys, "--")
-    return run_encrypted_audit(data, out, overwrite=overwrite)
-
-
-def _parse_data_options(path: Path, positive: str | None, groups: str | None) -> DataConfig:
-    """Parse --positive and --groups as a study's `data` section would."""
-    from fairveil.core.settings import validate_settings
-    from fairveil.tasks.config import DataConfig
-
+    bound_options = BoundOptions.parse(
+        fairness=fairness,
+        max_gap=_parse_limits(max_gap, "--max-gap"),
+        min_ratio=_parse_limits(min_ratio, "--min-ratio"),
+    )
+    settings = bound_options.model_dump(exclude_none=True)
     is_list = positive and positive.startswith("[") and positive.endswith("]")
-    values = {
-        "path": path,
+    table_values = {
+        "target": target,
+        "sensitive": sensitive or None,
+        "prediction": prediction,
+        "score": score,
+        "threshold": threshold,
+        "selection_rate": selection_rate,
         "positive": parse_collection(positive, "--positive") if is_list else positive,
+        "period": period,
+        "sample_weight": sample_weight,
         "groups": parse_collection(groups, "--groups"),
     }
-    return validate_settings(DataConfig, values, "--")
+    if key or cluster or key_holder_epsilon or any(map(detect_kind, tables or ())):
+        from fairveil.runner.audit.encrypted import run_encrypted_audit
+
+        if not key:
+            raise UserError("an audit of encrypted files needs --key secret.key.")
+        if given := [name for name, value in table_values.items() if value is not None]:
+            raise UserError(
+                "the key and the owners' files determine the columns of an encrypted audit. Remove "
+                f"{', '.join('--' + name.replace('_', '-') for name in given)}."
+            )
+        data_values = {
+            "encrypted": tables,
+            "secret_key": key,
+            "cluster": cluster,
+            "certificate": certificate,
+            "key_holder_epsilon": key_holder_epsilon,
+        }
+        data = validate_settings(DataConfig, data_values, "--")
+        result = run_encrypted_audit(data, bound_options, out, overwrite=overwrite)
+    elif tables and len(tables) == 1 and sensitive:
+        from fairveil.runner.audit.plain import run_audit
+
+        options = TableOptions.parse(**table_values, drop_incomplete=drop_incomplete)
+        settings |= options.model_dump(exclude_defaults=True)
+        result = run_audit(
+            tables[0], options, bound_options, parser_options, out, overwrite=overwrite
+        )
+    else:
+        raise UserError("audit requires one TABLE, and a column name in --sensitive.")
+    console.print(*result.findings, f"Report:  {out / REPORT_FILE}", sep="\n")
+    if mlflow is not None:
+        log_audit(result, mlflow, settings, out)
+        console.print("MLflow:  fairveil ui")
+    if result.is_violated:
+        raise typer.Exit(VIOLATION_EXIT_CODE)
+
+
+def _parse_limits(text: str | None, option: str) -> Any:
+    """Parse `{sex: 0.05, race: 0.1}` or `sex=0.05,race=0.1`. Other text is returned unchanged."""
+    if text and not text.startswith("{") and re.search("[=:]", text):
+        text = "{" + re.sub(r"[=:](?=[^=:,]*(,|$))", ": ", text) + "}"
+    return parse_collection(text, option) if text and text.startswith("{") else text
 
 
 COMMANDS: list[Callable[..., None]] = [audit]

@@ -15,7 +15,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from mlflow import MlflowClient
 from mlflow.entities import LoggedModelOutput, Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 from mlflow.utils.mlflow_tags import MLFLOW_PARENT_RUN_ID, MLFLOW_RUN_NAME, MLFLOW_RUN_NOTE
@@ -23,10 +22,9 @@ from mlflow.utils.mlflow_tags import MLFLOW_PARENT_RUN_ID, MLFLOW_RUN_NAME, MLFL
 from fairveil.core.errors import UserError
 from fairveil.runner.config.study import StudyFile, Trial
 from fairveil.runner.environment import override_environment
-from fairveil.runner.storage.database import get_database_uri, prepare_database
 from fairveil.runner.storage.directory import STUDY_FILE, get_model_path, list_report_files, slugify
+from fairveil.runner.storage.experiment import open_experiment
 from fairveil.runner.storage.records import DatasetRecord, TrialRecord, TrialStatus
-from fairveil.runner.storage.relocation import relocate_artifacts
 from fairveil.tasks.artifacts.model_card import CARD_FILE
 from fairveil.tasks.output import Explanation
 
@@ -84,13 +82,8 @@ class MlflowTracker:
 
     def __init__(self, experiment_name: str, render_figures: FigureRenderer) -> None:
         self._render_figures = render_figures
-        uri = os.environ.get("MLFLOW_TRACKING_URI") or get_database_uri(Path.cwd())
         try:
-            with prepare_database(uri):
-                self._client = MlflowClient(uri)
-                if not os.environ.get("MLFLOW_TRACKING_URI"):
-                    relocate_artifacts(Path.cwd())
-                self._experiment_id = self._open_experiment(experiment_name)
+            self._client, self._experiment_id = open_experiment(experiment_name)
         except MlflowException as error:
             raise UserError(
                 f"MLflow cannot record study {experiment_name!r}: {error.message} "
@@ -210,20 +203,6 @@ class MlflowTracker:
             for name, content in figures.items():
                 Path(directory, name).write_bytes(content)
             self._client.log_artifacts(run_id, directory, "figures")
-
-    def _open_experiment(self, name: str) -> str:
-        if not self._client.get_experiment_by_name(name):
-            # The tag makes the UI open on the table of runs.
-            tags = {"mlflow.experimentKind": "custom_model_development"}
-            try:
-                self._client.create_experiment(name, tags=tags)
-            except MlflowException as error:
-                if error.error_code != "RESOURCE_ALREADY_EXISTS":  # a concurrent study created it
-                    raise
-        experiment = self._client.get_experiment_by_name(name)
-        if not experiment or experiment.lifecycle_stage != "active":
-            raise MlflowException(f"The experiment {name!r} has been deleted.")
-        return experiment.experiment_id
 
     def _find_runs(self, study_id: str) -> dict[str, Run]:
         """Return the runs of the study `study_id`, keyed by their `trial` tag."""

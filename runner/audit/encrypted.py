@@ -2,15 +2,27 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from fairveil.core.errors import UserError
 from fairveil.models.fairness.attributes import list_attributes
+from fairveil.models.fairness.bounds import resolve_bounds
 from fairveil.models.privacy.cluster_noise import ClusterNoise, compute_logged_epsilon
-from fairveil.runner.audit import validate_audit_directory, write_audit
+from fairveil.runner.audit.checks import DecisionCounts
+from fairveil.runner.audit.figures import measure_gaps
+from fairveil.runner.audit.result import (
+    AuditResult,
+    build_result,
+    validate_audit_directory,
+    write_audit,
+)
+from fairveil.runner.audit.settings import BoundOptions
+from fairveil.runner.audit.verdicts import check_bounds
 from fairveil.runner.backends.location import open_owner_location
+from fairveil.runner.reporting.audit_report import AuditPage
 from fairveil.runner.storage.directory import NOISE_LOG_FILE
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.evaluation.scoring import evaluate_measurement
@@ -23,10 +35,13 @@ from fairveil.tasks.multiparty.counted_columns import (
 from fairveil.tasks.multiparty.row_files import AUDIT_COLUMN_SET
 
 
-def run_encrypted_audit(data: DataConfig, directory: Path, *, overwrite: bool) -> list[str]:
-    """Audit the owners' encrypted decisions, write the audit's files, and return the findings.
+def run_encrypted_audit(
+    data: DataConfig, bound_options: BoundOptions, directory: Path, *, overwrite: bool
+) -> AuditResult:
+    """Audit the owners' encrypted decisions, and write the outputs to `directory`.
 
-    No person belongs to two owners, so each owner's totals may spend the whole ε.
+    No person belongs to two owners, so each owner's totals may spend the whole ε. The bounds
+    are checked on all owners' rows together.
     """
     validate_audit_directory(directory, data.encrypted, overwrite=overwrite)
     location = open_owner_location(data, verify=False)
@@ -36,6 +51,8 @@ def run_encrypted_audit(data: DataConfig, directory: Path, *, overwrite: bool) -
             f"{location.files[0].name} holds no decisions, and no other file does. An owner "
             "encrypts decisions with `fairveil encrypt --prediction COLUMN`."
         )
+    attributes = list_attributes(schema.sensitive, schema.groups)
+    bounds = resolve_bounds(bound_options.get_goal(), attributes)  # before any ε is spent
     row_count = sum(file.row_count for file in files)
     log_path.parent.mkdir(parents=True, exist_ok=True)
     noise = ClusterNoise.create(data.get_key_holder_epsilon(), row_count, log_path, "audit")
@@ -55,7 +72,7 @@ def run_encrypted_audit(data: DataConfig, directory: Path, *, overwrite: bool) -
     overall_measurement = next(iter(measurements.values()))
     validate_group_sizes(overall_measurement, schema.groups, "the audited decisions")
     evaluations = {
-        name: evaluate_measurement(measurement, list_attributes(schema.sensitive, schema.groups))
+        name: evaluate_measurement(measurement, attributes, bound_options.fairness)
         for name, measurement in measurements.items()
     }
     subject = (
@@ -74,7 +91,12 @@ def run_encrypted_audit(data: DataConfig, directory: Path, *, overwrite: bool) -
         if math.isinf(cost[0]):
             total = "No ε holds for this directory: an earlier audit decrypted exact counts."
         privacy = f"Each count of decisions has noise of standard deviation {std:.2g}. {total}"
-    return [*write_audit(evaluations, subject, privacy, directory), privacy]
+    matrices = overall_measurement.counts
+    counts = DecisionCounts(matrices, matrices, overall_measurement.count_noise)
+    page = AuditPage(evaluations, subject, privacy, attributes, measure_gaps(counts, attributes))
+    result = build_result(page, check_bounds(bounds, counts, {}))
+    write_audit(result, directory)
+    return replace(result, findings=[*result.findings, privacy])
 
 
 def _add_sums(terms: Sequence[NoisedSums]) -> NoisedSums:

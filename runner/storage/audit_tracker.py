@@ -1,0 +1,72 @@
+"""Record an audit in MLflow, as one run."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import pandas as pd
+from mlflow.entities import Metric, Param
+from mlflow.exceptions import MlflowException
+from mlflow.utils.mlflow_tags import MLFLOW_RUN_NOTE
+
+from fairveil.core.errors import UserError
+from fairveil.runner.storage.directory import slugify
+from fairveil.runner.storage.experiment import open_experiment
+from fairveil.runner.storage.tracker import _MAX_VALUE_LENGTH, _escape_markdown, configure_mlflow
+
+
+@dataclass(frozen=True)
+class AuditRun:
+    name: str
+    settings: Mapping[str, object]
+    metrics: Mapping[str, float]  # of all rows
+    periods: pd.DataFrame  # a row for each period, whose index is the step of its metrics
+    verdicts: Mapping[str, str]  # by bounded metric
+    findings: Sequence[str]
+    files: Sequence[Path]
+
+
+def record_audit(experiment_name: str, run: AuditRun) -> None:
+    """Log `run` to the experiment `experiment_name`. A violated bound is a tag, not a failure."""
+    tags = {f"verdict/{_format_name(metric)}": verdict for metric, verdict in run.verdicts.items()}
+    tags[MLFLOW_RUN_NOTE] = "\n\n".join(map(_escape_markdown, run.findings))
+    tags["version.fairveil"] = version("fairveil")
+    if run.verdicts:
+        tags["violated"] = str("violated" in run.verdicts.values()).lower()
+    values = [(name, value, 0) for name, value in run.metrics.items()]
+    if not run.periods.empty:
+        tags["periods"] = ", ".join(run.periods["period"])
+        for name, column in run.periods.drop(columns="period").items():
+            values += [(f"period/{name}", value, step) for step, value in enumerate(column)]
+    tags = {key: text[:_MAX_VALUE_LENGTH] for key, text in tags.items()}
+    parameters = [Param(key, str(value)[:_MAX_VALUE_LENGTH]) for key, value in run.settings.items()]
+    try:
+        with configure_mlflow():
+            client, experiment_id = open_experiment(experiment_name)
+            info = client.create_run(experiment_id, tags=tags, run_name=run.name[:250]).info
+            metrics = [
+                Metric(_format_name(name), float(value), info.start_time, step)
+                for name, value, step in values
+                if math.isfinite(value)
+            ]
+            status = "FAILED"
+            try:
+                for path in run.files:
+                    client.log_artifact(info.run_id, str(path))
+                client.log_batch(info.run_id, metrics, parameters)
+                status = "FINISHED"
+            finally:
+                client.set_terminated(info.run_id, status)
+    except MlflowException as error:
+        raise UserError(
+            f"MLflow cannot record the audit in {experiment_name!r}: {error.message} "
+            "Check MLFLOW_TRACKING_URI and --mlflow."
+        ) from None
+
+
+def _format_name(metric: str) -> str:
+    """Convert `dp_gap[sex]` to `dp_gap/sex`, because MLflow rejects brackets."""
+    return re.sub(r"\[(.*)\]$", lambda match: f"/{slugify(match[1])}", metric)
