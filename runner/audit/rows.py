@@ -18,7 +18,7 @@ from fairveil.runner.audit.periods import Periods, read_periods
 from fairveil.runner.audit.settings import TableOptions
 from fairveil.tasks.expressions import THRESHOLD_PATTERN, list_expression_columns
 from fairveil.tasks.io.column_settings import list_group_settings, list_thresholds
-from fairveil.tasks.io.tables import read_table
+from fairveil.tasks.io.tables import read_table_file
 from fairveil.tasks.splits.extra_columns import OutputColumns, read_numbers, read_weights
 from fairveil.tasks.splits.roles import (
     ColumnExpression,
@@ -147,7 +147,8 @@ def _load_table(
         return normalize_label(name) in used_forms
 
     if isinstance(data, Path):
-        table = read_table(data, parser_options, is_used, expected=names, settings=settings)
+        file = read_table_file(data, parser_options, is_used, expected=names, settings=settings)
+        table = file.table
     elif data.empty:
         raise UserError(f"{source} has no rows.")
     else:

@@ -57,30 +57,34 @@ class BoundHistory:
         check, overall = self.overall, get_verdict(self.overall)
         text = f"Bound {check.bound.format_condition()}: "
         if self.verdict != overall:
-            text += f"{_PHRASES[self.verdict]} in at least one period. Over all rows, "
-        text += _PHRASES[overall]
-        if self.by_period and self.verdict == overall:
-            text += " over all rows"
-        if overall == Verdict.UNDEFINED:
-            is_parity = check.bound.criterion == "parity"
-            text += ", because too few groups have " + (
-                "a positive decision." if is_parity else "the known outcomes that it compares."
-            )
-        else:
+            name = self._list_periods(Verdict.VIOLATED)[-1]
             text += (
-                f". The value is {check.value:.3f} ({100 * self.confidence:.4g}% interval "
-                f"{check.low:.3f} to {check.high:.3f})."
+                f"it is violated in period {name!r}, {self._format_value(self.by_period[name])}. "
             )
+        if self.by_period:
+            text += "over all rows, " if self.verdict == overall else "Over all rows, "
+        if overall != Verdict.UNDEFINED:
+            text += f"{_PHRASES[overall]}, {self._format_value(check)}."
+        elif check.bound.criterion == "parity":
+            text += f"{_PHRASES[overall]}, because too few groups get a positive decision."
+        else:
+            text += f"{_PHRASES[overall]}, because too few groups have the outcomes it compares."
         clauses = []
         for verdict, phrase in _PHRASES.items():
-            names = [name for name, c in self.by_period.items() if get_verdict(c) == verdict]
-            is_listed = verdict in (Verdict.VIOLATED, Verdict.UNDEFINED)
-            if names:
+            if names := self._list_periods(verdict):
+                is_listed = verdict in (Verdict.VIOLATED, Verdict.UNDEFINED)
                 listing = f" ({format_names(names)})" if is_listed else ""
                 clauses.append(f"{phrase} in {len(names)}{listing}")
-        if clauses:
-            text += f" Of {len(self.by_period)} period(s), {'; '.join(clauses)}."
+        if len(self.by_period) > 1:
+            text += f" Of the {len(self.by_period)} periods, {'; '.join(clauses)}."
         return text
+
+    def _list_periods(self, verdict: Verdict) -> list[str]:
+        return [name for name, check in self.by_period.items() if get_verdict(check) == verdict]
+
+    def _format_value(self, check: BoundCheck) -> str:
+        interval = f"{100 * self.confidence:.4g}% interval {check.low:.3f} to {check.high:.3f}"
+        return f"with a value of {check.value:.3f} ({interval})"
 
 
 def check_bounds(

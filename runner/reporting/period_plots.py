@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from textwrap import shorten
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from fairveil.models.fairness.attributes import Attribute
-from fairveil.runner.reporting.style import Plot, get_series_style, render_plot, use_report_style
+from fairveil.runner.reporting.style import (
+    COLORS,
+    Plot,
+    get_series_style,
+    render_plot,
+    use_report_style,
+)
 
 GAP_FIGURES = ("dp_gap", "selection_rate_ratio", "tpr_gap", "fpr_gap", "eo_gap")
 OVERALL_FIGURES = ("accuracy", "balanced_accuracy", "precision", "auc", "calibration_error")
@@ -38,7 +43,7 @@ def plot_bounds(bounds: pd.DataFrame) -> list[Plot]:
         for verdict, style in VERDICT_STYLES.items():
             if len(shown := rows[rows["verdict"] == verdict]):
                 _draw_series(axes, shown.index.to_numpy(), shown, "value", ("low", "high"), style)
-        axes.set_title(str(condition), loc="left", size=10)
+        axes.set_title(str(condition), loc="left", size=10, y=1)
         axes.legend(loc="lower right", bbox_to_anchor=(1, 0.97), ncols=4, borderaxespad=0)
     caption = (
         f"Each bound by period. Each bar is a {100 * checks['confidence'].iloc[0]:.4g}% interval, "
@@ -69,16 +74,16 @@ def plot_periods(
             x, style = _offset_series(names, index, len(series)), get_series_style(index)
             _draw_series(axes, x, periods, value, (low, high), style | {"label": attribute.name})
     for axes, name in zip(panels, ["positive_rate", *shown], strict=True):
-        axes.set_title(name, loc="left", size=10)
-        if 1 < len(axes.lines) <= 8:
-            axes.set_ymargin(0.1)
+        axes.set_title(name, loc="left", size=10, y=1)
+        if 1 < len(axes.lines) <= len(COLORS):
             low_end, high_end = axes.get_ylim()
-            axes.set_ylim(
-                top=high_end + 0.2 * math.ceil(len(axes.lines) / 3) * (high_end - low_end)
-            )
-            labels = [shorten(str(line.get_label()), 24, placeholder="…") for line in axes.lines]
+            legend_height = 0.14 * math.ceil(len(axes.lines) / 3) * (high_end - low_end)
+            axes.set_ylim(top=high_end + legend_height)
+            labels = [_truncate_label(str(line.get_label()), 24) for line in axes.lines]
             axes.legend(axes.lines, labels, loc="upper left", ncols=3, fontsize=7, borderpad=0)
     caption = "Each figure by period, with its 95% interval. positive_rate is by group."
+    if len(by_group) > len(COLORS):
+        caption += " The groups are too many for a legend, and period_groups.csv lists them."
     return [render_plot("figures by period", caption, figure)]
 
 
@@ -87,15 +92,14 @@ def _create_panels(
 ) -> tuple[Figure, list[Axes]]:
     """Create panels with the periods `names` on their x axes.
 
-    The margins are fixed, because an automatic layout would double the time to draw them.
+    The margins and the titles are fixed, because an automatic layout doubles the time to draw.
     """
     row_count = math.ceil(panel_count / column_count)
     height = _PANEL_HEIGHT * row_count
-    figure = Figure(figsize=(_WIDTH, height))
-    figure.set_layout_engine("none")
+    figure = Figure(figsize=(_WIDTH, height), layout="none")
     margins = {"left": 0.06, "right": 0.97, "top": 1 - 0.3 / height, "bottom": 0.35 / height}
     grid = figure.add_gridspec(row_count, column_count, hspace=0.45, wspace=0.16, **margins)
-    labels = [name if len(name) <= 16 else f"{name[:15]}…" for name in names]
+    labels = [_truncate_label(name, 16) for name in names]
     label_width = (2 + max(map(len, labels))) * column_count
     step = math.ceil(len(names) * label_width / _LABEL_CHARACTER_COUNT)
     panels = [figure.add_subplot(grid[index]) for index in range(panel_count)]
@@ -104,6 +108,10 @@ def _create_panels(
         axes.set_xlim(-0.6, len(names) - 0.4)
         axes.yaxis.set_major_locator(MaxNLocator(4))
     return figure, panels
+
+
+def _truncate_label(text: str, max_length: int) -> str:
+    return text if len(text) <= max_length else f"{text[: max_length - 1]}…"
 
 
 def _offset_series(names: Sequence[str], index: int, series_count: int) -> np.ndarray:
