@@ -86,8 +86,9 @@ def _order_labels(labels: Sequence[str], column: str, location: str) -> Periods:
     """Order `labels` by time, and merge the spellings of one period, such as Jan and January."""
     times = _parse_times(labels)
     keys: Sequence[object]
+    order: Sequence[object]
     if times:
-        keys, order, note = times, list[object](_sort_times(times)), ""
+        keys, order, note = times, _sort_times(times), ""
     elif len(labels) <= MAX_UNORDERED_COUNT:
         keys = [" ".join(label.casefold().split()) for label in labels]
         order = list(dict.fromkeys(keys))
@@ -100,8 +101,10 @@ def _order_labels(labels: Sequence[str], column: str, location: str) -> Periods:
             f"{location}: the {len(labels)} values of {column!r} cannot be read as times of one "
             f"kind: {format_names(labels)}. {_TIME_HINT}"
         )
-    names = (labels[keys.index(key)].removesuffix(".0") for key in order)
-    return Periods(tuple(names), np.array([order.index(key) for key in keys]), note)
+    indices = {key: index for index, key in enumerate(order)}
+    ids = np.array([indices[key] for key in keys])
+    _, first_indices = np.unique(ids, return_index=True)
+    return Periods(tuple(labels[index].removesuffix(".0") for index in first_indices), ids, note)
 
 
 def _parse_times(labels: Sequence[str]) -> list[_Time]:

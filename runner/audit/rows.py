@@ -47,7 +47,7 @@ class AuditRows:
 
     def __getitem__(self, indices: np.ndarray) -> Self:
         arrays = {name: v[indices] for name, v in vars(self).items() if isinstance(v, np.ndarray)}
-        return replace(self, **arrays)  # type: ignore[arg-type]
+        return replace(self, **arrays)
 
 
 @dataclass(frozen=True)

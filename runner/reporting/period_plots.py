@@ -96,7 +96,7 @@ def _create_panels(
     """
     row_count = math.ceil(panel_count / column_count)
     height = _PANEL_HEIGHT * row_count
-    figure = Figure(figsize=(_WIDTH, height), layout="none")
+    figure = Figure(figsize=(_WIDTH, height), layout="none")  # type: ignore[arg-type]
     margins = {"left": 0.06, "right": 0.97, "top": 1 - 0.3 / height, "bottom": 0.35 / height}
     grid = figure.add_gridspec(row_count, column_count, hspace=0.45, wspace=0.16, **margins)
     labels = [_truncate_label(name, 16) for name in names]

@@ -15,7 +15,7 @@ from mlflow.utils.mlflow_tags import MLFLOW_RUN_NOTE
 from fairveil.core.errors import UserError
 from fairveil.runner.storage.directory import slugify
 from fairveil.runner.storage.experiment import open_experiment
-from fairveil.runner.storage.tracker import _MAX_VALUE_LENGTH, _escape_markdown, configure_mlflow
+from fairveil.runner.storage.tracker import MAX_VALUE_LENGTH, configure_mlflow, escape_markdown
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class AuditRun:
 def record_audit(experiment_name: str, run: AuditRun) -> None:
     """Log `run` to the experiment `experiment_name`. A violated bound is a tag, not a failure."""
     tags = {f"verdict/{_format_name(metric)}": verdict for metric, verdict in run.verdicts.items()}
-    tags[MLFLOW_RUN_NOTE] = "\n\n".join(map(_escape_markdown, run.findings))
+    tags[MLFLOW_RUN_NOTE] = "\n\n".join(map(escape_markdown, run.findings))
     tags["version.fairveil"] = version("fairveil")
     if run.verdicts:
         tags["violated"] = str("violated" in run.verdicts.values()).lower()
@@ -41,8 +41,8 @@ def record_audit(experiment_name: str, run: AuditRun) -> None:
         tags["periods"] = ", ".join(run.periods["period"])
         for name, column in run.periods.drop(columns="period").items():
             values += [(f"period/{name}", value, step) for step, value in enumerate(column)]
-    tags = {key: text[:_MAX_VALUE_LENGTH] for key, text in tags.items()}
-    parameters = [Param(key, str(value)[:_MAX_VALUE_LENGTH]) for key, value in run.settings.items()]
+    tags = {key: text[:MAX_VALUE_LENGTH] for key, text in tags.items()}
+    parameters = [Param(key, str(value)[:MAX_VALUE_LENGTH]) for key, value in run.settings.items()]
     try:
         with configure_mlflow():
             client, experiment_id = open_experiment(experiment_name)

@@ -45,7 +45,7 @@ _SHORT_NAMES = {
     "selection_rate": "rate",
 }
 _PARENT = "none"  # the parent run's `trial` tag
-_MAX_VALUE_LENGTH = 4000
+MAX_VALUE_LENGTH = 4000
 
 
 @contextmanager
@@ -115,7 +115,7 @@ class MlflowTracker:
         tags = {
             **tags,
             MLFLOW_PARENT_RUN_ID: self._parent_id,
-            MLFLOW_RUN_NOTE: _escape_markdown(note),
+            MLFLOW_RUN_NOTE: escape_markdown(note),
             "configuration": configuration.name,
             "data": dataset.name,
             **({"collapsed": str(output.is_collapsed).lower()} if output else {}),
@@ -160,7 +160,7 @@ class MlflowTracker:
                 self._client.set_tag(run.info.run_id, "recommended", value)
         tags = self._runs[_PARENT].data.tags
         if tags.get(MLFLOW_RUN_NOTE) == tags.get("recommendation"):  # else the user edited the note
-            note = _escape_markdown(summary.recommendation)[:_MAX_VALUE_LENGTH]
+            note = escape_markdown(summary.recommendation)[:MAX_VALUE_LENGTH]
             self._client.log_batch(
                 self._parent_id,
                 tags=[RunTag(MLFLOW_RUN_NOTE, note), RunTag("recommendation", note)],
@@ -219,7 +219,7 @@ class MlflowTracker:
         self, key: str, name: str, start_time: int | None, tags: Mapping[str, str]
     ) -> Run:
         """Create the run, or update the name and the tags of an existing one."""
-        tags = {name: value[:_MAX_VALUE_LENGTH] for name, value in tags.items()}
+        tags = {name: value[:MAX_VALUE_LENGTH] for name, value in tags.items()}
         if not (run := self._runs.get(key)):
             tags = {**tags, **_get_version_tags(), "study_id": self._study_id, "trial": key}
             self._runs[key] = self._client.create_run(self._experiment_id, start_time, tags, name)
@@ -243,7 +243,7 @@ class MlflowTracker:
         """
         run = self._runs[key]
         parameters = {
-            name: str(value)[:_MAX_VALUE_LENGTH]
+            name: str(value)[:MAX_VALUE_LENGTH]
             for name, value in _flatten_sections(settings).items()
             if value is not None and name not in run.data.params
         }
@@ -267,7 +267,7 @@ def format_run_name(trial: Trial) -> str:
     return f"{' '.join(short)} #{trial.repeat}"
 
 
-def _escape_markdown(text: str) -> str:
+def escape_markdown(text: str) -> str:
     return re.sub(r"([\\`*_\[\]<>!|~&#])", r"\\\1", text)
 
 

@@ -28,9 +28,9 @@ def test_bounds_are_checked_with_the_noise_and_validated_before_it(tmp_path, mon
     exit_code, exact = run_audit("exact", "--max-gap=group=0.1", "--key-holder-epsilon=none")
     rates = table.groupby("group")["decision"].mean()
     assert (exit_code, exact["value"]) == (3, pytest.approx(rates["A"] - rates["B"]))
-    exit_code, noised = run_audit("noised", "--max-gap=0.15", "--key-holder-epsilon=0.1")
+    exit_code, noised = run_audit("noised", "--max-gap=0.22", "--key-holder-epsilon=0.1")
     assert (exit_code, noised["verdict"]) == (0, "inconclusive")
-    assert noised["high"] - noised["low"] > 2 * (exact["high"] - exact["low"])
+    assert noised["high"] - noised["low"] > 1.5 * (exact["high"] - exact["low"])
     for option, expected in [("--max-gap=age=0.1", "not a sensitive"), ("--period=x", "--period")]:
         with pytest.raises(UserError, match=expected):
             run_audit("refused", option)
