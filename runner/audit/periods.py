@@ -2,14 +2,19 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
 from fairveil.core.errors import UserError, format_names
 from fairveil.core.parsing.normalization import convert_to_text
-from fairveil.core.parsing.values import NUMBER_PATTERN, YEAR_FIRST_PATTERN, round_number
+from fairveil.core.parsing.values import (
+    NUMBER_PATTERN,
+    YEAR_FIRST_PATTERN,
+    parse_numeric,
+    round_number,
+)
 
 MAX_PERIOD_COUNT = 400
 MAX_DAY_COUNT = 31  # more distinct days than this are grouped by calendar month
@@ -22,6 +27,9 @@ _MONTH = re.compile(
 )
 _QUARTER_OR_HALF = re.compile(r"(?<![a-z])([qh]) ?([1-4])(?![0-9])")
 _COMPACT_DATE = r"^((?:19|20)[0-9]{2})([01][0-9])([0-3][0-9])(?:\.0)?$"
+# A spreadsheet stores a date as its number of days since this one.
+_SERIAL_EPOCH = np.datetime64("1899-12-30")
+_MIN_SERIAL_DATE, _MAX_SERIAL_DATE = 32_874, 54_789  # the starts of 1990 and 2050
 _TIME_HINT = "Write periods as dates, or as labels such as 2026-01, Q1 2026 or January."
 
 # The unit of a label, such as "q" for a quarter, and numbers that sort such labels by time.
@@ -50,7 +58,11 @@ def read_periods(values: pd.Series, location: str) -> Periods:
     codes, distinct = pd.factorize(values)
     texts = convert_to_text(pd.Series(distinct)).str.replace(_COMPACT_DATE, r"\1-\2-\3", regex=True)
     is_date = texts.str.fullmatch(YEAR_FIRST_PATTERN).to_numpy()
-    if is_date[codes].mean() > 0.5:
+    if not is_date.any() and (days := _convert_serial_dates(texts)) is not None:
+        periods = _group_dates(days, str(values.name))
+        note = f"The numbers in {values.name!r} are read as a spreadsheet's serial dates."
+        periods = replace(periods, note=f"{note} {periods.note}".strip())
+    elif is_date[codes].mean() > 0.5:
         days = pd.to_datetime(texts.str[:10], format="%Y-%m-%d", errors="coerce").to_numpy()
         if len(invalid := values[(np.isnat(days) | ~is_date)[codes]]):
             raise UserError(
@@ -71,6 +83,14 @@ def _validate_period_count(count: int, values: pd.Series, location: str) -> None
             f"{location}: {values.name!r} gives {count:,} periods, and the limit is "
             f"{MAX_PERIOD_COUNT}. Its first value is {str(values.iloc[0])!r}. {_TIME_HINT}"
         )
+
+
+def _convert_serial_dates(texts: pd.Series) -> np.ndarray | None:
+    """Return `texts` as days, or None unless all of them are a spreadsheet's serial dates."""
+    numbers = parse_numeric(texts)
+    if not ((numbers >= _MIN_SERIAL_DATE) & (numbers < _MAX_SERIAL_DATE)).all():
+        return None
+    return _SERIAL_EPOCH + numbers.astype(int).astype("timedelta64[D]")
 
 
 def _group_dates(days: np.ndarray, column: str) -> Periods:

@@ -61,6 +61,10 @@ def test_many_dates_are_grouped_by_calendar_month(spelling):
     assert "The 90 dates in 'when' are grouped by calendar month." in result.findings
 
 
+def test_serial_numbers_of_a_spreadsheet_are_dates():
+    assert list(audit_periods([46054.75, 46023]).periods["period"]) == ["2026-01-01", "2026-02-01"]
+
+
 def test_few_dates_are_periods_in_the_order_that_the_reader_is_told():
     dates = ["01/03/2026", "02/01/2026"]
     with pytest.raises(fairveil.StudyError, match="day or the month first"):
