@@ -15,7 +15,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from mlflow import MlflowClient
 from mlflow.entities import LoggedModelOutput, Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 from mlflow.utils.mlflow_tags import MLFLOW_PARENT_RUN_ID, MLFLOW_RUN_NAME, MLFLOW_RUN_NOTE
@@ -23,10 +22,9 @@ from mlflow.utils.mlflow_tags import MLFLOW_PARENT_RUN_ID, MLFLOW_RUN_NAME, MLFL
 from fairveil.core.errors import UserError
 from fairveil.runner.config.study import StudyFile, Trial
 from fairveil.runner.environment import override_environment
-from fairveil.runner.storage.database import get_database_uri, prepare_database
 from fairveil.runner.storage.directory import STUDY_FILE, get_model_path, list_report_files, slugify
+from fairveil.runner.storage.experiment import open_experiment
 from fairveil.runner.storage.records import DatasetRecord, TrialRecord, TrialStatus
-from fairveil.runner.storage.relocation import relocate_artifacts
 from fairveil.tasks.artifacts.model_card import CARD_FILE
 from fairveil.tasks.output import Explanation
 
@@ -47,7 +45,7 @@ _SHORT_NAMES = {
     "selection_rate": "rate",
 }
 _PARENT = "none"  # the parent run's `trial` tag
-_MAX_VALUE_LENGTH = 4000
+MAX_VALUE_LENGTH = 4000
 
 
 @contextmanager
@@ -84,13 +82,8 @@ class MlflowTracker:
 
     def __init__(self, experiment_name: str, render_figures: FigureRenderer) -> None:
         self._render_figures = render_figures
-        uri = os.environ.get("MLFLOW_TRACKING_URI") or get_database_uri(Path.cwd())
         try:
-            with prepare_database(uri):
-                self._client = MlflowClient(uri)
-                if not os.environ.get("MLFLOW_TRACKING_URI"):
-                    relocate_artifacts(Path.cwd())
-                self._experiment_id = self._open_experiment(experiment_name)
+            self._client, self._experiment_id = open_experiment(experiment_name)
         except MlflowException as error:
             raise UserError(
                 f"MLflow cannot record study {experiment_name!r}: {error.message} "
@@ -122,7 +115,7 @@ class MlflowTracker:
         tags = {
             **tags,
             MLFLOW_PARENT_RUN_ID: self._parent_id,
-            MLFLOW_RUN_NOTE: _escape_markdown(note),
+            MLFLOW_RUN_NOTE: escape_markdown(note),
             "configuration": configuration.name,
             "data": dataset.name,
             **({"collapsed": str(output.is_collapsed).lower()} if output else {}),
@@ -167,7 +160,7 @@ class MlflowTracker:
                 self._client.set_tag(run.info.run_id, "recommended", value)
         tags = self._runs[_PARENT].data.tags
         if tags.get(MLFLOW_RUN_NOTE) == tags.get("recommendation"):  # else the user edited the note
-            note = _escape_markdown(summary.recommendation)[:_MAX_VALUE_LENGTH]
+            note = escape_markdown(summary.recommendation)[:MAX_VALUE_LENGTH]
             self._client.log_batch(
                 self._parent_id,
                 tags=[RunTag(MLFLOW_RUN_NOTE, note), RunTag("recommendation", note)],
@@ -211,20 +204,6 @@ class MlflowTracker:
                 Path(directory, name).write_bytes(content)
             self._client.log_artifacts(run_id, directory, "figures")
 
-    def _open_experiment(self, name: str) -> str:
-        if not self._client.get_experiment_by_name(name):
-            # The tag makes the UI open on the table of runs.
-            tags = {"mlflow.experimentKind": "custom_model_development"}
-            try:
-                self._client.create_experiment(name, tags=tags)
-            except MlflowException as error:
-                if error.error_code != "RESOURCE_ALREADY_EXISTS":  # a concurrent study created it
-                    raise
-        experiment = self._client.get_experiment_by_name(name)
-        if not experiment or experiment.lifecycle_stage != "active":
-            raise MlflowException(f"The experiment {name!r} has been deleted.")
-        return experiment.experiment_id
-
     def _find_runs(self, study_id: str) -> dict[str, Run]:
         """Return the runs of the study `study_id`, keyed by their `trial` tag."""
         query, page = f"tags.study_id = '{study_id}'", None
@@ -240,7 +219,7 @@ class MlflowTracker:
         self, key: str, name: str, start_time: int | None, tags: Mapping[str, str]
     ) -> Run:
         """Create the run, or update the name and the tags of an existing one."""
-        tags = {name: value[:_MAX_VALUE_LENGTH] for name, value in tags.items()}
+        tags = {name: value[:MAX_VALUE_LENGTH] for name, value in tags.items()}
         if not (run := self._runs.get(key)):
             tags = {**tags, **_get_version_tags(), "study_id": self._study_id, "trial": key}
             self._runs[key] = self._client.create_run(self._experiment_id, start_time, tags, name)
@@ -264,7 +243,7 @@ class MlflowTracker:
         """
         run = self._runs[key]
         parameters = {
-            name: str(value)[:_MAX_VALUE_LENGTH]
+            name: str(value)[:MAX_VALUE_LENGTH]
             for name, value in _flatten_sections(settings).items()
             if value is not None and name not in run.data.params
         }
@@ -288,7 +267,7 @@ def format_run_name(trial: Trial) -> str:
     return f"{' '.join(short)} #{trial.repeat}"
 
 
-def _escape_markdown(text: str) -> str:
+def escape_markdown(text: str) -> str:
     return re.sub(r"([\\`*_\[\]<>!|~&#])", r"\\\1", text)
 
 
