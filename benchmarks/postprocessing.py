@@ -93,10 +93,9 @@ def compare_with_oxonfair() -> None:
     )
     ours, theirs = means.loc["fairveil"], means.loc["OxonFair"]
     line = np.polynomial.Polynomial.fit(ours["gap"], ours["accuracy"], 1)
+    lead = (line(theirs["gap"]) - theirs["accuracy"]).mean()
     print(means.round(4))
-    print(
-        f"accuracy at an equal gap: {(line(theirs['gap']) - theirs['accuracy']).mean():+.4f}, target ≥ 0"
-    )
+    print(f"accuracy at an equal gap: {lead:+.4f}, target ≥ 0")
     print(
         f"time: {ours['seconds'].sum() / theirs['seconds'].sum():.2f} of OxonFair's, target ≤ 0.5"
     )

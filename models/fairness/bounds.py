@@ -149,7 +149,8 @@ class BoundCheck:
     @property
     def is_violated(self) -> bool:
         """Whether the whole interval is past the bound."""
-        return not (self.bound.is_met_by(self.low) or self.bound.is_met_by(self.high))
+        is_within = self.bound.is_met_by(self.low) or self.bound.is_met_by(self.high)
+        return not (is_within or math.isnan(self.value))
 
 
 def resolve_bounds(goal: FairnessGoal, attributes: Sequence[Attribute]) -> tuple[Bound, ...]:

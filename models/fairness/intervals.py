@@ -25,7 +25,7 @@ def compute_gap_interval(
     """Return an interval for the gap, from Agresti and Caffo's for each difference."""
     rates, variances = _estimate_rates(counts, criterion, noise_multiplier)
     low, high = _bound_largest_difference(rates, variances, alpha)
-    return low, min(1.0, high)
+    return min(low, _compute_fairest_limits(counts, criterion, alpha)[0]), min(1.0, high)
 
 
 def compute_ratio_interval(
@@ -34,7 +34,9 @@ def compute_ratio_interval(
     """Return an interval for the lowest selection rate over the highest, by their logarithms."""
     rates, variances = _estimate_rates(counts, "parity", noise_multiplier)
     low, high = _bound_largest_difference(np.log(rates), variances / rates**2, alpha)
-    return float(np.exp(-high)), float(np.exp(-low))
+    return float(np.exp(-high)), max(
+        float(np.exp(-low)), _compute_fairest_limits(counts, "parity", alpha)[1]
+    )
 
 
 def _estimate_rates(
@@ -55,3 +57,31 @@ def _bound_largest_difference(
     margins = np.sqrt(variances[:, a] + variances[:, b])
     margins *= NormalDist().inv_cdf(1 - alpha / 2 / differences.size)
     return max(0.0, float((differences - margins).max())), float((differences + margins).max())
+
+
+@np.errstate(invalid="ignore", divide="ignore")
+def _compute_fairest_limits(
+    counts: np.ndarray, criterion: Criterion, alpha: float
+) -> tuple[float, float]:
+    """Return the lower confidence limit of the gap, and the upper one of the ratio.
+
+    These limits decide whether a bound is violated. At a small `alpha`, the normal
+    approximation misses too often for a group with few rows or few positive decisions. So each
+    rate gets Clopper and Pearson's exact limits, and each pair of rates is combined by the method
+    of variance estimates recovery (MOVER), with Bonferroni's correction.
+    """
+    from scipy.special import betaincinv  # slow to import
+
+    rates, sizes = compute_compared_rates(counts, criterion)
+    tail = alpha / (rates.size * (rates.shape[1] - 1))
+    positives, negatives = rates * sizes, (1 - rates) * sizes
+    lows = np.nan_to_num(betaincinv(positives, negatives + 1, tail))[:, :, None]
+    highs = 1 - np.nan_to_num(betaincinv(negatives, positives + 1, tail))[:, None]
+    higher, lower = rates[:, :, None], rates[:, None]
+    gaps = higher - lower - np.hypot(higher - lows, highs - lower)
+    products, factors = higher * lower, lows * (2 * higher - lows)
+    ratios = (products + np.sqrt(products**2 - factors * highs * (2 * lower - highs))) / factors
+    return (
+        float(np.fmax.reduce(gaps, axis=None, initial=0)),
+        float(np.fmin.reduce(ratios, axis=None, initial=1)),
+    )

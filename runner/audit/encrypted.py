@@ -11,7 +11,7 @@ from fairveil.core.errors import UserError
 from fairveil.models.fairness.attributes import list_attributes
 from fairveil.models.fairness.bounds import resolve_bounds
 from fairveil.models.privacy.cluster_noise import ClusterNoise, compute_logged_epsilon
-from fairveil.runner.audit.checks import DecisionCounts
+from fairveil.runner.audit.checks import WeightedCounts
 from fairveil.runner.audit.figures import measure_gaps
 from fairveil.runner.audit.result import (
     AuditResult,
@@ -92,7 +92,7 @@ def run_encrypted_audit(
             total = "No ε holds for this directory: an earlier audit decrypted exact counts."
         privacy = f"Each count of decisions has noise of standard deviation {std:.2g}. {total}"
     matrices = overall_measurement.counts
-    counts = DecisionCounts(matrices, matrices, overall_measurement.count_noise)
+    counts = WeightedCounts(matrices, matrices, overall_measurement.count_noise)
     page = AuditPage(evaluations, subject, privacy, attributes, measure_gaps(counts, attributes))
     result = build_result(page, check_bounds(bounds, counts, {}))
     write_audit(result, directory)

@@ -9,7 +9,7 @@ from fairveil.models.fairness.attributes import Attribute
 from fairveil.models.fairness.bounds import MaxGap, MinRatio
 from fairveil.models.fairness.metrics import compute_confusion_matrices
 from fairveil.models.goals import Criterion
-from fairveil.runner.audit.checks import DecisionCounts, check_bound
+from fairveil.runner.audit.checks import WeightedCounts, check_bound
 from fairveil.runner.audit.rows import PENDING, AuditRows
 from fairveil.tasks.evaluation.scoring import Measurement, evaluate_measurement
 from fairveil.tasks.output import Evaluation
@@ -41,7 +41,7 @@ def evaluate_rows(rows: AuditRows, criterion: Criterion) -> Evaluation:
     return labeled.model_copy(update={"metrics": metrics, "group_rates": group_rates})
 
 
-def count_decisions(rows: AuditRows) -> DecisionCounts:
+def count_decisions(rows: AuditRows) -> WeightedCounts:
     shape = len(rows.attributes[0].values), 3, 2
     indices = 6 * rows.group_ids + 2 * (rows.labels % 3) + rows.decisions  # `PENDING` becomes 2
 
@@ -49,12 +49,12 @@ def count_decisions(rows: AuditRows) -> DecisionCounts:
         return np.bincount(indices, weights, np.prod(shape)).reshape(shape).astype(float)
 
     weights = sum_weights(rows.weights)
-    return DecisionCounts(
+    return WeightedCounts(
         weights, weights if rows.weights is None else sum_weights(rows.weights**2)
     )
 
 
-def measure_gaps(counts: DecisionCounts, attributes: tuple[Attribute, ...]) -> dict[str, float]:
+def measure_gaps(counts: WeightedCounts, attributes: tuple[Attribute, ...]) -> dict[str, float]:
     """Return each attribute's gaps and ratio, with 95% intervals such as `dp_gap_low[sex]`."""
     # With the two labels swapped, the true-positive rate is the false-positive rate.
     order = [1, 0, *range(2, counts.weights.shape[1])]

@@ -15,7 +15,7 @@ from fairveil.models.fairness.attributes import Attribute
 from fairveil.models.fairness.bounds import Bound, resolve_bounds
 from fairveil.models.fairness.criteria import GAP_NAMES
 from fairveil.models.goals import CROSS, Criterion, Limits
-from fairveil.runner.audit.checks import DecisionCounts
+from fairveil.runner.audit.checks import WeightedCounts
 from fairveil.runner.audit.figures import count_decisions, evaluate_rows, measure_gaps
 from fairveil.runner.audit.result import (
     AuditResult,
@@ -137,7 +137,7 @@ def _add_unmerged_groups(page: AuditPage, rows: AuditRows, criterion: Criterion)
 
 
 def _add_periods(
-    page: AuditPage, rows: Mapping[str, AuditRows], counts: Mapping[str, DecisionCounts]
+    page: AuditPage, rows: Mapping[str, AuditRows], counts: Mapping[str, WeightedCounts]
 ) -> AuditPage:
     """Add each period's figures, and a warning for each cause that leaves some undefined."""
     periods, groups, names_by_cause = [], [], defaultdict[str, list[str]](list)

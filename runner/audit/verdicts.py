@@ -9,7 +9,7 @@ import pandas as pd
 
 from fairveil.core.errors import format_names
 from fairveil.models.fairness.bounds import Bound, BoundCheck
-from fairveil.runner.audit.checks import DecisionCounts, check_bound
+from fairveil.runner.audit.checks import WeightedCounts, check_bound
 
 FALSE_ALARM_RATE = 0.05  # of one audit, if the model is within all of its bounds
 
@@ -88,7 +88,7 @@ class BoundHistory:
 
 
 def check_bounds(
-    bounds: Sequence[Bound], overall: DecisionCounts, by_period: Mapping[str, DecisionCounts]
+    bounds: Sequence[Bound], overall: WeightedCounts, by_period: Mapping[str, WeightedCounts]
 ) -> list[BoundHistory]:
     """Check each of `bounds`, and divide `FALSE_ALARM_RATE` equally among all the checks."""
     # A single period has all the rows, so its check repeats the overall one.

@@ -1,7 +1,6 @@
 """Record an audit in MLflow, as one run."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -13,8 +12,7 @@ from mlflow.exceptions import MlflowException
 from mlflow.utils.mlflow_tags import MLFLOW_RUN_NOTE
 
 from fairveil.core.errors import UserError
-from fairveil.runner.storage.directory import slugify
-from fairveil.runner.storage.experiment import open_experiment
+from fairveil.runner.storage.experiment import format_metric_name, open_experiment
 from fairveil.runner.storage.tracker import MAX_VALUE_LENGTH, configure_mlflow, escape_markdown
 
 
@@ -31,7 +29,9 @@ class AuditRun:
 
 def record_audit(experiment_name: str, run: AuditRun) -> None:
     """Log `run` to the experiment `experiment_name`. A violated bound is a tag, not a failure."""
-    tags = {f"verdict/{_format_name(metric)}": verdict for metric, verdict in run.verdicts.items()}
+    tags = {
+        f"verdict/{format_metric_name(metric)}": verdict for metric, verdict in run.verdicts.items()
+    }
     tags[MLFLOW_RUN_NOTE] = "\n\n".join(map(escape_markdown, run.findings))
     tags["version.fairveil"] = version("fairveil")
     if run.verdicts:
@@ -48,7 +48,7 @@ def record_audit(experiment_name: str, run: AuditRun) -> None:
             client, experiment_id = open_experiment(experiment_name)
             info = client.create_run(experiment_id, tags=tags, run_name=run.name[:250]).info
             metrics = [
-                Metric(_format_name(name), float(value), info.start_time, step)
+                Metric(format_metric_name(name), float(value), info.start_time, step)
                 for name, value, step in values
                 if math.isfinite(value)
             ]
@@ -65,8 +65,3 @@ def record_audit(experiment_name: str, run: AuditRun) -> None:
             f"MLflow cannot record the audit in {experiment_name!r}: {error.message} "
             "Check MLFLOW_TRACKING_URI and --mlflow."
         ) from None
-
-
-def _format_name(metric: str) -> str:
-    """Convert `dp_gap[sex]` to `dp_gap/sex`, because MLflow rejects brackets."""
-    return re.sub(r"\[(.*)\]$", lambda match: f"/{slugify(match[1])}", metric)

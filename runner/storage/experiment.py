@@ -1,12 +1,14 @@
 """Open an experiment in the MLflow store that studies, audits and `fairveil ui` share."""
 
 import os
+import re
 from pathlib import Path
 
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 from fairveil.runner.storage.database import get_database_uri, prepare_database
+from fairveil.runner.storage.directory import slugify
 from fairveil.runner.storage.relocation import relocate_artifacts
 
 
@@ -33,3 +35,8 @@ def open_experiment(name: str) -> tuple[MlflowClient, str]:
     if not experiment or experiment.lifecycle_stage != "active":
         raise MlflowException(f"The experiment {name!r} has been deleted.")
     return client, experiment.experiment_id
+
+
+def format_metric_name(name: str) -> str:
+    """Write `dp_gap[sex]` as `dp_gap/sex`, since MLflow allows no brackets."""
+    return re.sub(r"\[(.*)\]", lambda match: f"/{slugify(match[1])}", name)

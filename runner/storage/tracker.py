@@ -23,7 +23,7 @@ from fairveil.core.errors import UserError
 from fairveil.runner.config.study import StudyFile, Trial
 from fairveil.runner.environment import override_environment
 from fairveil.runner.storage.directory import STUDY_FILE, get_model_path, list_report_files, slugify
-from fairveil.runner.storage.experiment import open_experiment
+from fairveil.runner.storage.experiment import format_metric_name, open_experiment
 from fairveil.runner.storage.records import DatasetRecord, TrialRecord, TrialStatus
 from fairveil.tasks.artifacts.model_card import CARD_FILE
 from fairveil.tasks.output import Explanation
@@ -292,11 +292,6 @@ def _list_metrics(record: TrialRecord, timestamp: int) -> list[Metric]:
         for name, value, step in values
         if math.isfinite(value)
     ]
-
-
-def format_metric_name(name: str) -> str:
-    """Write `dp_gap[sex]` as `dp_gap/sex`, since MLflow allows no brackets."""
-    return re.sub(r"\[(.*)\]", lambda match: f"/{slugify(match[1])}", name)
 
 
 def _flatten_sections(settings: Mapping[str, Any]) -> dict[str, Any]:

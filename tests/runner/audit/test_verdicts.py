@@ -6,7 +6,7 @@ from statsmodels.stats.proportion import proportion_confint
 
 from fairveil.models.fairness.attributes import list_attributes
 from fairveil.models.fairness.bounds import MaxGap, MinRatio
-from fairveil.runner.audit.checks import DecisionCounts, check_bound
+from fairveil.runner.audit.checks import WeightedCounts, check_bound
 from fairveil.runner.audit.verdicts import check_bounds
 
 (SEX,) = list_attributes("sex", ["F", "M"])
@@ -16,7 +16,7 @@ def build_counts(positives, sizes, weights=(1, 1)):
     counts = np.zeros((2, 3, 2))
     counts[:, 2] = np.column_stack([np.subtract(sizes, positives), positives])
     weights = np.reshape(weights, (2, 1, 1))
-    return DecisionCounts(counts * weights, counts * weights**2)
+    return WeightedCounts(counts * weights, counts * weights**2)
 
 
 def simulate_alarm_rate(bound, sizes, rates, weights=(1, 1), audit_count=200):
