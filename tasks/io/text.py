@@ -14,6 +14,8 @@ _SAMPLE_LINE_COUNT, _SAMPLE_BYTE_COUNT = 2000, 2**16
 _SYMBOLS = "€£¥¢§©®™°ºª²³±×÷¼½¾‰•·…–—‘’“”«»\u00a0".encode(_WESTERN_ENCODING)
 _WORD = re.compile(rb"(?![ck]?m[\xb2\xb3]\B)[A-Za-z\x80-\xff]{2,}|[^\0-\x7f%s]" % _SYMBOLS)
 _WESTERN_WORD = re.compile(r"[àé]|(?=.*[A-Za-z])[“«¿¡°µ]?[A-ZÀ-ÏÑ-ÖØ-Ü’]*[a-zß-ïñ-öø-ü’]*[”»º]?")
+# chardet cannot rank one letter. Each of these is Western if it is a file's only non-ASCII word.
+_WESTERN_INITIALS = {letter.encode(_WESTERN_ENCODING) for letter in "ÄÅÉÖØÜ"}
 # chardet prefers Windows-1250 for many Spanish and Portuguese names, and for single words such as
 # Età. So words with Western spelling stay Western down to this fraction of its best confidence.
 _MIN_CONFIDENCE_RATIOS = (0.03, 0.17, 0.3)  # for one word, for two, and for more
@@ -43,6 +45,9 @@ def convert_to_utf_8(content: bytes, encoding: str, source: str) -> tuple[bytes,
 def detect_encoding(content: bytes, default: str | None, source: str) -> str:
     """Return the Unicode encoding of `content`, or else the code page `default` or Windows-1252.
 
+    A Western `default` is validated against `content`, because `init` may have inferred it from
+    another file. Any other was declared, and chardet cannot confirm every code page.
+
     Raises:
         UserError: chardet takes `content` for binary data or for another code page. A table has
             too few words to tell which one, so its guess is only suggested.
@@ -59,16 +64,17 @@ def detect_encoding(content: bytes, default: str | None, source: str) -> str:
             f"{source} cannot be read as text. {_HINT}, or give it the suffix of its format."
         )
     code_page = codecs.lookup(default or "utf-8").name
-    has_code_page = not code_page.startswith(("ascii", "utf"))
-    if has_code_page and code_page != _WESTERN_ENCODING:
+    if code_page.startswith(("ascii", "utf")):
+        code_page = _WESTERN_ENCODING
+    if code_page not in (_WESTERN_ENCODING, "iso8859-1"):
         return code_page
     lines = islice(filterfalse(bytes.isascii, content.splitlines()), _SAMPLE_LINE_COUNT)
     words = list(filterfalse(bytes.isascii, dict.fromkeys(_WORD.findall(b"\n".join(lines)))))
     if any(map(_is_utf_8, words)):  # decoding then reports the invalid byte, and garbles nothing
         return "utf-8"
-    if words and not has_code_page:
+    if words and not (len(words) == 1 and words[0] in _WESTERN_INITIALS):
         _validate_western(words, source)
-    return _WESTERN_ENCODING
+    return code_page
 
 
 def _validate_western(words: list[bytes], source: str) -> None:

@@ -120,9 +120,20 @@ def test_other_encodings_need_the_key(read, encoding, towns):
     text = records.to_csv(index=False)
     with pytest.raises(UserError, match=r"data\.encoding"):
         read(text.encode(encoding))
+    for stored in ("cp1252", "latin-1"):
+        with pytest.raises(UserError, match=r"--encoding"):
+            read(text.encode(encoding), defaults={"encoding": stored})
     assert_same_records(read(text.encode(encoding), encoding=encoding), records)
     assert_same_records(read(text.encode(encoding), defaults={"encoding": encoding}), records)
     assert_same_records(read(text, defaults={"encoding": encoding}), records)  # UTF-8 stays so
+
+
+@pytest.mark.parametrize("defaults", [{}, {"encoding": "cp1252"}, {"encoding": "latin-1"}])
+@pytest.mark.parametrize("town", ["Ø", "Ö", "É", "Köln"])
+def test_western_file_is_read_with_or_without_a_stored_encoding(read, town, defaults):
+    records = generate_records((town, "Graz"))
+    content = records.to_csv(index=False).encode("cp1252")
+    assert_same_records(read(content, defaults=defaults), records)
 
 
 def test_invalid_byte_is_located_and_garbles_no_other_row(read):
