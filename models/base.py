@@ -15,6 +15,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from fairveil.core.errors import UserError, format_names, name_estimator_arguments
 from fairveil.core.parsing.column_names import is_code_name
+from fairveil.core.parsing.copies import detect_copies, validate_copies
 from fairveil.core.parsing.normalization import (
     convert_to_pandas,
     list_categorical_columns,
@@ -79,6 +80,8 @@ class TableArguments:
     decimal: Literal["point", "comma"] | None = None
     percent: Literal["fraction", "number"] | None = None
     day_first: bool | None = None
+    check_rows: bool = True
+    copies: Literal[False] | None = None
     random_state: Any = None
 
 
@@ -107,6 +110,9 @@ class FairClassifier(TableArguments, MethodConfig, ClassifierMixin, BaseEstimato
         decimal: The decimal mark of ambiguous text such as 1,234: "point" or "comma".
         percent: "fraction" reads the text 12% as 0.12, which is the default, and "number" as 12.
         day_first: Whether the day comes first in an ambiguous date such as 01/02/2024.
+        check_rows: Whether to refuse a row of `X` that holds units, totals or means.
+        copies: False declares that equal rows are different people. By default, a fit with
+            `epsilon` refuses more equal rows than chance explains.
         random_state: The seed of the held-out rows and the initial weights. It never affects the
             privacy noise.
 
@@ -159,6 +165,8 @@ class FairClassifier(TableArguments, MethodConfig, ClassifierMixin, BaseEstimato
         table = self._read_table(X, reset=True)
         rows, attributes = self._read_row_arguments(config, X, y, sensitive_features, weights)
         check_consistent_length(table, rows.labels, rows.sensitive_features)
+        if policy.protects_people and config.copies is None:
+            _validate_distinct_people(table, rows)
 
         seed = int(check_random_state(self.random_state).randint(2**31))
         train_indices, validation_indices = _split_rows(config, len(table), seed)
@@ -297,6 +305,23 @@ class FairClassifier(TableArguments, MethodConfig, ClassifierMixin, BaseEstimato
             [1 - scores, scores] if self._positive_index else [scores, 1 - scores]
         )
 
+    def score(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """Compute the accuracy of `predict`.
+
+        Args:
+            X: The rows, with the columns that `fit` received.
+            y: Each row's true label.
+            sample_weight: Each row's relative weight.
+
+        Returns:
+            The weighted fraction of the rows whose prediction equals their label.
+
+        Raises:
+            ValueError: If the pandas indexes of the arguments disagree, or `predict` refuses `X`.
+        """
+        validate_indexes({"X": X, "y": y, "sample_weight": sample_weight})
+        return super().score(X, y, sample_weight)
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_class = False
@@ -396,6 +421,7 @@ class FairClassifier(TableArguments, MethodConfig, ClassifierMixin, BaseEstimato
             day_first=self.day_first,
             percent=self.percent,
             duration=self._duration,
+            check_rows=self.check_rows,
         )
         settings = list_schema_settings(self.bounds or {}, self.categories or {}) if reset else []
         return normalize_frame(
@@ -472,6 +498,13 @@ def _split_rows(config: FairClassifier, row_count: int, seed: int) -> tuple[np.n
         validation_count = max(1, round(config.validation_share * row_count))
     order = np.random.default_rng(seed).permutation(row_count)
     return order[validation_count:], order[:validation_count]
+
+
+def _validate_distinct_people(table: pd.DataFrame, rows: EncodedDataset) -> None:
+    other_columns = [rows.sensitive_features, rows.labels]
+    record_ids = detect_copies(table, other_columns, counts_all_equal_rows=False)
+    hint = "Keep one row of each person, or set copies=False if they are different people."
+    validate_copies(record_ids, "X", hint)
 
 
 def _validate_scores(predictor: Predictor, rows: EncodedDataset) -> None:

@@ -1,4 +1,7 @@
-"""What a trial may publish. No other module decides that.
+"""What a trial may publish, and which rows it may read exactly.
+
+The code that prepares a table asks `protects_people` too: `tasks.splits.partition` keeps null rows
+and one row of each person, and it and `models.base` refuse undeclared copies.
 
 A trial learns from its rows in one of two ways. It releases a sum through the `RowSums` of a
 `Budget`, which adds noise if the rows are protected. Or it reads rows directly, after one of the

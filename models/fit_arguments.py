@@ -41,7 +41,7 @@ def validate_indexes(arguments: Mapping[str, Any]) -> None:
         if not is_reset or (index.isin(other).all() and other.isin(index).all()):
             raise UserError(
                 f"The index of {other_name} ({format_names(other[:4], 3)}) differs from the index "
-                f"of {name} ({format_names(index[:4], 3)}), and fit matches rows by position. Pass "
+                f"of {name} ({format_names(index[:4], 3)}), and rows are matched by position. Pass "
                 f"{other_name}.loc[{name}.index] to match them by index, or "
                 f"{other_name}.to_numpy() if their order is right."
             )

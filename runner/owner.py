@@ -6,14 +6,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
+
 from fairveil.core.errors import UserError
 from fairveil.core.parsing.options import ParserOptions
 from fairveil.core.parsing.percentages import ColumnSetting
 from fairveil.core.parsing.values import normalize_label
 from fairveil.runner.storage.fingerprint_key import load_fingerprint_key
-from fairveil.tasks.io.tables import read_table
+from fairveil.tasks.io.tables import TableFile, read_table_file
 from fairveil.tasks.multiparty.index_files import read_index, write_index
-from fairveil.tasks.multiparty.key_files import compute_key_fingerprint, read_public_bundle
+from fairveil.tasks.multiparty.key_files import (
+    PublicKeyBundle,
+    compute_key_fingerprint,
+    read_public_bundle,
+)
 from fairveil.tasks.multiparty.owner_table import OwnerTable, RowOrder, compute_table_digest
 from fairveil.tasks.multiparty.owner_writer import OutputFile, OwnerWriter
 from fairveil.tasks.multiparty.scoring_requests import read_scoring_request
@@ -30,12 +36,45 @@ class OwnerInput:
     id_column: str | None = None
     subject_id: str | None = None
     kept_groups: Sequence[object] | None = None
+    copies: bool | None = None  # whether equal rows are one person
 
-    def read(self, *, needs_inputs: bool, settings: Sequence[ColumnSetting] = ()) -> OwnerTable:
+    def read(self, *, needs_inputs: bool) -> OwnerTable:
+        """Read a table to match with an index, which fixes the encrypted file's row count."""
+        return self._read_file(needs_inputs=needs_inputs)[0]
+
+    def read_labeled(
+        self, *, needs_inputs: bool, settings: Sequence[ColumnSetting] = ()
+    ) -> OwnerTable:
+        """Read a table whose row count becomes public, and whose rows an ε protects.
+
+        Raises:
+            UserError: If a row with content would be left out, or copies are undeclared.
+        """
+        owner, file = self._read_file(needs_inputs=needs_inputs, settings=settings)
+        if message := file.describe_skipped_row(owner.source):
+            raise UserError(message)
+        return owner if self.subject_id else owner.resolve_copies(self.copies)
+
+    def read_to_score(self) -> tuple[OwnerTable, np.ndarray]:
+        """Read the records as `predict` does, and return a mask of them among the file's rows."""
+        bundle = self._read_bundle()
+        input_forms = set(map(normalize_label, bundle.schema.input_columns))
+        file = read_table_file(
+            self.table,
+            self.parser_options,
+            lambda name: normalize_label(name) in input_forms,
+            expected=bundle.schema.input_columns,
+            defaults=bundle.schema.parser_options,
+            settings=bundle.schema.list_settings(),
+            on_non_record=print,
+        )
+        return self._create_table(bundle, file), file.row_numbers.isin(file.table.index)
+
+    def _read_file(
+        self, *, needs_inputs: bool, settings: Sequence[ColumnSetting] = ()
+    ) -> tuple[OwnerTable, TableFile]:
         """Read the table. With `subject_id`, its rows are shuffled, so a random one is first."""
-        bundle = read_public_bundle(self.public_key)
-        fingerprint = compute_key_fingerprint(self.public_key)
-        print(f"The key's fingerprint is {fingerprint}. Compare it with the key holder's.")
+        bundle = self._read_bundle()
         inputs, id_form = bundle.schema.input_columns, normalize_label(self.id_column or "")
         input_forms = set(map(normalize_label, inputs))
         if id_form in input_forms:
@@ -43,7 +82,7 @@ class OwnerInput:
                 f"--id {self.id_column} is one of the schema's inputs. Name another column."
             )
         identifiers = {id_form, normalize_label(self.subject_id or "")} - input_forms
-        rows = read_table(
+        file = read_table_file(
             self.table,
             self.parser_options,
             lambda name: normalize_label(name) not in identifiers,
@@ -51,11 +90,21 @@ class OwnerInput:
             defaults=bundle.schema.parser_options,
             settings=[*bundle.schema.list_settings(), *settings],
         )
-        digest = compute_table_digest(rows, bundle, load_fingerprint_key())
-        owner = OwnerTable(bundle, rows, str(self.table), print, digest)
+        owner = self._create_table(bundle, file)
         if self.kept_groups:
             owner = owner.select_groups(self.kept_groups)
-        return replace(owner, rows=owner.rows.sample(frac=1)) if self.subject_id else owner
+        return replace(owner, rows=owner.rows.sample(frac=1)) if self.subject_id else owner, file
+
+    def _read_bundle(self) -> PublicKeyBundle:
+        bundle = read_public_bundle(self.public_key)
+        fingerprint = compute_key_fingerprint(self.public_key)
+        print(f"The key's fingerprint is {fingerprint}. Compare it with the key holder's.")
+        return bundle
+
+    def _create_table(self, bundle: PublicKeyBundle, file: TableFile) -> OwnerTable:
+        rows = file.convert_categories()
+        digest = compute_table_digest(rows, bundle, load_fingerprint_key())
+        return OwnerTable(bundle, rows, str(self.table), print, digest)
 
 
 type OrderedTable = tuple[OwnerTable, RowOrder]
@@ -130,7 +179,8 @@ def encrypt_training_rows(
     source: OwnerInput, ordering: Ordering, output: OutputFile, *, as_is: bool
 ) -> None:
     """Encrypt the rows and their moments, with the groups if the table has them."""
-    with ordering.order_rows(source.read(needs_inputs=True), source.subject_id) as ordered:
+    owner = source.read_labeled(needs_inputs=True)
+    with ordering.order_rows(owner, source.subject_id) as ordered:
         OwnerWriter(*ordered, output).encrypt_training_rows(as_is=as_is)
 
 
@@ -138,14 +188,15 @@ def encrypt_sums(
     source: OwnerInput, ordering: Ordering, output: OutputFile, *, as_is: bool
 ) -> None:
     """Encrypt the rows' moments alone, for a fit that takes no gradient step."""
-    with ordering.order_rows(source.read(needs_inputs=True), source.subject_id) as ordered:
+    owner = source.read_labeled(needs_inputs=True)
+    with ordering.order_rows(owner, source.subject_id) as ordered:
         OwnerWriter(*ordered, output).encrypt_sums(as_is=as_is)
 
 
 def encrypt_rows_to_score(source: OwnerInput, output: OutputFile, *, as_is: bool) -> None:
     """Encrypt the features of every row, in the table's order, for `fairveil predict`."""
-    owner = source.read(needs_inputs=True)
-    OwnerWriter(owner, owner.order_as_read(), output).encrypt_rows_to_score(as_is=as_is)
+    owner, is_record = source.read_to_score()
+    OwnerWriter(owner, owner.order_as_read(), output).encrypt_rows_to_score(is_record, as_is=as_is)
 
 
 def encrypt_groups(source: OwnerInput, index: ExistingIndex, output: OutputFile) -> None:
@@ -158,7 +209,7 @@ def encrypt_audit(
     source: OwnerInput, ordering: Ordering, columns: OutputColumns, output: OutputFile
 ) -> None:
     """Encrypt the labels, and a model's decisions in `columns`, for `fairveil audit`."""
-    owner = source.read(needs_inputs=False, settings=columns.list_settings())
+    owner = source.read_labeled(needs_inputs=False, settings=columns.list_settings())
     with ordering.order_rows(owner, source.subject_id) as ordered:
         OwnerWriter(*ordered, output).encrypt_audit(columns)
 

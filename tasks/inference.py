@@ -104,7 +104,8 @@ def predict_frame(
 def predict_encrypted_rows(model: SavedModel, path: Path, key_path: Path | None) -> pd.DataFrame:
     """Return `prediction` and `score` for each row of the owner's encrypted file at `path`.
 
-    Only the model's outputs are decrypted, with the secret key at `key_path`.
+    Only the model's outputs are decrypted, with the secret key at `key_path`. The result has a row
+    for each row of the owner's table, with missing values where that is not a record.
     """
     from fairveil.models.ckks.layout import Layout
     from fairveil.models.ckks.shards import BlockSource
@@ -138,11 +139,12 @@ def predict_encrypted_rows(model: SavedModel, path: Path, key_path: Path | None)
     blocks = zip(
         file.block_sizes, (BlockSource(0, str(path), part.read) for part in parts), strict=True
     )
-    return model.format_predictions(
+    result = model.format_predictions(
         model.metadata.rule.convert(
             predict_blocks(_get_quadratic_network(model), schema, keys, layout, blocks)
         )
     )
+    return result.set_axis(file.list_table_indices()).reindex(range(file.table_row_count))
 
 
 def _get_quadratic_network(model: SavedModel) -> "Network":

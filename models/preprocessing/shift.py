@@ -50,9 +50,12 @@ def detect_distribution_shift(
                 unknown_fraction
                 > min(allowed, max(UNRECORDED_FRACTION, 1 - expected.sum())) + margin
             ):
+                hint = "Check its spelling."
+                if not mean_error and 1 - expected.sum() > SHIFT_MARGIN:
+                    hint = "Many of its values were too rare in the training rows to become one."
                 yield (
                     f"{unknown_fraction:.0%} of {column.name!r} is of no category that the model "
-                    "knows. Check its spelling."
+                    f"knows. {hint}"
                 )
         elif problem := _describe_numeric_shift(
             column,

@@ -49,6 +49,13 @@ def encrypt(
         ),
     ] = False,
     subject_id: SubjectColumn = None,
+    copies: Annotated[
+        bool | None,
+        typer.Option(
+            "--copies/--no-copies",
+            help="Whether equal rows are one person. Required if chance does not explain them.",
+        ),
+    ] = None,
     groups: Annotated[
         str | None, typer.Option(help="Leave out the rows of other groups than these: F,M.")
     ] = None,
@@ -83,8 +90,10 @@ def encrypt(
     is_audit = bool(prediction or score or threshold)
     if bool(id_column) != (bool(index) + bool(index_out)):
         raise UserError("--id goes with one of --index-out and --index.")
-    if to_score and (subject_id or groups or id_column or is_audit):
+    if to_score and (subject_id or copies or groups or id_column or is_audit):
         raise UserError("--to-score keeps every row, in order, and takes no other column option.")
+    if copies and (subject_id or (index and not is_audit)):
+        raise UserError("--copies cannot be used where --subject-id or --index names the people.")
     if sums_only and (to_score or index or is_audit):
         raise UserError(
             "--sums-only is for training rows, and not for --to-score, --index or an audit."
@@ -99,7 +108,9 @@ def encrypt(
     from fairveil.tasks.splits.extra_columns import OutputColumns
 
     kept_groups = parse_collection(groups, "--groups")
-    source = owner.OwnerInput(public_key, table, parser_options, id_column, subject_id, kept_groups)
+    source = owner.OwnerInput(
+        public_key, table, parser_options, id_column, subject_id, kept_groups, copies
+    )
     output = OutputFile(out, overwrite)
     ordering: owner.Ordering = owner.RandomOrder()
     if id_column and index:

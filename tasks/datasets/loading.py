@@ -9,6 +9,7 @@ import pandas as pd
 
 from fairveil.core.errors import UserError, suggest_name
 from fairveil.core.parsing.columns import find_column, find_columns
+from fairveil.core.parsing.non_records import NOTE
 from fairveil.core.parsing.normalization import convert_to_pandas, normalize_frame
 from fairveil.core.parsing.values import normalize_label
 from fairveil.tasks.config import IN_MEMORY_PATH, DataConfig
@@ -60,12 +61,13 @@ def _load_user_tables(
     original = frames.get("path") if path == IN_MEMORY_PATH else None
     name = path.name if original is None else _FRAME_NAMES["path"]
     file, row_counts = _load_table(data, "path", frames), {"pretrain_path": 0, "test_path": 0}
-    table, inferred = file.table, file.inferred
+    table, inferred, message = file.table, file.inferred, file.describe_skipped_row(name)
     if isinstance(data.missing_values, dict):
         find_columns(table.columns, data.missing_values, f"{name}, data.missing_values")
     for key in filter(partial(getattr, data), row_counts):
         other_file = _load_table(data, key, frames)
         inferred = dict(inferred.items() & other_file.inferred.items())
+        message = message or other_file.describe_skipped_row(getattr(data, key).name)
         other = other_file.table[
             find_columns(
                 other_file.table.columns, table.columns, f"data.{key}, {getattr(data, key)}"
@@ -85,6 +87,7 @@ def _load_user_tables(
         original=original,
         nominal=file.nominal,
         inferred=inferred,
+        skipped_row_message=message,
     )
 
 
@@ -99,6 +102,8 @@ def _load_table(data: DataConfig, key: str, frames: Mapping[str, pd.DataFrame]) 
             expected=expected,
             settings=list_study_settings(data),
         )
+        if data.drop_incomplete and not (data.images or data.time_column):  # a row must have those
+            file = _restore_skipped_rows(file)
     elif key in frames:
         table = normalize_frame(
             frames[key],
@@ -117,6 +122,16 @@ def _load_table(data: DataConfig, key: str, frames: Mapping[str, pd.DataFrame]) 
         column = find_column(file.table.columns, data.images, f"{path.name}, data.images")
         file.table[column] = resolve_image_paths(file.table[column], path)
     return file
+
+
+def _restore_skipped_rows(file: TableFile) -> TableFile:
+    """Insert missing values for each skipped row except notes, so that the split counts it."""
+    notes = {number: cause for number, cause in file.skipped.items() if cause == NOTE}
+    if not (row_numbers := sorted(file.skipped.keys() - notes.keys())):
+        return file
+    return replace(
+        file, table=file.table.reindex(file.table.index.union(row_numbers)), skipped=notes
+    )
 
 
 def _load_plugin(path: str, data: DataConfig, plugins: PluginLoader) -> DatasetSource:

@@ -35,6 +35,8 @@ class DatasetSource:
         original: The user's DataFrame before normalization. fairveil sets it.
         nominal: The columns whose numbers are categories.
         inferred: The parser options that were inferred from a file. fairveil sets it.
+        skipped_row_message: The error under ε, if a file's row that has content is not in `table`.
+            fairveil sets it.
     """
 
     name: str
@@ -50,6 +52,7 @@ class DatasetSource:
     original: pd.DataFrame | None = None
     nominal: tuple[str, ...] = ()
     inferred: dict[str, Any] = field(default_factory=dict)
+    skipped_row_message: str = ""
 
 
 def get_data_directory() -> Path:

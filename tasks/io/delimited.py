@@ -28,6 +28,7 @@ class DelimitedTable(NamedTuple):
     row_numbers: np.ndarray  # the row number of each of `records`
     all_row_numbers: range  # includes the rows that hold no record
     is_truncated: bool  # whether the last of `records` is truncated
+    note_row_numbers: list[int]  # the one-cell rows below a gap at the end
 
 
 def parse_delimited(content: bytes, options: ParserOptions, source: str) -> DelimitedTable:
@@ -48,14 +49,15 @@ def parse_delimited(content: bytes, options: ParserOptions, source: str) -> Deli
         if (is_filled := _find_filled(column)).any():
             raise parser.create_length_error(first_row_number + int(is_filled.argmax()))
     rows = rows.select(range(column_count))
-    is_record = _find_records(rows, row_format.header)
+    is_record, is_note = _classify_rows(rows, row_format.header)
     row_numbers = first_row_number + np.flatnonzero(is_record)
     records = rows if is_record.all() else rows.filter(is_record)
     is_truncated = bool(is_record[-1:].any()) and _is_truncated(
         content, records, row_numbers, parser
     )
     all_row_numbers = range(first_row_number, first_row_number + len(rows))
-    return DelimitedTable(records, row_numbers, all_row_numbers, is_truncated)
+    note_row_numbers = (first_row_number + np.flatnonzero(is_note)).tolist()
+    return DelimitedTable(records, row_numbers, all_row_numbers, is_truncated, note_row_numbers)
 
 
 def _build_row_format(content: bytes, options: ParserOptions) -> RowFormat:
@@ -75,11 +77,11 @@ def _build_row_format(content: bytes, options: ParserOptions) -> RowFormat:
     )
 
 
-def _find_records(rows: pa.Table, header: Row) -> np.ndarray:
-    """Return a mask of the rows that are records.
+def _classify_rows(rows: pa.Table, header: Row) -> tuple[np.ndarray, np.ndarray]:
+    """Return a mask of the records, and a mask of the notes below a gap at the end.
 
-    It excludes empty rows, repeats of `header`, and notes below a gap at the end. Each column is
-    read only for the rows that are still undecided.
+    Empty rows and repeats of `header` are neither. Each column is read only for the rows that are
+    still undecided.
     """
     filled_counts, indices = np.zeros(len(rows), np.int8), np.arange(len(rows))
     for column in rows.columns:
@@ -90,13 +92,14 @@ def _find_records(rows: pa.Table, header: Row) -> np.ndarray:
     if rows.num_columns > 2:
         end = np.flatnonzero(filled_counts > 1).max(initial=-1) + 1
         is_record[end:] = np.logical_and.accumulate(is_record[end:])
+    is_note = (filled_counts > 0) & ~is_record
     indices = np.arange(len(rows) if header else 0)
     for name, column in zip(header, rows.columns, strict=False):
         if len(indices):
             values = pc.ascii_ltrim(_take_values(column, indices), " ")  # as `header` was split
             indices = indices[pc.equal(values, name).to_numpy()]
     is_record[indices] = False
-    return is_record
+    return is_record, is_note
 
 
 def _is_truncated(

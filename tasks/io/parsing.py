@@ -1,6 +1,6 @@
 """Parse an unpacked file into the values that it stores, by explicit options alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
@@ -36,6 +36,7 @@ class ParsedTable:
     read_stored_column: Callable[[int], pa.Array | pa.ChunkedArray]
     nominal: tuple[str, ...] = ()  # the columns that the file declares as categories
     is_truncated: bool = False  # whether the last row of `table` is truncated
+    note_row_numbers: Sequence[int] = ()  # the notes at the end, which `table` omits
 
 
 def parse_file(
@@ -75,6 +76,7 @@ def _parse_text(file: UnpackedFile, options: ParserOptions) -> ParsedTable:
         pd.Index(parsed.all_row_numbers),
         read_stored_column,
         is_truncated=parsed.is_truncated,
+        note_row_numbers=parsed.note_row_numbers,
     )
 
 

@@ -16,21 +16,25 @@ import pyarrow as pa
 from fairveil.core.errors import UserError, format_key
 from fairveil.core.parsing.columns import find_columns
 from fairveil.core.parsing.non_records import (
+    MISSING_MARKERS,
+    NOTE,
     TRUNCATED,
     UNITS,
     create_non_record_error,
+    describe_skipped_row,
     drop_rows,
     find_non_records,
     format_non_record_notice,
 )
 from fairveil.core.parsing.normalization import (
+    convert_to_text,
     find_empty_rows,
     list_categorical_columns,
     normalize_table,
 )
 from fairveil.core.parsing.options import DEFAULT_OPTIONS, ParserOptions
 from fairveil.core.parsing.percentages import ColumnSetting
-from fairveil.core.parsing.values import normalize_label
+from fairveil.core.parsing.values import WHITESPACE, normalize_label
 from fairveil.tasks.io.detection import detect_options
 from fairveil.tasks.io.parsing import ParsedTable, parse_file
 
@@ -50,6 +54,16 @@ class TableFile:
     nominal: tuple[str, ...] = ()  # the columns that the file declares as categories
     # The requested columns as the file stores them, with a value for each of `row_numbers`.
     kept: dict[str, pa.Array | pa.ChunkedArray] = field(default_factory=dict)
+    # By row number, why `table` omits a row that has content: `UNITS`, `MISSING_MARKERS` or `NOTE`.
+    skipped: dict[int, str] = field(default_factory=dict)
+
+    def convert_categories(self) -> pd.DataFrame:
+        """Return `table` with text in place of the dtype `category`."""
+        return self.table.astype(dict.fromkeys(list_categorical_columns(self.table), "str"))
+
+    def describe_skipped_row(self, source: str) -> str:
+        """Return the message that refuses the first of `skipped` under ε, or "" if none is."""
+        return describe_skipped_row(source, *min(self.skipped.items())) if self.skipped else ""
 
 
 def read_table(
@@ -62,10 +76,9 @@ def read_table(
     settings: Sequence[ColumnSetting] = (),
 ) -> pd.DataFrame:
     """Return the `table` of `read_table_file`, with no column of the dtype `category`."""
-    table = read_table_file(
+    return read_table_file(
         path, options, is_used, expected=expected, defaults=defaults, settings=settings
-    ).table
-    return table.astype(dict.fromkeys(list_categorical_columns(table), "str"))
+    ).convert_categories()
 
 
 def read_table_file(
@@ -143,14 +156,28 @@ def read_table_file(
         settings=settings,
         prefers_point=inferred.get("separator", ",") == ",",
     )
-    table = drop_rows(table, find_empty_rows(stored, table, options.literal_values))
+    empty_indices = find_empty_rows(stored, table, options.literal_values)
+    skipped = dict.fromkeys(parsed.note_row_numbers, NOTE)
+    skipped |= dict.fromkeys(_list_filled_rows(parsed.table.iloc[empty_indices]), MISSING_MARKERS)
+    table = drop_rows(table, empty_indices)
     causes = find_non_records(table) if checks_rows else {}
     for index, cause in causes.items():
-        if cause != UNITS:  # units belong to the header
+        if cause == UNITS:  # units belong to the header
+            skipped[int(table.index[index])] = cause
+        else:
             report_non_record(table.index[index], cause)
     table = drop_rows(table, list(causes))
     _validate_has_rows(table, path)
-    return TableFile(table, parsed.row_numbers, inferred | number_formats, parsed.nominal, kept)
+    inferred |= number_formats
+    return TableFile(table, parsed.row_numbers, inferred, parsed.nominal, kept, skipped)
+
+
+def _list_filled_rows(rows: pd.DataFrame) -> list[int]:
+    """List the numbers of the `rows` that have a cell which is not empty."""
+    if rows.empty:
+        return []
+    texts = rows.apply(lambda values: convert_to_text(values).fillna("").str.strip(WHITESPACE))
+    return rows.index[(texts != "").any(axis=1)].tolist()
 
 
 def _validate_has_rows(table: pd.DataFrame, path: Path) -> None:

@@ -11,7 +11,7 @@ from fairveil.core.parsing.options import ParserOptions
 from fairveil.models.disclosure import DisclosurePolicy, resolve_public_rows
 from fairveil.models.preprocessing.schema import SchemaHints
 from fairveil.tasks.config import DataConfig
-from fairveil.tasks.io.tables import read_table, resolve_image_paths
+from fairveil.tasks.io.tables import read_table_file, resolve_image_paths
 from fairveil.tasks.multiparty.key_files import PublicKeyBundle
 from fairveil.tasks.multiparty.public_schema import PublicSchema
 from fairveil.tasks.splits.encoded import DatasetSplits, encode_splits
@@ -27,17 +27,16 @@ def load_holdout(schema: PublicSchema, data: DataConfig) -> LabeledTable:
     """Without `data.holdout`, a table that has no rows."""
     columns, path, source = schema.input_columns, data.holdout, str(data.holdout)
     required = list(dict.fromkeys([schema.target, schema.sensitive, *columns]))
-    table = (
-        read_table(
+    table, skipped_row_message = pd.DataFrame(columns=required, dtype=str), ""
+    if path:
+        file = read_table_file(
             path,
             data,
             expected=required,
             defaults=schema.parser_options,
             settings=schema.list_settings(),
         )
-        if path
-        else pd.DataFrame(columns=required, dtype=str)
-    )
+        table, skipped_row_message = file.convert_categories(), file.describe_skipped_row(source)
     inputs = pd.DataFrame(dict(zip(columns, select_columns(table, columns, source), strict=True)))
     metadata = DatasetMetadata(
         source,
@@ -57,6 +56,7 @@ def load_holdout(schema: PublicSchema, data: DataConfig) -> LabeledTable:
         *schema.encode_roles(table, source),
         FileRows(np.ones(len(table), bool)),
         SchemaHints(schema.inputs.columns),
+        skipped_row_message=skipped_row_message,
     )
     if schema.encoder and path:
         from fairveil.models.vision.images import load_image_files

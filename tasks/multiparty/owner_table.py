@@ -4,17 +4,25 @@ import hmac
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from fairveil.core.errors import UserError, format_names
-from fairveil.core.parsing.columns import select_columns
-from fairveil.core.parsing.values import normalize_label, normalize_labels, parse_numeric
+from fairveil.core.parsing.columns import find_columns, select_columns
+from fairveil.core.parsing.copies import detect_copies, identify_equal_rows, validate_copies
+from fairveil.core.parsing.values import (
+    factorize_labels,
+    normalize_label,
+    normalize_labels,
+    parse_numeric,
+)
 from fairveil.models.ckks.layout import split_into_blocks
 from fairveil.models.encrypted.config import MIN_BATCH_SIZE
 from fairveil.models.privacy.cluster_noise import RowPart
 from fairveil.tasks.expressions import list_expression_columns
+from fairveil.tasks.io.tables import resolve_image_paths
 from fairveil.tasks.multiparty.index_files import PersonIndex, create_index, read_unique_identifiers
 from fairveil.tasks.multiparty.key_files import PublicKeyBundle
 from fairveil.tasks.multiparty.row_files import BlockLayout
@@ -42,13 +50,47 @@ class OwnerTable:
     source: str
     log: Callable[[str], None]
     table_digest: str = ""  # see `compute_table_digest`
-    # The rows that `--groups` leaves out. They become null rows, so that no count shows them.
+    # The rows that `--groups` or `--copies` leaves out. As null rows, they change no count.
     excluded: pd.DataFrame | None = None
 
     def select_groups(self, values: Sequence[object]) -> "OwnerTable":
         role = evaluate_expression(self.rows, self.public_bundle.schema.sensitive, self.source)
         is_kept = normalize_labels(role.values).isin(list(map(normalize_label, values)))
         return replace(self, rows=self.rows[is_kept], excluded=self.rows[~is_kept])
+
+    def resolve_copies(self, copies: bool | None) -> "OwnerTable":
+        """Apply `--copies`: True excludes all but the first of equal rows, and False keeps them.
+
+        Raises:
+            UserError: If `copies` is None, and more rows are equal than chance explains.
+        """
+        if copies is False or self.rows.empty:
+            return self
+        record_ids = self._detect_copies(counts_all_equal_rows=bool(copies))
+        if not copies:
+            hint = "Add --copies or --no-copies, or name the person in --subject-id."
+            validate_copies(record_ids, self.source, hint)
+            return self
+        is_copy = pd.Index(record_ids).duplicated()
+        excluded = pd.concat([self.rows[is_copy], self.excluded])
+        return replace(self, rows=self.rows[~is_copy], excluded=excluded)
+
+    def _detect_copies(self, *, counts_all_equal_rows: bool) -> np.ndarray | None:
+        """Compare the schema's inputs, label and group, or all columns if an input is absent."""
+        schema, inputs = self.public_bundle.schema, self.rows
+        forms = set(map(normalize_label, schema.input_columns))
+        if forms and forms <= set(map(normalize_label, inputs.columns)):
+            inputs = inputs[find_columns(inputs.columns, schema.input_columns, self.source)]
+            if schema.encoder:
+                from fairveil.models.vision.images import load_image_files
+
+                files = load_image_files(resolve_image_paths(inputs.iloc[:, 0], Path(self.source)))
+                return identify_equal_rows([pd.Series([file.digest for file in files])])
+        other_columns = [self.labels]
+        if self.has_groups:
+            groups = evaluate_expression(self.rows, schema.sensitive, self.source).values
+            other_columns.insert(0, factorize_labels(groups)[0])
+        return detect_copies(inputs, other_columns, counts_all_equal_rows=counts_all_equal_rows)
 
     def sort_indexed_rows_first(self, id_column: str, index: PersonIndex) -> "OwnerTable":
         """Of a person's several rows, move those that `index` names to the front."""

@@ -53,12 +53,16 @@ class OwnerWriter:
             )
         self._write_with_moments([], self._encode_training_rows(as_is=as_is), content="sums")
 
-    def encrypt_rows_to_score(self, *, as_is: bool) -> None:
-        """Write the rows' features, with label 0 and group 0 for every row."""
+    def encrypt_rows_to_score(self, is_record: np.ndarray, *, as_is: bool) -> None:
+        """Write the rows' features, with label 0 and group 0 for every row.
+
+        `is_record` tells for each row of the owner's file whether the table has it.
+        """
         zeros = np.zeros(len(self.table.rows), int)
         rows = self._encode_rows(zeros, zeros, as_is=as_is)
         blocks = encrypt_rows(rows, self.table.public_bundle.public_key.create_encryptor())
-        self._write(blocks, has_labels=False)
+        edges = np.flatnonzero(np.diff(is_record, prepend=True, append=True))
+        self._write(blocks, has_labels=False, omitted_ranges=edges.reshape(-1, 2).tolist())
 
     def encrypt_groups(self) -> None:
         """Write a slot for everyone in the index, so the file hides who has a group."""

@@ -5,11 +5,12 @@ In plaintext it holds the key's and the schema's digests, and each block's size 
 
 from collections.abc import Iterable, Sequence
 from hashlib import sha256
-from itertools import combinations
+from itertools import chain, combinations
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, ValidationError
+import numpy as np
+from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
 from fairveil.core.errors import UserError
 from fairveil.models.ckks.parameters import SLOT_COUNT
@@ -20,6 +21,7 @@ from fairveil.tasks.io.container import (
     read_container,
     write_container,
 )
+from fairveil.tasks.io.limits import MAX_ROWS
 from fairveil.tasks.multiparty.key_files import PublicKeyBundle
 
 BlockSize = Annotated[int, Field(gt=0, le=SLOT_COUNT)]
@@ -76,6 +78,9 @@ class RowFile(BlockLayout, frozen=True):
     has_null_rows: bool = False  # from format 3: `--groups` may have replaced rows by zeros
     table_digest: str = ""  # from format 3: equal if one owner encrypts one table again
     moment_section_count: Annotated[int, Field(ge=0)] = 0  # from format 3: see `encrypt_moments`
+    # From format 3, in rows to score: the start and stop index of each run of the table's rows that
+    # are no records, and so are not in the file.
+    omitted_ranges: tuple[tuple[NonNegativeInt, NonNegativeInt], ...] = ()
 
     @property
     def has_moments(self) -> bool:
@@ -85,6 +90,18 @@ class RowFile(BlockLayout, frozen=True):
     def part_count(self) -> int:
         """The number of the container's parts."""
         return len(self.list_stored_blocks()) + self.moment_section_count * len(self.row_parts)
+
+    @property
+    def table_row_count(self) -> int:
+        """The number of the table's rows, including those in `omitted_ranges`."""
+        return self.row_count + sum(stop - start for start, stop in self.omitted_ranges)
+
+    def list_table_indices(self) -> np.ndarray:
+        """List the index in the owner's table of each row to score."""
+        is_record = np.ones(self.table_row_count, bool)
+        for start, stop in self.omitted_ranges:
+            is_record[start:stop] = False
+        return np.flatnonzero(is_record)
 
     def list_stored_blocks(self) -> list[tuple[str, int]]:
         """List the column set and the index of each block that the file holds."""
@@ -139,6 +156,8 @@ def read_row_file(path: Path, *, verify: bool = True) -> tuple[RowFile, list[Par
         raise create_corruption_error(path) from None
     is_consistent = len(file.block_parts) in (0, len(file.block_sizes))
     is_consistent &= file.content != "sums" or (file.has_moments and file.has_groups)
+    if edges := list(chain.from_iterable(file.omitted_ranges)):
+        is_consistent &= edges == sorted(edges) and edges[-1] <= file.table_row_count <= MAX_ROWS
     if not is_consistent or len(container.parts) != file.part_count:
         raise create_corruption_error(path)
     return file, container.parts

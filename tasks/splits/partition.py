@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 from fairveil.core.errors import UserError
+from fairveil.core.parsing.copies import validate_copies
 from fairveil.models.disclosure import NO_GUARANTEE, DisclosurePolicy
 from fairveil.tasks.config import DataConfig
-from fairveil.tasks.splits.copies import CopyDetection
 from fairveil.tasks.splits.table import LabeledTable
 
 PRETRAIN_FRACTION = 0.6  # the fraction of the training images, unless data.pretrain_rows is set
@@ -114,9 +114,12 @@ def assign_rows(
     its people. If `policy` protects people, each person contributes one random row, so that the ε
     of a row is the ε of a person.
     """
-    file_rows, copies, is_private = table.file_rows, table.copies, policy.protects_people
-    if is_private and copies and copies.is_inferred:
-        _validate_inferred_copies(copies, table.metadata.name)
+    file_rows, copies = table.file_rows, table.copies
+    if policy.protects_people and table.skipped_row_message:
+        raise UserError(table.skipped_row_message)
+    if policy.protects_people and copies and copies.is_inferred:
+        hint = "Set data.copies to true or false, or name the person in data.subject_id."
+        validate_copies(copies.record_ids, table.metadata.name, hint)
         copies = None  # acting on them would let one row's values decide what a person is
     included = np.flatnonzero(file_rows.is_included)
     representatives = file_rows.representatives[included]
@@ -125,17 +128,17 @@ def assign_rows(
     file_ids = file_rows.get_file_ids()
     # A person who is in a test or pretraining file loses their rows in the other files.
     rows = np.flatnonzero(file_ids[included] == file_ids[representatives])
-    if is_private:
+    if policy.protects_people:
         priorities = np.random.default_rng([seed, 1]).random(len(file_ids))[included[rows]]
         rows = rows[np.argsort(priorities)]
         rows = rows[~pd.Index(representatives[rows]).duplicated()]
     indices, masks, positions = {}, {}, {}
     for name, members in zip(PART_NAMES, people, strict=True):
         limit = max_train_count if name == "train" else None
-        positions[name] = members[:limit] if is_private else members
+        positions[name] = members[:limit] if policy.protects_people else members
         ranks = pd.Index(positions[name]).get_indexer(representatives[rows])
         indices[name] = rows[np.argsort(ranks, kind="stable")[np.sum(ranks < 0) :]][:limit]
-        if is_private and (file_rows.has_filter or copies):
+        if policy.protects_people and (file_rows.has_filter or copies):
             masks[name] = np.isin(positions[name], representatives[rows])
     return Partition(**indices, inclusion_masks=masks, positions=positions)
 
@@ -147,13 +150,4 @@ def validate_group_sizes(table: LabeledTable, indices: np.ndarray, purpose: str)
         raise UserError(
             f"{table.metadata.name}: group {group_names[sizes.argmin()]!r} has {sizes.min()} "
             f"{purpose} rows, too few to measure. Use more rows, or merge it with another."
-        )
-
-
-def _validate_inferred_copies(copies: CopyDetection, source: str) -> None:
-    if copies.needs_declaration:
-        raise UserError(
-            f"{source} has more exact copies of rows than chance explains, and method.epsilon must "
-            "know whether they are one person. Set data.copies to true or false, or name the "
-            "person in data.subject_id."
         )

@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 
 from fairveil.core.errors import UserError, format_names
-from fairveil.core.parsing.column_names import is_code_name, is_row_key_name
+from fairveil.core.parsing.column_names import is_code_name
 from fairveil.core.parsing.columns import find_column, find_columns
+from fairveil.core.parsing.copies import CopyDetection, detect_copies, identify_equal_rows
 from fairveil.core.parsing.normalization import list_categorical_columns
 from fairveil.core.parsing.options import DEFAULT_OPTIONS, ParserOptions
 from fairveil.core.parsing.values import normalize_label
@@ -23,7 +24,6 @@ from fairveil.tasks.config import DataConfig
 from fairveil.tasks.datasets.loading import load_source
 from fairveil.tasks.datasets.source import DatasetSource
 from fairveil.tasks.plugins import PluginLoader
-from fairveil.tasks.splits.copies import CopyDetection, identify_copies, identify_equal_rows
 from fairveil.tasks.splits.extra_columns import (
     read_decisions,
     read_numbers,
@@ -94,6 +94,7 @@ class LabeledTable:
     incomplete_row_count: int = 0  # rows that were dropped, as they lack a label or a group
     unlisted_row_count: int = 0  # rows that were dropped, as `data.groups` does not list theirs
     image_files: "tuple[ImageFile, ...]" = ()
+    skipped_row_message: str = ""  # the error under ε, if the reader left out a row with content
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -255,6 +256,7 @@ def extract_labels_and_groups(source: DatasetSource, data: DataConfig) -> Labele
         unmerged_groups=encode_unmerged_groups(unmerged, len(group_names)) if data.groups else None,
         incomplete_row_count=int((is_listed & ~is_kept).sum()),
         unlisted_row_count=int((~is_listed).sum()),
+        skipped_row_message=source.skipped_row_message,
     )
     if source.image_column:
         from fairveil.models.vision.images import load_image_files
@@ -271,14 +273,15 @@ def mark_copies(table: LabeledTable, copies: bool | None) -> LabeledTable:
     """
     if copies is False or not len(table):
         return table
+    record_ids: np.ndarray | None
     if table.image_files:
-        columns = [pd.Series([file.digest for file in table.image_files])]
+        record_ids = identify_equal_rows([pd.Series([file.digest for file in table.image_files])])
     else:
-        columns = [
-            values for name, values in table.inputs.items() if not is_row_key_name(str(name))
-        ]
-        columns += [pd.Series(table.sensitive_features), pd.Series(table.labels)]
-    record_ids = (identify_equal_rows if copies or table.image_files else identify_copies)(columns)
+        record_ids = detect_copies(
+            table.inputs,
+            [table.sensitive_features, table.labels],
+            counts_all_equal_rows=bool(copies),
+        )
     is_inferred = copies is None and table.metadata.public_rows != "all"
     if record_ids is None or (copies is None and len(set(record_ids)) == len(table)):
         return table

@@ -102,3 +102,26 @@ def test_polars_frame_gives_the_model_of_the_pandas_frame():
     expected = LogisticClassifier().fit(X, Y)
     assert model.schema_ == expected.schema_
     np.testing.assert_allclose(model.predict_proba(frame), expected.predict_proba(X))
+
+
+def test_under_epsilon_copies_are_refused_until_they_are_declared_different_people():
+    rows = np.r_[0:2000, [0] * 350]
+    inputs, labels = X.iloc[rows].assign(seq=range(len(rows))), Y.iloc[rows]
+    model, groups = LAFTRClassifier(epsilon=1, epochs=1), GROUPS.iloc[rows]
+    with pytest.raises(ValueError, match=r"exact copies.* copies=False"):
+        model.fit(inputs, labels, sensitive_features=groups)
+    assert model.set_params(copies=False).fit(inputs, labels, sensitive_features=groups).schema_
+    assert LogisticClassifier().fit(inputs, labels).schema_
+
+
+def test_score_refuses_a_permuted_index():
+    with pytest.raises(ValueError, match="index of y"):
+        LogisticClassifier().fit(X, Y).score(X, Y.sample(frac=1, random_state=0))
+
+
+def test_rare_values_are_not_called_misspelled():
+    rng = np.random.default_rng(0)
+    inputs = X.assign(job=[f"job{number}" for number in rng.integers(100, size=len(X))])
+    model = LogisticClassifier().fit(inputs[:300], Y[:300])
+    with pytest.warns(UserWarning, match="'job' is of no category.* too rare"):
+        model.predict(inputs.assign(job=[f"job{n}" for n in rng.integers(1000, size=len(X))]))

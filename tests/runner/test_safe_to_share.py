@@ -11,13 +11,14 @@ from contextlib import chdir
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
 
 import fairveil
 from fairveil.models.privacy.mechanisms import GaussianMechanism
 from fairveil.tasks.datasets.synthetic import generate_applicants
-from tests.support.commands import get_mlflow_runs
+from tests.support.commands import get_mlflow_runs, invoke_fairveil
 
 ROW_COUNT = 3000
 ORDER = np.random.default_rng(0).permutation(ROW_COUNT)
@@ -71,7 +72,12 @@ def run_study(tmp_path_factory, monkeypatch, capsys):
             "metrics": ["sklearn.metrics:roc_auc_score", "sklearn.metrics:f1_score"],
         }
         with chdir(directory):
-            assert list(fairveil.run(table, study, out="out")["status"]) == ["finished"]
+            if table is None:  # `data` names a file
+                (directory / "study.yaml").write_text(json.dumps(study))
+                print(invoke_fairveil("run", "study.yaml", "--out", "out"))
+            else:
+                fairveil.run(table, study, out="out")
+            assert list(pd.read_csv("out/results.csv")["status"]) == ["finished"]
         client, parent, (child,) = get_mlflow_runs(directory)
         outputs = {"console": capsys.readouterr().out}
         for name, run in [("parent", parent), ("child", child)]:
@@ -207,3 +213,16 @@ def test_no_output_shows_which_rows_were_left_out(run_study, create_neighbors, m
     table, changed, data = create_neighbors(generate_applicants(ROW_COUNT))
     outputs = run_study(table, method, **data)
     assert list_differences(outputs, run_study(changed, method, **data)) == []
+
+
+def test_no_output_shows_a_row_of_a_file_that_resembles_no_record(run_study, tmp_path):
+    table, path = generate_applicants(ROW_COUNT).astype(object), tmp_path / "t.csv"
+    data = {"path": str(path), "drop_incomplete": True}
+    method = {"kind": "encrypted", "encryption": "none"}
+    table.to_csv(path, index=False)
+    outputs = run_study(None, method, **data)
+    table.loc[list(CANARY_INDICES.values())] = "?"
+    table.loc[0] = None
+    table.loc[0, "age"] = "34 years"
+    path.write_text(table.to_csv(index=False) + ",,,,,,,\n")
+    assert list_differences(outputs, run_study(None, method, **data)) == []

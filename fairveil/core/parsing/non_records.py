@@ -1,13 +1,14 @@
 """Find the rows of a normalized table that describe no person: units, descriptions and totals.
 
 A word such as "Total" is never enough to flag a row, because it may be a category. The row's
-numbers must also be consistent with a total.
+numbers must also be consistent with a total, more closely than a record's are by chance.
 """
 
 import re
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
+from math import comb, isqrt, prod
 
 import numpy as np
 import pandas as pd
@@ -22,6 +23,7 @@ from fairveil.core.parsing.values import (
 
 UNITS, DESCRIPTIONS = "holds the columns' units", "describes the columns"
 TOTALS, TRUNCATED = "holds totals or statistics of other rows", "is truncated"
+MISSING_MARKERS, NOTE = "has only missing values", "has one cell, below an empty row"
 _UNIT = re.compile(
     r"[%‰€$£¥#°²³]|^[-=_:+]{3,}$|\b(k?(eur|usd|gbp|chf|jpy|cny|cad|aud|inr|brl|sek|nok|dkk|pln)"
     r"|(euro|dollar|pound|year|yr|month|week|day|hour|minute|second|point|unit|lb)s?"
@@ -41,7 +43,11 @@ _MISSING_VALUES = frozenset(MISSING_VALUES)
 # they are compared with.
 _LEADING_ROW_COUNT, _TRAILING_ROW_COUNT, _SAMPLE_ROW_COUNT = 3, 10, 50
 _MAX_COLUMN_COUNT = 12  # the most numeric columns that are summed to test one row
-_MIN_UNLABELED_ROW_COUNT = 5  # fewer rows, such as 1 and 2, add up to the next one by chance
+_MEAN_ROW_COUNT = 3  # the number of last rows that may hold means without a label
+_MAX_CHANCE = 1e-6  # the largest probability that a record would match the other rows as closely
+# The assumed probability that a record has a unique summary label, or lacks all of a table's text.
+_LABEL_CHANCE = 1e-3
+_MIN_CATEGORY_ROW_COUNT = 30  # in fewer rows, a category such as "Average" often occurs only once
 _STATISTICS = (np.mean, np.median, np.min, np.max, len, lambda values: np.std(values, ddof=1))
 
 
@@ -86,6 +92,10 @@ class _Column:
             return False
         return list(self.sample.values()).count(self.sample[index]) > 1
 
+    @cached_property
+    def is_categorical(self) -> bool:
+        return not self.is_numeric and len(set(self.sample.values())) < len(self.sample)
+
     def has_summary_label(self, index: int) -> bool:
         if self.has_numeric_dtype:
             return False
@@ -113,6 +123,19 @@ def create_non_record_error(source: str, row_name: object, cause: str) -> UserEr
     return UserError(
         f"{source}: row {row_name} {cause}, and is not a person's record. Correct or remove that "
         f"row. If it is a record, set {format_key('check_rows')} to false."
+    )
+
+
+def describe_skipped_row(source: str, row_number: int, cause: str) -> str:
+    """Return the message that refuses a skipped row where the number of rows is published."""
+    hint = {
+        UNITS: f"set {format_key('check_rows')} to false",
+        NOTE: "remove the empty row above it",
+        MISSING_MARKERS: "fill in its label and its group",
+    }[cause]
+    return (
+        f"{source}: row {row_number} {cause}. Under an epsilon the number of rows is public, so no "
+        f"row is left out for its values. Remove that row. If it is a record, {hint}."
     )
 
 
@@ -169,7 +192,10 @@ def _find_subtotals(columns: Sequence[_Column]) -> Iterator[int]:
         stated = numbers.to_numpy()[indices]
         is_sum = np.isclose(stated, sums, rtol=1e-3, atol=0) & (stated != 0)
         is_subtotal = 2 * is_sum.sum(axis=1) > (np.abs(stated) > 0).sum(axis=1)
-        if _is_majority(is_subtotal & (is_sum & (stated > maxima)).any(axis=1)):
+        is_evidence = is_sum & (stated > maxima) & is_subtotal[:, None]
+        totals = np.abs(stated[is_evidence])
+        chance = prod(np.abs(maxima[is_evidence]) / totals * np.clip(1 / totals, 2e-3, 1))
+        if _is_majority(is_evidence.any(axis=1)) and chance * _LABEL_CHANCE < _MAX_CHANCE:
             yield from indices[is_subtotal].tolist()
 
 
@@ -187,73 +213,134 @@ def _is_summary(
 ) -> bool:
     """Return whether row `index` summarizes the `other_rows` that are not `excluded`."""
     labeled = [column for column in columns if column.has_summary_label(index)]
-    numeric = (
-        column for column in columns if column.is_numeric and column.sampled_numbers.get(index)
-    )
+    numeric = (c for c in columns if c.is_numeric and index in c.sampled_numbers)
     filled = list(islice(numeric, _MAX_COLUMN_COUNT))
     stated = [column.sampled_numbers[index] for column in filled]
     # A sum exceeds its terms, which the sample shows without parsing a whole column.
-    is_largest = [
+    may_have_sum = any(
         all(
             abs(number) < abs(value)
             for i, number in column.sampled_numbers.items()
             if i in other_rows and i not in excluded
         )
         for column, value in zip(filled, stated, strict=True)
-    ]
-    if not (labeled or _is_majority(is_largest)):
+    )
+    has_category = any(column.has_category(index) for column in columns if column not in labeled)
+    has_text = any(index in c.sample and index not in c.sampled_numbers for c in columns)
+    row_count = len(columns[0].values)
+    may_have_only_means = not has_text and index >= row_count - _MEAN_ROW_COUNT
+    if not (labeled or may_have_sum or may_have_only_means):
         return False
 
-    is_term = np.zeros(len(columns[0].values), bool)
+    is_term = np.zeros(row_count, bool)
     is_term[other_rows.start : other_rows.stop] = True
     is_term[list(excluded)] = False
-    terms = [column.numbers[is_term & ~np.isnan(column.numbers)] for column in filled]
-    pairs = [(value, part) for value, part in zip(stated, terms, strict=True) if len(part) > 1]
-    is_sum = [
-        abs(value) > np.abs(part).max() and _is_rounded(value, part.sum(), len(part))
-        for value, part in pairs
-    ]
-    has_category = any(column.has_category(index) for column in columns if column not in labeled)
-    if _is_majority(is_sum):
-        has_empty_text = any(
-            not c.is_numeric and c.sample and index not in c.sample for c in columns
-        )
-        if labeled or (has_empty_text and not has_category):
-            return True
-        return is_term.sum() >= _MIN_UNLABELED_ROW_COUNT and (sum(is_sum) > 1 or not has_category)
+    pairs = []
+    for column, value in zip(filled, stated, strict=True):
+        terms = column.numbers[is_term & ~np.isnan(column.numbers)]
+        if len(terms) > 1 and terms.any():
+            if not (labeled or may_have_sum or _is_rounded(value, terms.mean())):
+                return False
+            pairs.append((value, terms))
+    labels = [c for c in labeled if (c.values == c.values.iloc[index]).sum() == 1]
+    missing_chance = _estimate_missing_chance(columns, index)
+    # Imputation gives a record the means too, so they count only in a row without a category.
+    allows_means = not has_category and (len(pairs) > 1 or missing_chance < 1)
+    chance = _estimate_match_chance(
+        pairs, allows_means=allows_means, needs_sum=not (labels or may_have_only_means)
+    )
+    prior = missing_chance * (_LABEL_CHANCE if labels else 1)
+    lacks_text = not has_text and any(not c.is_numeric and c.sample for c in columns)
+    if lacks_text and any(_is_sum(value, terms) for value, terms in pairs):
+        prior = min(prior, _LABEL_CHANCE)
+    if chance < 1 and chance * prior < _MAX_CHANCE:
+        return True
 
     # The remaining evidence is weaker. It requires a summary label that occurs only once in its
-    # column, and no category elsewhere in the row.
-    labels = [c.sample[index] for c in labeled if (c.values == c.values.iloc[index]).sum() == 1]
+    # column and is no category, and no category elsewhere in the row.
+    if row_count < _MIN_CATEGORY_ROW_COUNT:
+        labels = [column for column in labels if not column.is_categorical or missing_chance < 1]
     if has_category or not labels:
         return False
     if not filled:
-        has_zero = any(index in column.sampled_numbers for column in columns)
-        return not has_zero and any(re.search(_TOTAL_PATTERN, text.lower()) for text in labels)
+        return any(re.search(_TOTAL_PATTERN, column.sample[index].lower()) for column in labels)
+    return _matches_statistics([(value, terms) for value, terms in pairs if value])
+
+
+def _matches_statistics(pairs: Sequence[tuple[float, np.ndarray]]) -> bool:
+    """Return whether most values are aggregates of their terms, or all are the same statistic."""
     is_aggregate = [
-        matches_sum
-        or abs(value) > 2 * np.abs(part).max()
-        or (not value.is_integer() and _is_rounded(value, part.mean()))
-        for matches_sum, (value, part) in zip(is_sum, pairs, strict=True)
+        _is_sum(value, terms)
+        or abs(value) > 2 * np.abs(terms).max()
+        or (not value.is_integer() and _is_rounded(value, terms.mean()))
+        for value, terms in pairs
     ]
-    is_varied = any(len(np.unique(part)) > 2 for _, part in pairs)  # 1 is the maximum of any flag
+    is_varied = any(len(np.unique(terms)) > 2 for _, terms in pairs)  # 1 is any flag's maximum
     return _is_majority(is_aggregate) or (
         is_varied
         and any(
-            all(_is_rounded(value, statistic(part)) for value, part in pairs)
+            all(_is_rounded(value, statistic(terms)) for value, terms in pairs)
             for statistic in _STATISTICS
         )
     )
 
 
-def _is_rounded(stated: float, exact: float, term_count: int = 1) -> bool:
-    """Return whether `stated` equals `exact` to the number of decimals that `stated` shows.
+def _estimate_match_chance(
+    pairs: Sequence[tuple[float, np.ndarray]], *, allows_means: bool, needs_sum: bool
+) -> float:
+    """Estimate the probability that a record matches the sums or means of other rows as well.
 
-    If `exact` is a sum of `term_count` rounded terms, the tolerance covers their rounding too.
+    `pairs` has the row's value and the other rows' values for each column. The result is 1 unless
+    most values match and one is a sum, or all are means and `needs_sum` is false.
+    """
+    sums, means = [], []
+    for value, terms in pairs:
+        if _is_sum(value, terms):
+            # The record would be the largest, with a Pareto tail of index 1 beyond the others.
+            density = np.abs(terms).max() / value / value / (len(terms) + 1)
+            sums.append(min(1, 2 * _get_tolerance(value, len(terms)) * density))
+        elif allows_means and _is_rounded(value, terms.mean()):
+            means.append(_estimate_value_chance(value, terms))
+    match_count, min_count = len(sums) + len(means), len(pairs) // 2 + 1 if sums else len(pairs)
+    if match_count < min_count or (needs_sum and not sums):
+        return 1
+    return comb(len(pairs), match_count) * prod(sums + means)
+
+
+def _estimate_value_chance(value: float, terms: np.ndarray) -> float:
+    """Estimate the probability that a record has `value`, from the `terms` that are nearest."""
+    distances, tolerance = np.abs(terms - value), _get_tolerance(value)
+    neighbor_count = isqrt(len(terms)) + 1
+    radius = np.partition(distances, neighbor_count - 1)[neighbor_count - 1]
+    expected_count = neighbor_count * tolerance / max(radius, tolerance)
+    if not value.is_integer() and (terms == terms.round()).all():
+        expected_count /= len(terms)  # it would also be the only fraction in its column
+    return max(expected_count, np.count_nonzero(distances <= tolerance)) / len(terms)
+
+
+def _estimate_missing_chance(columns: Sequence[_Column], index: int) -> float:
+    """Return the fraction of the sampled rows that lack every value that row `index` lacks."""
+    rows = set().union(*(column.sample for column in columns))
+    lacking = rows.difference(*(column.sample for column in columns if index not in column.sample))
+    return max(1, len(lacking)) / max(1, len(rows))
+
+
+def _is_sum(stated: float, terms: np.ndarray) -> bool:
+    return abs(stated) > np.abs(terms).max() and _is_rounded(stated, terms.sum(), len(terms))
+
+
+def _is_rounded(stated: float, exact: float, term_count: int = 1) -> bool:
+    return abs(stated - exact) <= _get_tolerance(stated, term_count)
+
+
+def _get_tolerance(stated: float, term_count: int = 1) -> float:
+    """Return the largest rounding error of `stated`, given the number of decimals that it shows.
+
+    If it is a sum of `term_count` rounded terms, the tolerance covers their rounding too.
     """
     decimal_count = len(np.format_float_positional(stated).partition(".")[2])
     tolerance = 0.5 * 10.0**-decimal_count * (term_count**0.5 if decimal_count else 1)
-    return abs(stated - exact) <= tolerance + 1e-6 * abs(exact)
+    return tolerance + 1e-6 * abs(stated)
 
 
 def _is_number(text: str) -> bool:

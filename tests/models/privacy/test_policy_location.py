@@ -16,7 +16,7 @@ ALLOWED_PREFIXES = (
     *("models/base.py", "models/config.py", "models/encrypted/config.py"),
     *("models/laftr/config.py", "tasks/config.py", "tasks/methods.py"),
     # These apply the policy to a table, before any trial reads it.
-    *("tasks/splits/table.py", "runner/execution/preparation.py"),
+    *("tasks/splits/partition.py", "tasks/splits/table.py", "runner/execution/preparation.py"),
     # The wording of cards, reports and the console.
     *("tasks/artifacts/model_card.py", "runner/analysis/", "runner/reporting/"),
     *("runner/execution/manifest.py", "runner/execution/overview.py"),
@@ -33,11 +33,26 @@ def list_conditions(tree):
                 yield from tests
 
 
+def list_aliases(tree):
+    """Yield the variables that are assigned an attribute in `PRIVACY_NAMES`."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assign):
+            targets, values = (getattr(n, "elts", [n]) for n in (node.targets[0], node.value))
+            for target, value in zip(targets, values, strict=False):
+                if isinstance(target, ast.Name) and getattr(value, "attr", None) in PRIVACY_NAMES:
+                    yield target.id
+
+
 def has_privacy_branch(path):
-    nodes = (
-        node for test in list_conditions(ast.parse(path.read_text())) for node in ast.walk(test)
-    )
-    return any(getattr(node, "attr", getattr(node, "id", None)) in PRIVACY_NAMES for node in nodes)
+    tree = ast.parse(path.read_text())
+    names = PRIVACY_NAMES | set(list_aliases(tree))
+    nodes = (node for test in list_conditions(tree) for node in ast.walk(test))
+    return any(getattr(node, "attr", getattr(node, "id", None)) in names for node in nodes)
+
+
+def test_a_branch_on_an_alias_is_found(tmp_path):
+    (path := tmp_path / "module.py").write_text("a, b = 1, policy.protects_people\nif b: pass")
+    assert has_privacy_branch(path)
 
 
 def test_no_other_module_branches_on_epsilon_or_on_public_rows():

@@ -37,10 +37,14 @@ def encrypt_table(directory, table, name, *options):
     return read_row_file(directory / name)
 
 
-def test_groups_option_keeps_the_row_count_and_encrypts_null_rows(directory):
+@pytest.mark.parametrize("options", [["--groups", "A,B"], ["--copies"]])
+def test_an_option_that_excludes_rows_keeps_the_row_count_with_null_rows(directory, options):
     table = generate_applicants(400)
-    table.loc[:49, "group"] = "X"
-    file, (part, *_) = encrypt_table(directory, table, "filtered", "--groups", "A,B")
+    if options == ["--copies"]:
+        table = table.iloc[[*range(350), *[0] * 50]]
+    else:
+        table.loc[:49, "group"] = "X"
+    file, (part, *_) = encrypt_table(directory, table, options[0].strip("-"), *options)
     assert (file.row_count, file.has_null_rows) == (400, True)
     block, key = (
         Block.from_bytes(part.read(), ""),
@@ -50,6 +54,28 @@ def test_groups_option_keeps_the_row_count_and_encrypts_null_rows(directory):
         :, get_row_slots(400)[0]
     ]
     assert np.sum(np.abs(slots).max(axis=0) < 1e-3 * ROW_SCALE) == 50
+
+
+@pytest.mark.parametrize("options", [[], ["--sums-only"], ["--prediction", "owns_home"]])
+def test_undeclared_copies_and_skipped_rows_are_refused(directory, options):
+    table = generate_applicants(400)
+    copied = table.iloc[[*range(400), *[0] * 50]].assign(seq=range(450))
+    with pytest.raises(UserError, match=r"exact copies.*--no-copies"):
+        encrypt_table(directory, copied, "refused", *options)
+    file, _ = encrypt_table(directory, copied, "people", *options, "--no-copies", "--overwrite")
+    assert file.row_count == 450
+    table = table.astype(object)
+    table.loc[7] = "?"
+    with pytest.raises(UserError, match="row 9 has only missing values"):
+        encrypt_table(directory, table, "refused", *options)
+
+
+def test_under_epsilon_a_skipped_row_of_the_holdout_is_refused(directory):
+    text = (directory / "holdout.csv").read_text()
+    (directory / "marked.csv").write_text(text + "?,?,?,?,?,?,?,?\n")
+    overrides = ["data.holdout=marked.csv", "method.epsilon=1"]
+    with chdir(directory), pytest.raises(UserError, match="row 902 has only missing values"):
+        plan_groups(load_study(directory / "study.yaml", overrides))
 
 
 def test_a_table_that_was_encrypted_twice_is_refused(directory):

@@ -107,7 +107,11 @@ def test_encrypted_rows_score_like_their_table(directory, trained):
     new = directory / "new.csv"
     rows = directory / "new.rows"
     model = directory / "out" / trained["model"]
-    generate_applicants(4200, seed=4).drop(columns=["group", "approved"]).to_csv(new, index=False)
+    table = generate_applicants(4200, seed=4).drop(columns=["group", "approved"])
+    header, *lines = table.to_csv(index=False).splitlines()
+    totals = f"{table['income'].sum():.2f},,,,Total,"
+    lines = ["EUR,%,years,years,,", *lines[:5], ",,,,,", "", "?,?,?,?,?,?", *lines[5:], totals]
+    new.write_text("\n".join([header, *lines, ",,,,,", ""]))
     invoke_fairveil("encrypt", directory / "keys/public.key", new, "--to-score", "--out", rows)
     invoke_fairveil("predict", model, new, "--out", directory / "plain.csv")
     invoke_fairveil(
@@ -115,6 +119,7 @@ def test_encrypted_rows_score_like_their_table(directory, trained):
     )
     plain, actual = (pd.read_csv(directory / name)["score"] for name in ("plain.csv", "e.csv"))
     assert plain.std() > 0.1
+    assert list(actual.index[actual.isna()]) == [0, 6, 7, 8, 4204, 4205]
     np.testing.assert_allclose(actual, plain, atol=1e-3)
     assert "has no labels" in get_error_message(directory, f"data.encrypted=[{rows}]")
     with pytest.raises(UserError, match="add --key"):

@@ -98,6 +98,9 @@ def test_row_that_describes_the_columns_is_named(path):
         f",TOTAL,,{LOANS['age'].sum()},,",
         f"Total,{LOANS['income'].sum():.2f},{LOANS['debt'].mean():.3f},,,",
         f"Total,{format_statistic('sum', LOANS[:99])},,",
+        f",{LOANS['income'].sum():.2f},{LOANS['debt'].mean():.2f},{LOANS['age'].mean():.1f},,",
+        f",{format_statistic('mean')},,",
+        f",{LOANS['income'].mean():.2f},,,,",
         "Total,,,,,",
         f",{format_statistic('mean')},,Average",
         *(f"{name},{format_statistic(name)},," for name in ("mean", "median", "min", "max", "std")),
@@ -137,8 +140,10 @@ def test_data_frames_and_estimators_refuse_totals_and_units():
     inputs = LOANS[[*NUMERIC_NAMES, "sector"]]
     model = LogisticClassifier().fit(inputs, LOANS["debt"] > 0.5)
     totals = inputs[NUMERIC_NAMES].sum().to_frame("all").T
-    with pytest.raises(UserError, match="row all holds totals"):
+    with pytest.raises(UserError, match=r"row all holds totals.* set check_rows to false"):
         model.predict(pd.concat([inputs, totals]))
+    model.set_params(check_rows=False)
+    assert len(model.predict(pd.concat([inputs, totals]))) == ROW_COUNT + 1
     units = pd.DataFrame({"income": "EUR", "debt": "%", "age": "years"}, ["first"])
     with pytest.raises(UserError, match="row first holds the columns' units"):
         normalize_frame(pd.concat([units, inputs]), "X")
@@ -165,6 +170,8 @@ def test_truncated_last_row_is_named(path, row):
         "P9,559.1,0.5\n",
         "P9,55911.1,0.5,30,Total,male\n",
         "P9,55911.1,0.5,30,Total,\n",
+        f"P9,{format_statistic('mean')},care,male\n",
+        f"P9,{format_statistic('mean')},,\n",
         "Max,55911.1,0.5,30,,\n",
         "Max,,,,,\n",
         "P9,99999999,7,99,,\n",
@@ -210,3 +217,32 @@ def test_no_random_table_has_a_row_that_is_no_record():
         table["sex"] = rng.choice(["F", "M"], row_count)
         table = table.mask(rng.random(table.shape) < 0.05)
         assert not find_non_records(normalize_frame(table, "t", ParserOptions(check_rows=False)))
+
+
+@pytest.mark.parametrize("has_category", [False, True])
+def test_no_small_batch_of_counts_has_totals(has_category):
+    rng = np.random.default_rng(0)
+    for _ in range(600):
+        row_count = rng.choice([4, 6, 10])
+        table = pd.DataFrame(rng.negative_binomial(0.5, [0.6, 0.4, 0.2], (row_count, 3)))
+        if has_category:
+            table["rating"] = rng.choice(["Average", "Good"], row_count, p=[0.2, 0.8])
+        assert not find_non_records(table)
+
+
+@pytest.mark.parametrize("statistic", ["sum", "mean"])
+def test_summary_of_a_small_numeric_table_is_found(statistic):
+    table = LOANS[NUMERIC_NAMES][:10]
+    assert list(find_non_records(pd.concat([table, table.agg([statistic]).round(2)]))) == [10]
+
+
+def test_sum_of_one_column_of_a_small_table_is_found():
+    table = LOANS[["age", "sector"]][:10]
+    assert list(find_non_records(pd.concat([table, table[["age"]].agg(["sum"])]))) == [10]
+
+
+def test_row_with_imputed_means_is_a_record():
+    table = LOANS[NUMERIC_NAMES].astype(float)
+    table.loc[ROW_COUNT - 1, "income"] = table.loc[ROW_COUNT - 2, "debt"] = np.nan
+    table.loc[ROW_COUNT - 3, ["income", "age"]] = np.nan
+    assert not find_non_records(table.fillna(table.mean()))

@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fairveil.core.errors import UserError
+from fairveil.core.parsing.copies import identify_copies, is_counter
 from fairveil.models.disclosure import DisclosurePolicy
 from fairveil.models.goals import PrivacyGoal
 from fairveil.tasks.config import IN_MEMORY_PATH, DataConfig
 from fairveil.tasks.datasets.loading import load_source
 from fairveil.tasks.datasets.synthetic import generate_applicants
-from fairveil.tasks.splits.copies import identify_copies
 from fairveil.tasks.splits.encoded import fit_training_schema
 from fairveil.tasks.splits.partition import PART_NAMES, partition_rows
 from fairveil.tasks.splits.table import extract_labels_and_groups, load_labeled_table
@@ -207,3 +207,62 @@ def test_init_names_identifiers_of_many_and_of_few_people(name, person_count, tm
 @requires_data("adult")
 def test_adults_equal_rows_are_different_people():
     assert load_labeled_table(DataConfig(dataset="adult", public_holdout=False)).copies is None
+
+
+COUNTERS = {
+    "ascending": np.arange(2350),
+    "descending": -10 * np.arange(2350),
+    "shuffled and filtered": np.random.default_rng(0).permutation(5000)[:2350],
+    "for each person": np.r_[np.ones(2000, int), 1:351],
+    "text": [f"R{number:04d}" for number in range(2350)],
+    "with a missing value": np.r_[0:7, np.nan, 8:2350],
+}
+
+
+@pytest.mark.parametrize("counter", COUNTERS)
+def test_a_counter_of_any_name_hides_no_copies(counter):
+    frame = generate_applicants(2000)
+    frame = pd.concat([frame, frame.iloc[[0] * 350]]).assign(seq=COUNTERS[counter])
+    with pytest.raises(UserError, match=r"data\.copies"):
+        partition_frame(frame, is_private=True)
+    _, partition = partition_frame(frame, is_private=True, copies=True)
+    assert sum(map(len, partition.parts)) == 2000
+
+
+def test_a_measurement_is_no_counter():
+    rng = np.random.default_rng(0)
+    columns = [rng.integers(high, size=2000) for high in (2, 50, 2000, 8000, 10**5)]
+    columns += [rng.poisson(0.1, 2000), rng.normal(size=2000)]
+    assert not any(is_counter(pd.Series(v)) for v in [*columns, *map(np.sort, columns)])
+
+
+def partition_file(path, lines, *, is_private=True, **settings):
+    """Return the parts' sizes, and the line numbers of the test rows, of a file with `lines`."""
+    path.write_text("\n".join([*lines, ""]))
+    data = DataConfig(path=path, target="approved", sensitive="group", **settings)
+    table, policy = load_labeled_table(data), DisclosurePolicy(PrivacyGoal(is_private or None))
+    partition = partition_rows(table, data, 0, policy)
+    return partition.count_split_rows(), set(table.inputs.index[partition.test])
+
+
+LINES = generate_applicants(500).to_csv(index=False).splitlines()
+
+
+@pytest.mark.parametrize(
+    ("index", "line"),
+    [(8, "?,?,?,?,?,?,?,?"), (8, ",,NA,,,,,"), (500, "-,,,,,,,"), (1, ",,,34 years,,,,")],
+)
+def test_under_epsilon_a_row_with_content_is_a_null_row_or_is_refused(tmp_path, index, line):
+    path, changed = tmp_path / "t.csv", [*LINES[:index], line, *LINES[index + 1 :]]
+    counts, test_rows = partition_file(path, LINES, drop_incomplete=True)
+    assert partition_file(path, changed, drop_incomplete=True) == (counts, test_rows - {index + 1})
+    with pytest.raises(UserError, match=f"row {index + 1} .* number of rows is public"):
+        partition_file(path, changed)
+    assert sum(partition_file(path, changed, is_private=False)[0]) == 499
+
+
+def test_under_epsilon_empty_rows_are_no_records_and_a_note_is_refused(tmp_path):
+    path, lines = tmp_path / "t.csv", [*LINES, ",,,,,,,", ""]
+    assert partition_file(path, lines) == partition_file(path, LINES)
+    with pytest.raises(UserError, match="row 504 has one cell"):
+        partition_file(path, [*lines, "51000,,,,,,,"], drop_incomplete=True)

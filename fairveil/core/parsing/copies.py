@@ -4,11 +4,16 @@ Where different people are equal by chance, many more are equal in all columns b
 that differ in one column predict the equal rows, and copies far exceed that prediction.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+
+from fairveil.core.errors import UserError
+from fairveil.core.parsing.column_names import is_row_key_name
+from fairveil.core.parsing.values import parse_numeric
 
 MIN_DISTINCT_COUNT = 50  # with fewer distinct rows, the table as a whole is not tested
 MAX_COPY_COUNT = 100  # that test ignores a record with more equal rows than this
@@ -19,6 +24,12 @@ MIN_EXPECTED_NEIGHBOR_COUNT = 20  # the fewest expected neighbors for their abse
 MIN_ISOLATION_RATIO = 100  # the least ratio of expected to actual neighbors
 MAX_UNDECLARED_COPY_FRACTION = 0.02  # under ε, more copies than this require `data.copies`
 MAX_TESTED_COLUMN_COUNT = 16
+MIN_COUNTER_LENGTH = 5  # the fewest distinct values of a counter
+MIN_COUNTER_FRACTION = 0.9  # the least fraction of a counter's values that follow its pattern
+# A counter that was shuffled or filtered has this many values, and at most this median gap between
+# them. A measurement as dense would repeat about a tenth of its values.
+MIN_SHUFFLED_COUNTER_LENGTH, MAX_COUNTER_GAP, MAX_COUNTER_REPEAT_FRACTION = 100, 3, 0.002
+_COUNTER_TEXT = re.compile(r"\D*\d+(\.0)?")  # such as 17 or R0017
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,15 +37,66 @@ class CopyDetection:
     record_ids: np.ndarray  # equal for the copies of one record
     is_inferred: bool  # detected from values that ε must protect, and not declared by `data.copies`
 
-    @property
-    def needs_declaration(self) -> bool:
-        """Whether so many rows are copies that a guarantee for each row would mislead."""
-        sizes = np.bincount(self.record_ids)
-        copy_count = len(self.record_ids) - np.count_nonzero(sizes)
-        return bool(
-            sizes.max() >= MIN_RECORD_COPY_COUNT
-            or copy_count > MAX_UNDECLARED_COPY_FRACTION * len(self.record_ids)
+
+def detect_copies(
+    inputs: pd.DataFrame, other_columns: Sequence[np.ndarray], *, counts_all_equal_rows: bool
+) -> np.ndarray | None:
+    """Return an integer for each row, which is equal for copies, or None if there are no copies.
+
+    Args:
+        inputs: The columns to compare. Row identifiers and running counters are ignored.
+        other_columns: Further columns to compare, such as the labels and the groups.
+        counts_all_equal_rows: Whether equal rows are copies even if chance explains them.
+    """
+    columns = [
+        values
+        for name, values in inputs.items()
+        if not (is_row_key_name(str(name)) or is_counter(values))
+    ]
+    columns += map(pd.Series, other_columns)
+    return (identify_equal_rows if counts_all_equal_rows else identify_copies)(columns)
+
+
+def validate_copies(record_ids: np.ndarray | None, source: str, hint: str) -> None:
+    """Refuse so many undeclared copies that a guarantee for each row would mislead."""
+    if record_ids is None:
+        return
+    sizes = np.bincount(record_ids)
+    copy_fraction = 1 - np.count_nonzero(sizes) / len(record_ids)
+    if sizes.max() >= MIN_RECORD_COPY_COUNT or copy_fraction > MAX_UNDECLARED_COPY_FRACTION:
+        raise UserError(
+            f"{source} has more exact copies of rows than chance explains. An epsilon protects "
+            f"each row, so it depends on whether they are one person. {hint}"
         )
+
+
+def is_counter(values: pd.Series) -> bool:
+    """Return whether `values` number the rows, whatever the column's name.
+
+    A counter has a constant step, and may restart, as for each person. Or its values are dense and
+    do not repeat, as after shuffling. A few missing or irregular values are tolerated.
+    """
+    leading = values.iloc[:100].dropna().tolist()
+    match_count = sum(bool(_COUNTER_TEXT.fullmatch(str(value))) for value in leading)
+    if match_count < MIN_COUNTER_FRACTION * len(leading):
+        return False
+    if values.dtype.kind not in "iuf":
+        codes, texts = pd.factorize(values)
+        digits = pd.Series(texts.astype("str")).str.replace(r"^\D+", "", regex=True)
+        numbers = parse_numeric(digits)[codes[codes >= 0]]
+    else:
+        numbers = parse_numeric(values)
+    numbers = numbers[~np.isnan(numbers)]
+    if len(distinct := np.sort(pd.unique(numbers))) < MIN_COUNTER_LENGTH:
+        return False
+    steps = np.diff(numbers)[numbers[1:] != distinct[0]]  # a restart is no step
+    if (step := np.median(steps)) and np.mean(steps == step) >= MIN_COUNTER_FRACTION:
+        return True
+    return bool(
+        len(distinct) >= MIN_SHUFFLED_COUNTER_LENGTH
+        and len(numbers) - len(distinct) <= 1 + MAX_COUNTER_REPEAT_FRACTION * len(numbers)
+        and 1 <= np.median(np.diff(distinct)) <= MAX_COUNTER_GAP
+    )
 
 
 def identify_equal_rows(columns: Sequence[pd.Series]) -> np.ndarray:
