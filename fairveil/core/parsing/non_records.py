@@ -48,6 +48,7 @@ _MAX_CHANCE = 1e-6  # the largest probability that a record would match the othe
 # The assumed probability that a record has a unique summary label, or lacks all of a table's text.
 _LABEL_CHANCE = 1e-3
 _MIN_CATEGORY_ROW_COUNT = 30  # in fewer rows, a category such as "Average" often occurs only once
+_MIN_DISTINCT_COUNT = 8  # fewer values of a categorical column may all differ
 _STATISTICS = (np.mean, np.median, np.min, np.max, len, lambda values: np.std(values, ddof=1))
 
 
@@ -93,8 +94,10 @@ class _Column:
         return list(self.sample.values()).count(self.sample[index]) > 1
 
     @cached_property
-    def is_categorical(self) -> bool:
-        return not self.is_numeric and len(set(self.sample.values())) < len(self.sample)
+    def may_be_categorical(self) -> bool:
+        """Whether the column is text that repeats, or has too few values to show that."""
+        distinct_count = len(set(self.sample.values()))
+        return not self.is_numeric and distinct_count < max(len(self.sample), _MIN_DISTINCT_COUNT)
 
     def has_summary_label(self, index: int) -> bool:
         if self.has_numeric_dtype:
@@ -259,7 +262,7 @@ def _is_summary(
     # The remaining evidence is weaker. It requires a summary label that occurs only once in its
     # column and is no category, and no category elsewhere in the row.
     if row_count < _MIN_CATEGORY_ROW_COUNT:
-        labels = [column for column in labels if not column.is_categorical or missing_chance < 1]
+        labels = [c for c in labels if not c.may_be_categorical or missing_chance < 1]
     if has_category or not labels:
         return False
     if not filled:
@@ -315,7 +318,7 @@ def _estimate_value_chance(value: float, terms: np.ndarray) -> float:
     expected_count = neighbor_count * tolerance / max(radius, tolerance)
     if not value.is_integer() and (terms == terms.round()).all():
         expected_count /= len(terms)  # it would also be the only fraction in its column
-    return max(expected_count, np.count_nonzero(distances <= tolerance)) / len(terms)
+    return max(float(expected_count), int(np.count_nonzero(distances <= tolerance))) / len(terms)
 
 
 def _estimate_missing_chance(columns: Sequence[_Column], index: int) -> float:

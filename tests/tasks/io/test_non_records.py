@@ -246,3 +246,8 @@ def test_row_with_imputed_means_is_a_record():
     table.loc[ROW_COUNT - 1, "income"] = table.loc[ROW_COUNT - 2, "debt"] = np.nan
     table.loc[ROW_COUNT - 3, ["income", "age"]] = np.nan
     assert not find_non_records(table.fillna(table.mean()))
+
+
+def test_category_called_average_in_a_tiny_batch_is_a_record():
+    table = pd.DataFrame({"visits": [0, 1, 23], "health": ["good", "poor", "average"]})
+    assert not find_non_records(table)
