@@ -25,7 +25,7 @@ from fairveil.models.fitting import FitContext, FitResult
 
 SCORE_FOLD_COUNT, GROUP_FOLD_COUNT = 3, 2
 MAX_CROSS_FIT_VALIDATION_COUNT = 50_000  # more validation rows measure a bound well enough alone
-MAX_GROUP_TREE_COUNT, MAX_GROUP_ROW_COUNT = 600, 100_000
+MAX_GROUP_ITERATION_COUNT, MAX_GROUP_TREE_COUNT, MAX_GROUP_ROW_COUNT = 30, 600, 100_000
 MAX_MOMENT_ROW_COUNT = 50_000
 
 ScorerFitter = Callable[[EncodedDataset], Predictor]
@@ -82,7 +82,8 @@ def _split_folds(
 
 def _fit_group_model(rows: EncodedDataset, context: FitContext) -> TreeEnsemble:
     rows, count = rows[:MAX_GROUP_ROW_COUNT], rows.group_count
-    config = BoostingConfig(learning_rate=0.15, max_iter=min(150, MAX_GROUP_TREE_COUNT // count))
+    max_iter = min(MAX_GROUP_ITERATION_COUNT, MAX_GROUP_TREE_COUNT // count)
+    config = BoostingConfig(learning_rate=0.3, max_iter=max_iter)
     return fit_trees(
         rows.features, rows.sensitive_features, count, context.schema, config, context.seed
     )

@@ -7,6 +7,7 @@ from fairveil.models.boosting.config import BoostingConfig
 from fairveil.models.boosting.trees import TreeEnsemble, sum_inputs
 from fairveil.models.preprocessing.schema import Schema
 
+STALL_LENGTH = 1.6  # training stops once its steps add up to this without a gain
 MIN_EARLY_STOPPING_COUNT = 20  # rows of each class
 
 
@@ -39,7 +40,7 @@ def fit_trees(
         min_samples_leaf=int(np.clip(len(features) // 20, 1, 20)),
         l2_regularization=1,
         early_stopping=stops_early,
-        n_iter_no_change=20,
+        n_iter_no_change=max(1, round(STALL_LENGTH / config.learning_rate)),
         random_state=seed,
     )
     classifier.fit(sum_inputs(features, weights, starts), classes, sample_weight)

@@ -22,6 +22,7 @@ from fairveil.tasks.io.tables import read_table_file
 from fairveil.tasks.splits.extra_columns import OutputColumns, read_numbers, read_weights
 from fairveil.tasks.splits.roles import (
     ColumnExpression,
+    cross_group_mappings,
     encode_sensitive,
     encode_target,
     evaluate_expression,
@@ -77,7 +78,8 @@ def read_audit_table(
     source = data.name if isinstance(data, Path) else "the table"
     table, notes = _load_table(data, source, options, outputs, parser_options)
     original = evaluate_expression(table, options.sensitive, f"{source}, --sensitive")
-    sensitive, is_listed = merge_groups(original, options.groups, f"{source}, --groups")
+    groups = cross_group_mappings(table, options.sensitive, options.groups, f"{source}, --groups")
+    sensitive, is_listed = merge_groups(original, groups, f"{source}, --groups")
     if not is_listed.all():
         table, sensitive = table[is_listed], replace(sensitive, values=sensitive.values[is_listed])
         notes.append(f"{(~is_listed).sum():,} rows are in no group of --groups, and are left out.")
