@@ -1,10 +1,10 @@
 """Give any scikit-learn classifier the interface that a study's trial calls."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import clone
@@ -22,10 +22,19 @@ _GROUPS = "sensitive_features"
 
 @dataclass(frozen=True)
 class ExternalPredictor:
-    """A fitted classifier of encoded features. `seed` fixes the decisions of a randomized one."""
+    """A fitted classifier of encoded features. `seed` fixes the decisions of a randomized one.
+
+    If there are `other_estimators`, the score is the mean of all the estimators' scores.
+    """
 
     estimator: Any
     seed: int = 0
+    other_estimators: tuple[Any, ...] = ()
+
+    @classmethod
+    def average(cls, predictors: Sequence[Self]) -> Self:
+        first, *others = predictors
+        return replace(first, other_estimators=tuple(other.estimator for other in others))
 
     @property
     def needs_groups(self) -> bool:
@@ -49,7 +58,8 @@ class ExternalPredictor:
             raise ValueError(f"{name}.predict must return 0 or 1 for each row")
         if not hasattr(self.estimator, "predict_proba"):
             return Predictions(decisions == 1)
-        probabilities = call(self.estimator.predict_proba)
+        estimators = self.estimator, *self.other_estimators
+        probabilities = np.mean([call(estimator.predict_proba) for estimator in estimators], axis=0)
         if probabilities.shape != (row_count, 2) or not np.isfinite(probabilities).all():
             raise ValueError(f"{name}.predict_proba must return two finite columns for each row")
         return Predictions(decisions == 1, probabilities[:, 1])
@@ -76,7 +86,7 @@ class ExternalClassifier(ConstraintConfig, FairClassifier):
             return FitResult(fit_scorer(train))
         from fairveil.models.boosting.cross_fitting import fit_adjustable  # slow to import
 
-        return fit_adjustable(fit_scorer, train, context)
+        return fit_adjustable(fit_scorer, ExternalPredictor.average, train, context)
 
     def _fit_clone(self, train: EncodedDataset, seed: int) -> ExternalPredictor:
         estimator = clone(self.estimator, safe=False)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Literal, Self, cast
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -30,6 +30,15 @@ def _name_groups(groups: object) -> object:
 
 Groups = Annotated[dict[str, Labels], BeforeValidator(_name_groups)]
 
+GroupsByAttribute = dict[str, dict[str, Labels]]
+
+
+def list_group_mappings(groups: Mapping[str, Any]) -> list[Mapping[str, Sequence[Label]]]:
+    """List the mappings in `groups`: one for each attribute that it names, or itself."""
+    nested = [mapping for mapping in groups.values() if isinstance(mapping, Mapping)]
+    return nested if nested or not groups else [groups]
+
+
 # Stands for a table that the Python interface was given, and that is never written to disk.
 IN_MEMORY_PATH = Path("<DataFrame>")
 _OWNER_KEYS = {"encrypted", "cluster", "certificate", "secret_key", "holdout", "key_holder_epsilon"}
@@ -45,7 +54,7 @@ class DataConfig(ParserOptions):
     target: str | None = None
     positive: Label | Annotated[tuple[Label, ...], Field(min_length=1)] | None = None
     sensitive: str | Annotated[tuple[str, ...], Field(min_length=1)] | None = None
-    groups: Groups | dict[str, dict[str, Labels]] = create_optional_field({})
+    groups: Groups | GroupsByAttribute = create_optional_field({})
     sensitive_as_input: bool = False
     subject_id: Names = ()
     time_column: str | None = create_optional_field(None)
@@ -76,11 +85,6 @@ class DataConfig(ParserOptions):
     )
     # The owners' score files arrive after training, so they are excluded from a trial's key.
     scores: tuple[Path, ...] = Field(default=(), exclude=True)
-
-    def list_group_mappings(self) -> list[Mapping[str, Sequence[Label]]]:
-        """List the mappings in `groups`: one for each attribute that it names, or itself."""
-        nested = [groups for groups in self.groups.values() if isinstance(groups, dict)]
-        return [*nested] if nested or not self.groups else [cast(Groups, self.groups)]
 
     @property
     def has_owners(self) -> bool:

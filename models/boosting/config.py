@@ -21,4 +21,4 @@ class BoostingConfig(ConstraintConfig):
         return replace(super().get_method_tags(), role="reference", accepts_weights=True)
 
     def estimate_fit_seconds(self, row_count: int, feature_count: int) -> float:
-        return 0.5 + 6e-7 * row_count * feature_count * (4 if self.has_bound else 1)
+        return 0.5 + 6e-7 * row_count * feature_count * (3 if self.has_bound else 1)

@@ -5,7 +5,7 @@ scores for them. Cross-fitting scores each row by models that were fitted to the
 rows then both train the model and measure its bound.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,8 +16,7 @@ from fairveil.models.boosting.adjusted import (
     compute_terms,
     shift_scores,
 )
-from fairveil.models.boosting.config import BoostingConfig
-from fairveil.models.boosting.training import fit_trees
+from fairveil.models.boosting.training import fit_group_trees
 from fairveil.models.boosting.trees import TreeEnsemble
 from fairveil.models.data import EncodedDataset, Predictor
 from fairveil.models.fairness.adjustment import HeldOutScores, ScoreAdjustment
@@ -25,30 +24,37 @@ from fairveil.models.fitting import FitContext, FitResult
 
 SCORE_FOLD_COUNT, GROUP_FOLD_COUNT = 3, 2
 MAX_CROSS_FIT_VALIDATION_COUNT = 50_000  # more validation rows measure a bound well enough alone
-MAX_GROUP_ITERATION_COUNT, MAX_GROUP_TREE_COUNT, MAX_GROUP_ROW_COUNT = 30, 600, 100_000
 MAX_MOMENT_ROW_COUNT = 50_000
 
-ScorerFitter = Callable[[EncodedDataset], Predictor]
 
-
-def fit_adjustable(
-    fit_scorer: ScorerFitter, train: EncodedDataset, context: FitContext
+def fit_adjustable[Scorer: Predictor](
+    fit_scorer: Callable[[EncodedDataset], Scorer],
+    average: Callable[[Sequence[Scorer]], Predictor],
+    train: EncodedDataset,
+    context: FitContext,
 ) -> FitResult:
-    """Return the model that `fit_scorer` gives, with its adjustment. It reads rows exactly."""
+    """Return a model from `fit_scorer`, with its adjustment. This reads the rows without noise.
+
+    After cross-fitting, the model is the `average` of the folds' models. One that was fitted again
+    to all the rows would have rates of its own, which the folds do not measure.
+    """
+    base: Predictor
     rows = context.validation
     if context.has_random_split and len(rows) <= MAX_CROSS_FIT_VALIDATION_COUNT:
         rows = rows.concatenate(train)
+        folds = list(_split_folds(rows, SCORE_FOLD_COUNT))
+        scorers = [fit_scorer(others) for others, _ in folds]
         scores = np.concatenate(
             [
-                compute_scores(fit_scorer(others), fold.features, fold.sensitive_features)
-                for others, fold in _split_folds(rows, SCORE_FOLD_COUNT)
+                compute_scores(scorer, fold.features, fold.sensitive_features)
+                for scorer, (_, fold) in zip(scorers, folds, strict=True)
             ]
         )
-        base, group_folds = fit_scorer(rows), list(_split_folds(rows, GROUP_FOLD_COUNT))
+        base, group_folds = average(scorers), list(_split_folds(rows, GROUP_FOLD_COUNT))
     else:
         base, group_folds = fit_scorer(train), [(train, rows)]
         scores = compute_scores(base, rows.features, rows.sensitive_features)
-    models = [_fit_group_model(others, context) for others, _ in group_folds]
+    models = [fit_group_trees(others, context.schema, context.seed) for others, _ in group_folds]
     probabilities = [
         model.compute_probabilities(fold.features)
         for model, (_, fold) in zip(models, group_folds, strict=True)
@@ -78,12 +84,3 @@ def _split_folds(
     fold_ids = np.arange(len(rows)) * fold_count // len(rows)
     for index in range(fold_count):
         yield rows[fold_ids != index], rows[fold_ids == index]
-
-
-def _fit_group_model(rows: EncodedDataset, context: FitContext) -> TreeEnsemble:
-    rows, count = rows[:MAX_GROUP_ROW_COUNT], rows.group_count
-    max_iter = min(MAX_GROUP_ITERATION_COUNT, MAX_GROUP_TREE_COUNT // count)
-    config = BoostingConfig(learning_rate=0.3, max_iter=max_iter)
-    return fit_trees(
-        rows.features, rows.sensitive_features, count, context.schema, config, context.seed
-    )

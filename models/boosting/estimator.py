@@ -1,6 +1,7 @@
 """Gradient-boosted trees as a scikit-learn classifier."""
 
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 from fairveil.core.settings import declare_parameters
@@ -8,7 +9,7 @@ from fairveil.models.base import FairClassifier
 from fairveil.models.boosting.config import BoostingConfig
 from fairveil.models.boosting.cross_fitting import fit_adjustable
 from fairveil.models.boosting.training import (
-    fit_trees,
+    fit_label_trees,
     get_default_leaf_count,
 )
 from fairveil.models.boosting.trees import TreeEnsemble
@@ -43,22 +44,13 @@ class BoostingClassifier(BoostingConfig, FairClassifier):
 
         The arguments and the result are those of `FairClassifier.fit_predictor`.
         """
-
-        def fit_scorer(rows: EncodedDataset) -> TreeEnsemble:
-            return fit_trees(
-                rows.features,
-                rows.labels,
-                2,
-                context.schema,
-                sized,
-                context.seed,
-                rows.unit_weights,
-            )
-
         resolved = {"max_leaf_nodes": config.max_leaf_nodes or get_default_leaf_count(len(train))}
         sized = config.copy_with(**resolved)
+        fit_scorer = partial(
+            fit_label_trees, schema=context.schema, config=sized, seed=context.seed
+        )
         if config.has_bound:
-            result = fit_adjustable(fit_scorer, train, context)
+            result = fit_adjustable(fit_scorer, TreeEnsemble.average, train, context)
         else:
             result = FitResult(fit_scorer(train))
         self.n_iter_ = len(cast(TreeEnsemble, result.predictor).trees)

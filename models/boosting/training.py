@@ -5,9 +5,10 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 
 from fairveil.models.boosting.config import BoostingConfig
 from fairveil.models.boosting.trees import TreeEnsemble, sum_inputs
+from fairveil.models.data import EncodedDataset
 from fairveil.models.preprocessing.schema import Schema
 
-STALL_LENGTH = 1.6  # training stops once its steps add up to this without a gain
+MAX_GROUP_ROW_COUNT = 100_000
 MIN_EARLY_STOPPING_COUNT = 20  # rows of each class
 
 
@@ -15,33 +16,57 @@ def get_default_leaf_count(row_count: int) -> int:
     return int(np.clip(np.sqrt(row_count) / 10, 4, 63))
 
 
-def fit_trees(
-    features: np.ndarray,
-    classes: np.ndarray,
-    class_count: int,
-    schema: Schema,
-    config: BoostingConfig,
-    seed: int,
-    sample_weight: np.ndarray | None = None,
+def fit_label_trees(
+    rows: EncodedDataset, schema: Schema, config: BoostingConfig, seed: int
 ) -> TreeEnsemble:
-    """Fit boosted trees that predict `classes` from the encoded `features`.
-
-    The trees read each numeric column as one number, which rises by 1 from one knot to the next.
-    """
-    ramps = schema.build_ramp_basis()
-    weights = ramps.sum(axis=1).astype(np.float32)
-    starts = np.flatnonzero(weights == 1)
-    sizes = np.bincount(classes)
+    sizes = np.bincount(rows.labels)
     stops_early = bool(sizes[sizes > 0].min() >= MIN_EARLY_STOPPING_COUNT)
     classifier = HistGradientBoostingClassifier(
         learning_rate=config.learning_rate,
         max_iter=config.max_iter if stops_early else min(config.max_iter, 50),
-        max_leaf_nodes=config.max_leaf_nodes or get_default_leaf_count(len(features)),
-        min_samples_leaf=int(np.clip(len(features) // 20, 1, 20)),
+        max_leaf_nodes=config.max_leaf_nodes,
+        min_samples_leaf=int(np.clip(len(rows) // 20, 1, 20)),
         l2_regularization=1,
         early_stopping=stops_early,
-        n_iter_no_change=max(1, round(STALL_LENGTH / config.learning_rate)),
+        n_iter_no_change=20,
         random_state=seed,
     )
+    return _fit_trees(classifier, rows.features, rows.labels, 2, schema, rows.unit_weights)
+
+
+def fit_group_trees(rows: EncodedDataset, schema: Schema, seed: int) -> TreeEnsemble:
+    """Fit trees that estimate each row's group.
+
+    A bound's multipliers magnify the noise in that estimate, which would make the rates on new rows
+    differ from the measured ones. So these trees are few, strongly regularized, and of a fixed
+    number.
+    """
+    rows = rows[:MAX_GROUP_ROW_COUNT]
+    classifier = HistGradientBoostingClassifier(
+        learning_rate=0.3,
+        max_iter=20,
+        max_leaf_nodes=get_default_leaf_count(len(rows)),
+        min_samples_leaf=int(np.clip(len(rows) // 20, 1, 20)),
+        l2_regularization=20,
+        early_stopping=False,
+        random_state=seed,
+    )
+    return _fit_trees(classifier, rows.features, rows.sensitive_features, rows.group_count, schema)
+
+
+def _fit_trees(
+    classifier: HistGradientBoostingClassifier,
+    features: np.ndarray,
+    classes: np.ndarray,
+    class_count: int,
+    schema: Schema,
+    sample_weight: np.ndarray | None = None,
+) -> TreeEnsemble:
+    """Fit `classifier` to predict `classes` from the encoded `features`, and return its trees.
+
+    The trees read each numeric column as one number, which rises by 1 from one knot to the next.
+    """
+    weights = schema.build_ramp_basis().sum(axis=1).astype(np.float32)
+    starts = np.flatnonzero(weights == 1)
     classifier.fit(sum_inputs(features, weights, starts), classes, sample_weight)
     return TreeEnsemble.from_classifier(classifier, weights, starts, class_count)

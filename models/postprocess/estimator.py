@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,7 @@ class ScoreClassifier(PostprocessConfig, FairClassifier):
         if not config.has_bound:
             return FitResult(scorer)
         if len(budget.filter_exact_rows(train)):
-            return fit_adjustable(lambda _: scorer.to_arrays(), train, context)
+            return fit_adjustable(lambda _: scorer.to_arrays(), itemgetter(0), train, context)
         adjustment = MomentRegression.from_rows(schema, train, sums).create_adjustment(
             lambda shift, _: _create_linear_scorer(weights + convert_to_features(shift, schema))
         )

@@ -51,8 +51,8 @@ class FairPostprocessor(
     Args:
         estimator: A classifier or pipeline with `predict_proba` or `decision_function`.
         prefit: Whether `estimator` is already fitted, as a `FrozenEstimator` always is. `fit` then
-            needs rows that it was not trained on. Otherwise `fit` trains a clone, and measures the
-            bounds by cross-fitting.
+            needs rows that it was not trained on. Otherwise `fit` trains three clones, each on two
+            thirds of the rows, and measures the bounds on the other third.
         fairness: The criterion that `max_gap` bounds: "parity", "opportunity" or "odds".
         max_gap: The largest gap between the groups' rates, or a mapping with one for each column of
             `sensitive_features`.
@@ -64,7 +64,7 @@ class FairPostprocessor(
         delta: The δ of that guarantee.
 
     Attributes:
-        estimator_: The fitted model that gives the scores.
+        estimators_: The fitted models whose mean score is adjusted: one, or one for each fold.
         meets_bounds_: Whether the bounds hold on new rows with probability `confidence`.
     """
 
@@ -169,15 +169,20 @@ class FairPostprocessor(
         inputs = self._prepare_inputs(X, sensitive_features)
         return self._adjuster.predict_proba(inputs)
 
+    def score(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """Compute the accuracy of `predict`. See `FairClassifier.score`."""
+        validate_indexes({"X": X, "y": y, "sample_weight": sample_weight})
+        return super().score(X, y, sample_weight)
+
     @property
     def n_features_in_(self) -> int:
         """The number of columns that the wrapped model was fitted to."""
-        return self.estimator_.n_features_in_
+        return self.estimators_[0].n_features_in_
 
     @property
     def feature_names_in_(self) -> np.ndarray:
         """The names of the columns that the wrapped model was fitted to."""
-        return self.estimator_.feature_names_in_
+        return self.estimators_[0].feature_names_in_
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_adjuster")
@@ -206,6 +211,8 @@ class FairPostprocessor(
                 "predict_proba nor decision_function. Wrap a classifier that has one."
             )
         values = {key: getattr(self, key) for key in list_keys(ScoreClassifier)}
+        if not self.epsilon:  # trees need no knots
+            values["segments"] = self.segments or 1
         if self.threshold == "auto" and not self.selection_rate:
             values["threshold"] = DEFAULT_THRESHOLD
         return ScoreClassifier(**get_values(ScoreClassifier(**values).validate_config()))
@@ -213,18 +220,18 @@ class FairPostprocessor(
     def _fit_scores(
         self, X: Any, y: np.ndarray, policy: DisclosurePolicy, weights: Any
     ) -> np.ndarray:
-        """Set `estimator_`, and return each row's score from a model that has not seen the row."""
+        """Set `estimators_`, and return each row's score from a model that has not seen the row."""
         classes = np.unique(y)
         if self._is_prefit:
             if hasattr(self.estimator, "__sklearn_tags__"):
                 check_is_fitted(self.estimator, msg="prefit is True, but %(name)s is not fitted.")
-            self.estimator_ = self.estimator
+            self.estimators_ = [self.estimator]
             if list(own := getattr(self.estimator, "classes_", classes)) != list(classes):
                 raise UserError(
                     f"y has the labels {format_names(classes)}, and the wrapped model has "
                     f"{format_names(own)}. Give y in the model's labels."
                 )
-            return self._compute_scores(self.estimator_, X)
+            return self._compute_scores(self.estimator, X)
         policy.validate_fitted_scorer()
 
         def fit_clone(rows: np.ndarray) -> Any:
@@ -232,12 +239,14 @@ class FairPostprocessor(
             keywords = {"sample_weight": np.asarray(weights)[rows]} if is_weighted else {}
             return clone(self.estimator).fit(_select_rows(X, rows), y[rows], **keywords)
 
-        self.estimator_ = fit_clone(np.arange(len(y)))
-        scores = self._compute_scores(self.estimator_, X)
-        if self.has_bound or self.selection_rate:
-            folds = StratifiedKFold(SCORE_FOLD_COUNT, shuffle=True, random_state=0)
-            for others, fold in folds.split(y, y):
-                scores[fold] = self._compute_scores(fit_clone(others), _select_rows(X, fold))
+        if not (self.has_bound or self.selection_rate):
+            self.estimators_ = [fit_clone(np.arange(len(y)))]
+            return self._compute_scores(self.estimators_[0], X)
+        self.estimators_, scores = [], np.empty(len(y))
+        folds = StratifiedKFold(SCORE_FOLD_COUNT, shuffle=True, random_state=0)
+        for others, fold in folds.split(y, y):
+            self.estimators_.append(fit_clone(others))
+            scores[fold] = self._compute_scores(self.estimators_[-1], _select_rows(X, fold))
         return scores
 
     def _compute_scores(self, estimator: Any, X: Any) -> np.ndarray:
@@ -259,7 +268,8 @@ class FairPostprocessor(
 
     def _prepare_inputs(self, X: Any, sensitive_features: ArrayLike | None) -> pd.DataFrame:
         check_is_fitted(self)
-        scores, table = self._compute_scores(self.estimator_, X), _convert_to_table(X)
+        scores = np.mean([self._compute_scores(model, X) for model in self.estimators_], axis=0)
+        table = _convert_to_table(X)
         groups = table.filter(self._group_names)
         if self._group_names and sensitive_features is not None:
             groups = convert_sensitive_features(sensitive_features).rename(columns=str)

@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field
 from fairveil.core.settings import ConfigSection, Fraction, Label, validate_settings
 from fairveil.models.config import GapLimits, RatioLimits
 from fairveil.models.goals import Criterion, FairnessGoal
-from fairveil.tasks.config import Groups, Names
+from fairveil.tasks.config import Groups, GroupsByAttribute, Names
 
 
 def _format_option(name: str) -> str:
@@ -47,5 +47,5 @@ class TableOptions(_Options):
     positive: Label | Annotated[tuple[Label, ...], Field(min_length=1)] | None = None
     period: str | None = None
     sample_weight: str | None = None
-    groups: Groups = {}
+    groups: Groups | GroupsByAttribute = {}
     drop_incomplete: bool = False

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import chain
+from typing import Any
 
 from fairveil.core.parsing.percentages import ColumnSetting, list_schema_settings
-from fairveil.core.settings import Label
 from fairveil.models.preprocessing.schema import NumericColumn, Schema
-from fairveil.tasks.config import DataConfig
+from fairveil.tasks.config import DataConfig, list_group_mappings
 from fairveil.tasks.expressions import THRESHOLD_PATTERN, list_expression_columns
 
 
@@ -14,7 +14,7 @@ def list_study_settings(data: DataConfig) -> list[ColumnSetting]:
     return [
         *list_schema_settings(data.bounds, data.categories),
         *list_thresholds(data.target, data.sensitive, data.baseline_prediction),
-        *(s for g in data.list_group_mappings() for s in list_group_settings(data.sensitive, g)),
+        *list_group_settings(data.sensitive, data.groups),
     ]
 
 
@@ -28,9 +28,9 @@ def list_thresholds(*expressions: str | Sequence[str] | None) -> list[ColumnSett
 
 
 def list_group_settings(
-    sensitive: str | Sequence[str] | None, groups: Mapping[str, Sequence[Label]]
+    sensitive: str | Sequence[str] | None, groups: Mapping[str, Any]
 ) -> list[ColumnSetting]:
-    values = list(chain.from_iterable(groups.values()))
+    values = [v for mapping in list_group_mappings(groups) for v in chain(*mapping.values())]
     return [ColumnSetting(name, "groups", values) for name in list_expression_columns(sensitive)]
 
 

@@ -20,7 +20,7 @@ from fairveil.models.disclosure import DisclosurePolicy, PublicRows, resolve_pub
 from fairveil.models.fairness.attributes import Attribute, list_attributes
 from fairveil.models.goals import PrivacyGoal
 from fairveil.models.preprocessing.schema import SchemaHints, declare_columns, declare_score
-from fairveil.tasks.config import DataConfig
+from fairveil.tasks.config import DataConfig, list_group_mappings
 from fairveil.tasks.datasets.loading import load_source
 from fairveil.tasks.datasets.source import DatasetSource
 from fairveil.tasks.plugins import PluginLoader
@@ -171,7 +171,7 @@ def extract_labels_and_groups(source: DatasetSource, data: DataConfig) -> Labele
         )
     lists_all_groups = all(
         any(OTHER_VALUES in values for values in groups.values())
-        for groups in data.list_group_mappings()
+        for groups in list_group_mappings(data.groups)
     )
     time_column = data.time_column and find_column(
         table.columns, data.time_column, f"{source.name}, data.time_column"

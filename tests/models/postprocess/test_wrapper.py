@@ -58,7 +58,7 @@ def test_each_bound_holds_on_fresh_rows_without_the_groups(create_arguments):
     model = adjust(**create_arguments())
     decisions = pickle.loads(pickle.dumps(model)).predict(FRESH[INPUTS])
     assert model.meets_bounds_
-    assert measure_gap(model.estimator_.predict(FRESH[INPUTS]), FRESH["sex"]) > 0.15
+    assert measure_gap(model.estimators_[0].predict(FRESH[INPUTS]), FRESH["sex"]) > 0.15
     for name, bound in BOUNDS.items():
         assert measure_gap(decisions, FRESH[name]) < bound + 0.012
     assert (decisions == FRESH["repaid"]).mean() > 0.77
