@@ -49,6 +49,7 @@ class EncryptedClassifier(EncryptedConfig, FairClassifier):
         penalty: The form of that term: "weighted", "literal", "preactivation" or "decisions".
         max_gap: The largest gap between groups that the decisions may have.
         min_ratio: The smallest ratio of two groups' selection rates that they may have.
+        confidence: The probability with which those bounds hold on new rows.
         epsilon: The ε of differential privacy for each row. None adds no noise.
         delta: The δ of that guarantee. It is 1e-5, or less for a large table.
         encryption: "ckks", or "none" for the same steps in plaintext.

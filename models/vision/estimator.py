@@ -42,8 +42,9 @@ class FinetuneClassifier(FinetuneConfig, FairClassifier):
     Args:
         fairness: The criterion: "parity", "opportunity" or "odds".
         fairness_weight: λ, the weight of the fairness term. By default 2, or 0 if a bound is set.
-        max_gap: The largest gap between the groups' rates, as measured on the validation rows.
+        max_gap: The largest gap between the groups' rates, or a mapping with one for each attribute.
         min_ratio: The smallest ratio of the lowest to the highest selection rate among the groups.
+        confidence: The probability with which those bounds hold on new rows.
         backbone: A convolutional timm model, or a torchvision one such as "torchvision:resnet50".
         backbone_weights: A safetensors or state-dict file to use in place of the published weights.
         convolutions: The number of the backbone's last convolutions that are trained.
