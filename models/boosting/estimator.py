@@ -30,7 +30,7 @@ class BoostingClassifier(BoostingConfig, FairClassifier):
             training rows.
         max_leaf_nodes: The most leaves in a tree. By default √rows / 10, limited to 4 to 63.
         fairness: The criterion that `max_gap` bounds: "parity", "opportunity" or "odds".
-        max_gap: The largest gap between the groups' rates, or a mapping with one for each attribute.
+        max_gap: The largest gap between the groups' rates, or one for each attribute.
         min_ratio: The smallest ratio of the lowest to the highest selection rate among the groups.
         confidence: The probability with which those bounds hold on new rows.
 

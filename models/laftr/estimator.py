@@ -39,7 +39,7 @@ class LAFTRClassifier(
     Args:
         fairness: The criterion: "parity", "opportunity" or "odds".
         fairness_weight: γ. By default 4, or 0 if a bound is set. 0 trains no adversary.
-        max_gap: The largest gap between the groups' rates, or a mapping with one for each attribute.
+        max_gap: The largest gap between the groups' rates, or one for each attribute.
         min_ratio: The smallest ratio of the lowest to the highest selection rate among the groups.
         confidence: The probability with which those bounds hold on new rows.
         epsilon: The ε of differential privacy for each row. None gives no guarantee.

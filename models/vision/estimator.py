@@ -42,7 +42,7 @@ class FinetuneClassifier(FinetuneConfig, FairClassifier):
     Args:
         fairness: The criterion: "parity", "opportunity" or "odds".
         fairness_weight: λ, the weight of the fairness term. By default 2, or 0 if a bound is set.
-        max_gap: The largest gap between the groups' rates, or a mapping with one for each attribute.
+        max_gap: The largest gap between the groups' rates, or one for each attribute.
         min_ratio: The smallest ratio of the lowest to the highest selection rate among the groups.
         confidence: The probability with which those bounds hold on new rows.
         backbone: A convolutional timm model, or a torchvision one such as "torchvision:resnet50".
