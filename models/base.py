@@ -35,6 +35,7 @@ from fairveil.models.data import EncodedDataset, Predictions, Predictor
 from fairveil.models.disclosure import DisclosurePolicy
 from fairveil.models.fairness.attributes import Attribute, list_attributes
 from fairveil.models.fairness.bounds import validate_strata
+from fairveil.models.fairness.metrics import has_collapsed
 from fairveil.models.fairness.postprocessor import Postprocessor
 from fairveil.models.fairness.scorer import PlaintextScorer
 from fairveil.models.fit_arguments import (
@@ -55,6 +56,7 @@ from fairveil.models.preprocessing.schema import (
 from fairveil.models.preprocessing.shift import detect_distribution_shift
 from fairveil.models.privacy.budget import Budget
 
+MAX_RATE_ERROR = 0.15  # as a fraction of `selection_rate`
 MAX_VALIDATED_ROW_COUNT = 2_000  # the most training rows on which a plug-in's scores are checked
 
 
@@ -121,7 +123,7 @@ class FairClassifier(TableArguments, MethodConfig, ClassifierMixin, BaseEstimato
         schema_: How each column is encoded.
         threshold_: The score above which `predict` returns the positive label.
         meets_bounds_: Whether `max_gap` and `min_ratio` hold on new rows with probability
-            `confidence`. None without a bound.
+            `confidence`, other than by giving nearly everyone one decision. None without a bound.
         config_: The hyperparameters, with every default resolved.
         privacy_ledger_: The releases that the fit made, and their ε. None without a guarantee.
     """
@@ -382,7 +384,10 @@ class FairClassifier(TableArguments, MethodConfig, ClassifierMixin, BaseEstimato
             embed=self.embed_dataset,
         )
         self.threshold_, self.candidate_ = model.predictor.rule.threshold, model.candidate
-        self.meets_bounds_ = model.candidate.meets_bounds if model.candidate else None
+        self.meets_bounds_ = None
+        if candidate := model.candidate:
+            is_trivial = has_collapsed(candidate.counts.total, config.get_fairness_goal())
+            self.meets_bounds_ = candidate.meets_bounds and not is_trivial
         self.privacy_ledger_ = budgets.get_ledger()
         self.resolved_parameters_, self.fit_metrics_ = result.resolved, result.metrics
         self.config_ = config.copy_with(**result.resolved)
@@ -468,8 +473,14 @@ class FairClassifier(TableArguments, MethodConfig, ClassifierMixin, BaseEstimato
         bound, candidate = self.config_.get_fairness_goal().format_bound(), self.candidate_
         if candidate and not candidate.meets_bounds:
             yield f"The model may not meet {bound}: {candidate.describe_shortfall()}."
-        elif candidate and not candidate.exceeds_baseline:
-            yield f"No useful model meets {bound}. The fitted one is near the majority label."
+        elif candidate and not (self.meets_bounds_ and candidate.exceeds_baseline):
+            yield f"The model that meets {bound} is hardly better than always giving one label."
+        rate = self.config_.selection_rate
+        if rate and candidate and abs(candidate.positive_rate - rate) > MAX_RATE_ERROR * rate:
+            yield (
+                f"The model selects {candidate.positive_rate:.1%} of the rows, where "
+                f"selection_rate is {rate:g}. Many scores may be equal."
+            )
 
     def _encode(self, table: pd.DataFrame) -> Any:
         return self.schema_.encode(table, "X")

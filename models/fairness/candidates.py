@@ -31,6 +31,7 @@ class Candidate:
         system: The bounds that it should meet.
         measured_factor: The largest ratio of a measured gap to the allowed one.
         supported_factor: The factor on the allowed gaps at which they hold on new rows.
+        separate_factors: Such a factor for each bound apart, which is computed only if they fail.
         target_factor: The `supported_factor` to aim at. It is over 1 if the rows are too few.
         baseline_margin: See `compute_baseline_margin`.
         unadjusted: The first candidate of the search, or None for that one itself.
@@ -41,6 +42,7 @@ class Candidate:
     system: BoundSystem
     measured_factor: float
     supported_factor: float
+    separate_factors: tuple[float, ...]
     target_factor: float
     baseline_margin: float
     unadjusted: "Candidate | None"
@@ -60,12 +62,12 @@ class Candidate:
 
     @property
     def supported_bounds(self) -> list[Bound]:
-        """The tightest bounds, in proportion to those of `system`, that hold on new rows."""
-        scaled = [bound.scale_gap(self.supported_factor) for bound in self.system.bounds]
+        """The bounds that hold on new rows: those of `system` or tighter, if it meets them."""
+        bounds = self.system.bounds
         if not self.meets_bounds:
-            return scaled
-        pairs = zip(self.system.bounds, scaled, strict=True)  # rounding must not cross a bound
-        return [new if old.is_met_by(new.limit) else old for old, new in pairs]
+            return [b.scale_gap(f) for b, f in zip(bounds, self.separate_factors, strict=True)]
+        pairs = ((bound, bound.scale_gap(self.supported_factor)) for bound in bounds)
+        return [new if old.is_met_by(new.limit) else old for old, new in pairs]  # despite rounding
 
     @property
     def positive_rate(self) -> float:
@@ -106,8 +108,9 @@ def create_candidate(
         predictor,
         counts._replace(held_out=counts.held_out[:group_count], total=counts.total[:group_count]),
         system,
-        float(system.compute_gap_factors(rates)),
-        system.compute_supported_factor(rates, errors),
+        float(system.compute_gap_factors(rates).max()),
+        supported := system.compute_supported_factor(rates, errors),
+        system.compute_separate_factors(rates, errors) if supported > 1 else (),
         1 if floor <= MAX_EQUAL_RATE_FACTOR else FALLBACK_RATIO * floor,
         float(compute_baseline_margin(counts.held_out, is_balanced=is_balanced)),
         earlier[0] if earlier else None,

@@ -6,13 +6,14 @@ saw these rows. The bounds hold with the fraction of such draws in which they ar
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
+from fairveil.models.data import EncodedDataset
 from fairveil.models.fairness.bounds import Bound
 from fairveil.models.fairness.metrics import sample_counts
 
@@ -36,6 +37,7 @@ class BoundSystem:
 
     bounds: Sequence[Bound]
     confidence: float
+    error_scales: np.ndarray | float = 1.0  # each set's error, over that of equally weighted rows
 
     @property
     def group_count(self) -> int:
@@ -52,12 +54,24 @@ class BoundSystem:
         sizes = [len(sets) for bound in self.bounds for sets in bound.comparisons]
         return np.repeat(np.arange(len(sizes)), sizes)
 
+    def scale_errors(self, rows: Sequence[EncodedDataset], factor: float) -> Self:
+        """Return the system for counts of `rows`, whose errors are `factor` times their sampling's.
+
+        Unequal weights count as fewer rows, by Kish's formula within each set.
+        """
+        sums, squares = np.full((2, len(self.sets)), 1e-12)
+        for part in rows:
+            weights = np.ones(len(part)) if part.weights is None else part.weights
+            sums += self.sets @ np.bincount(part.stratum_ids, weights, self.sets.shape[1])
+            squares += self.sets @ np.bincount(part.stratum_ids, weights**2, self.sets.shape[1])
+        return replace(self, error_scales=factor * np.sqrt(squares / sums))
+
     def estimate_rates(self, counts: np.ndarray, noise_multiplier: float) -> RateEstimate:
         """Estimate each set's rate from the confusion matrices [group, label, decision]."""
         counts = counts[: self.group_count]
         samples = sample_counts(counts, noise_multiplier, SAMPLE_COUNT)
         rates = self._compute_rates(counts + 1e-9)
-        return RateEstimate(rates, self._compute_rates(samples) - rates)
+        return RateEstimate(rates, self.error_scales * (self._compute_rates(samples) - rates))
 
     def compute_allowed_gaps(self, rates: np.ndarray) -> np.ndarray:
         """Return the range that each set's family may span at these `rates`, as [set]."""
@@ -65,12 +79,13 @@ class BoundSystem:
         return np.array(gaps)[self.family_ids]
 
     def compute_gap_factors(self, rates: np.ndarray) -> np.ndarray:
-        """Return the largest ratio of a family's range to its allowed one, for [..., set]."""
+        """Return each bound's largest ratio of a range to the allowed one, as [bound, ...]."""
         factors = [
             np.ptp(part, axis=-1) / bound.compute_allowed_gaps(part).clip(1e-9)
             for bound, part in self._split_rates(rates)
         ]
-        return np.max(factors, axis=0)
+        sizes = [len(bound.comparisons) for bound in self.bounds]
+        return np.maximum.reduceat(factors, np.cumsum([0, *sizes[:-1]]))
 
     def compute_supported_factor(self, rates: np.ndarray, errors: np.ndarray) -> float:
         """Return the factor on all allowed gaps at which the bounds hold with `confidence`.
@@ -78,7 +93,14 @@ class BoundSystem:
         The bounds themselves hold if it is at most 1.
         """
         factors = self.compute_gap_factors((rates + errors).clip(0, 1))
-        return float(np.quantile(factors, self.confidence))
+        return float(np.quantile(factors.max(axis=0), self.confidence))
+
+    def compute_separate_factors(self, rates: np.ndarray, errors: np.ndarray) -> tuple[float, ...]:
+        """Return a factor for each bound, at which all hold together and each is equally likely."""
+        factors = self.compute_gap_factors((rates + errors).clip(0, 1))
+        worst_ranks = factors.argsort(axis=1).argsort(axis=1).max(axis=0)
+        rank = int(np.quantile(worst_ranks, self.confidence, method="higher"))
+        return tuple(np.sort(factors, axis=1)[:, rank].tolist())
 
     def compute_family_means(self, rates: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """Return the weighted mean rate of each set's family, as [set]."""

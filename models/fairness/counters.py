@@ -22,10 +22,6 @@ class DecisionCounts(NamedTuple):
 
 
 class DecisionCounter(Protocol):
-    @property
-    def error_scale(self) -> float:
-        """The error of the rates that it measures, as a multiple of their sampling error."""
-
     def count_decisions(
         self, predictor: Predictor, shift: np.ndarray, rule: DecisionRule
     ) -> DecisionCounts:
@@ -39,8 +35,6 @@ class ValidationCounter:
     scorer: HoldoutScorer
     sums: RowSums
     train: EncodedDataset
-
-    error_scale = 1.0
 
     def count_decisions(
         self, predictor: Predictor, shift: np.ndarray, rule: DecisionRule
@@ -57,10 +51,6 @@ class CrossFitCounter:
     """A `DecisionCounter` of rows whose held-out scores are known."""
 
     held_out: HeldOutScores
-
-    # The folds' models share rows, and the final model is none of them. On generated populations,
-    # its rates' errors were 0.9 to 1.3 times the sampling error.
-    error_scale = 1.25
 
     def count_decisions(
         self, predictor: Predictor, shift: np.ndarray, rule: DecisionRule

@@ -7,7 +7,7 @@ import numpy as np
 
 from fairveil.models.data import EncodedDataset
 from fairveil.models.fairness.criteria import GAP_NAMES, build_comparisons
-from fairveil.models.goals import Criterion
+from fairveil.models.goals import Criterion, FairnessGoal
 from fairveil.models.target import BINARY_TARGET
 
 # A model has collapsed if the count of its rarer decision is below both of these fractions: the
@@ -110,6 +110,15 @@ def is_collapsed(counts: np.ndarray) -> bool:
     rarer_decision, rarer_label = (counts.sum(axis=(0, axis)).min() for axis in (1, 2))
     limit = min(COLLAPSE_ROW_FRACTION * counts.sum(), COLLAPSE_LABEL_FRACTION * rarer_label)
     return bool(rarer_decision < limit)
+
+
+def has_collapsed(counts: np.ndarray, goal: FairnessGoal) -> bool:
+    """Return whether nearly all rows get the same decision, though `goal` does not ask for that.
+
+    A small `selection_rate` asks for a rare decision. With one, a model has collapsed only if one
+    of the decisions never occurs.
+    """
+    return is_collapsed(counts) and not (goal.selection_rate and counts.sum(axis=(0, 1)).all())
 
 
 def compute_gap(rates: np.ndarray) -> float:

@@ -119,6 +119,11 @@ def fit_selection_threshold(
         low, threshold, high = _release_quantiles(scores, edges, levels, sums)
     else:
         low, threshold, high = np.quantile(scores, levels, weights=weights, method="inverted_cdf")
+        over, at_least = (
+            np.average(m, weights=weights) for m in (scores > threshold, scores >= threshold)
+        )
+        if at_least - rate < rate - over or not over:  # selecting the tied rows too comes closer
+            threshold = np.max(scores[scores < threshold], initial=0)
     return replace(rule, raw_threshold=float(threshold)), float(2 * spread / max(high - low, 1e-4))
 
 

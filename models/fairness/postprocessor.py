@@ -33,6 +33,9 @@ from fairveil.models.privacy.fit_budgets import FitBudgets
 from fairveil.models.privacy.recorder import StepRecorder
 
 MAX_COUNTED_ROW_COUNT = 100_000  # more training rows would hardly shrink a bound's margin
+# The folds' models share rows, and the final model is none of them. On generated populations, its
+# rates' errors were 0.8 to 1.4 times the sampling error.
+CROSS_FIT_ERROR_SCALE = 1.25
 
 
 @dataclass(frozen=True)
@@ -70,9 +73,8 @@ class Postprocessor:
         self._config, self._goal = config, config.get_fairness_goal()
         self._validation, self._scorer = validation, scorer
         self._system = BoundSystem(resolve_bounds(self._goal, attributes), self._goal.confidence)
-        self._counted_rows = budgets.training.filter_exact_rows(train)[
-            : MAX_COUNTED_ROW_COUNT if has_random_split else 0
-        ]
+        self._exact_train = budgets.training.filter_exact_rows(train)
+        self._max_counted_count = MAX_COUNTED_ROW_COUNT if has_random_split else 0
         self._reference = ReferenceRows(validation, budgets.validation)
         if len(train):
             self._reference = ReferenceRows(train, budgets.training, recorder)
@@ -144,13 +146,15 @@ class Postprocessor:
             return search_in_one_round(
                 adjustment, self._scorer, self._search_sums, self._system, rule
             )
-        train = self._counted_rows[
-            : None if adjustment.can_count_training_rows(self._system.sets) else 0
-        ]
+        can_count = adjustment.can_count_training_rows(self._system.sets)
+        train = self._exact_train[: self._max_counted_count if can_count else 0]
         counter: DecisionCounter = ValidationCounter(self._scorer, self._search_sums, train)
-        if adjustment.held_out:
-            counter = CrossFitCounter(adjustment.held_out)
+        validation = self._validation if self._validation.weights is not None else train[:0]
+        system = self._system.scale_errors([validation, train], 1)
+        if held_out := adjustment.held_out:
+            counter = CrossFitCounter(held_out)
+            system = self._system.scale_errors([held_out.rows], CROSS_FIT_ERROR_SCALE)
         rate = self._goal.selection_rate
         return search_candidates(
-            adjustment, counter, self._system, rule, selection_rate=rate, density=density
+            adjustment, counter, system, rule, selection_rate=rate, density=density
         )

@@ -46,7 +46,6 @@ def search_candidates(
         counts = counter.count_decisions(predictor, shift, rule)
         noise = inflate_noise(counts.noise_multiplier, PRIVATE_CANDIDATE_COUNT)
         rates, errors = system.estimate_rates(counts.total, noise)
-        errors = counter.error_scale * errors
         training_fraction = 1 - counts.held_out.sum() / max(counts.total.sum(), 1e-9)
         estimate = RateEstimate(rates + training_fraction * gain * optimism @ point[:-1], errors)
         candidates.append(create_candidate(predictor, counts, estimate, system, rule, candidates))

@@ -47,6 +47,10 @@ class ScoreClassifier(PostprocessConfig, FairClassifier):
         )
         return FitResult(scorer, adjustment)
 
+    def encode_other_columns(self, X: pd.DataFrame) -> np.ndarray:
+        """Return the features of the rows of `X`, without the score."""
+        return self._encode(self._read_table(X, reset=False))[:, :-1]
+
     def _create_schema_hints(
         self, config: FairClassifier, X: Any, table: pd.DataFrame
     ) -> SchemaHints:

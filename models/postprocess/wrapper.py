@@ -8,13 +8,13 @@ from typing import Any, ClassVar, Self, Unpack
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from scipy.special import expit
+from sklearn import get_config
 from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin, clone
 from sklearn.frozen import FrozenEstimator
-from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import StratifiedKFold
+from sklearn.pipeline import Pipeline
 from sklearn.utils import Tags, _safe_indexing, check_consistent_length, get_tags
-from sklearn.utils.validation import check_array, check_is_fitted, has_fit_parameter
+from sklearn.utils.validation import check_array, check_is_fitted
 
 from fairveil.core.errors import UserError, format_names, name_estimator_arguments
 from fairveil.core.parsing.normalization import convert_to_pandas
@@ -24,7 +24,6 @@ from fairveil.models.base import TableArguments, Weighting
 from fairveil.models.boosting.cross_fitting import SCORE_FOLD_COUNT
 from fairveil.models.data import MAX_GROUP_COUNT
 from fairveil.models.disclosure import DisclosurePolicy
-from fairveil.models.fairness.decision_rule import DEFAULT_THRESHOLD
 from fairveil.models.fit_arguments import (
     convert_sensitive_features,
     encode_labels,
@@ -32,9 +31,10 @@ from fairveil.models.fit_arguments import (
 )
 from fairveil.models.postprocess.config import PostprocessConfig
 from fairveil.models.postprocess.estimator import ScoreClassifier
+from fairveil.models.postprocess.scorers import ScoreReader, is_memorized
 
 SCORE_NAME = "the wrapped model's score"
-MAX_HELD_OUT_AUC, MAX_CHECKED_ROW_COUNT = 0.9995, 20_000
+MAX_CHECKED_ROW_COUNT = 10_000
 _FITTED_ATTRIBUTES = "classes_", "threshold_", "meets_bounds_", "privacy_ledger_", "schema_"
 
 
@@ -45,8 +45,8 @@ class FairPostprocessor(
     """A binary classifier that shifts another one's scores until its decisions meet bounds.
 
     The shift follows an estimate of each row's group from its other columns, so `predict` reads no
-    group. It also takes the arguments of `FairClassifier`, but `threshold="auto"` is always 0.5,
-    where the wrapped model itself decides.
+    group. It also takes the arguments of `FairClassifier`, but `threshold="auto"` is where
+    the wrapped model itself decides.
 
     Args:
         estimator: A classifier or pipeline with `predict_proba` or `decision_function`.
@@ -103,11 +103,28 @@ class FairPostprocessor(
         self.__dict__.pop("_adjuster", None)  # a failed fit must not leave the earlier model
         adjuster, table = self._create_adjuster(), _convert_to_table(X)
         validate_indexes({"X": X, "y": y, "sensitive_features": sensitive_features, **weighting})
-        classes, self._positive_index, labels = encode_labels(y, adjuster.positive, None)
+        if sensitive_features is None and adjuster.has_bound:
+            raise UserError("fit received no sensitive_features, which max_gap and min_ratio need.")
+        classes, positive_index, labels = encode_labels(y, adjuster.positive, None)
         check_consistent_length(table, labels)
-        y = classes[np.where(labels, self._positive_index, 1 - self._positive_index)]
+        y = classes[np.where(labels, positive_index, 1 - positive_index)]
         policy = DisclosurePolicy(adjuster.get_privacy_goal())
-        scores = self._fit_scores(X, y, policy, weighting.get("sample_weight"))
+        values = self._fit_estimators(X, y, positive_index, policy, weighting.get("sample_weight"))
+        sample = policy.filter_training_rows(np.arange(len(y)))[:MAX_CHECKED_ROW_COUNT]
+        self._reader: ScoreReader
+        if len(sample) and hasattr(model := self.estimators_[0], "predict"):
+            rows = _select_rows(X, sample)
+            own = values[sample] if self._is_prefit else self._reader.read_values(model, rows)
+            self._reader = self._reader.fit(
+                own, np.ravel(model.predict(rows)) == classes[positive_index]
+            )
+        scores = self._reader.convert(values)
+        if len(sample):  # trees then estimate the group, and they need no knots
+            adjuster.set_params(segments=self.segments or 1)
+        if self.threshold == "auto" and not self.selection_rate:
+            adjuster.set_params(threshold=self._reader.threshold)
+            if not adjuster.copy_with(threshold="auto").find_one_sided_setting():
+                adjuster.set_params(positive=classes.tolist()[positive_index])  # either one serves
 
         groups = pd.DataFrame(index=table.index)
         if sensitive_features is not None:
@@ -118,16 +135,23 @@ class FairPostprocessor(
         self._group_names = list(map(str, groups.columns)) if self.sensitive_as_input else []
         self._input_names = _list_other_columns(table, groups, policy)
         adjuster.fit(
-            self._build_inputs(table, scores, groups),
+            inputs := self._build_inputs(table, scores, groups),
             y,
             sensitive_features=sensitive_features,
             **weighting,
         )
-        if self._is_prefit and adjuster.meets_bounds_ and _is_memorized(labels, scores, policy):
+        if (
+            self._is_prefit
+            and adjuster.meets_bounds_
+            and len(sample)
+            and is_memorized(
+                adjuster.encode_other_columns(inputs.iloc[sample]), labels[sample], scores[sample]
+            )
+        ):
             adjuster.meets_bounds_ = False
             warnings.warn(
-                "The wrapped model ranks these rows almost perfectly, so it was probably trained "
-                "on them, and the bounds may not hold on new rows. Fit on other rows, or pass the "
+                "The wrapped model fits these rows' labels so well that it was probably trained on "
+                "them, and the bounds may not hold on new rows. Fit on other rows, or pass the "
                 "model with prefit=False.",
                 stacklevel=3,
             )
@@ -211,49 +235,47 @@ class FairPostprocessor(
                 "predict_proba nor decision_function. Wrap a classifier that has one."
             )
         values = {key: getattr(self, key) for key in list_keys(ScoreClassifier)}
-        if not self.epsilon:  # trees need no knots
-            values["segments"] = self.segments or 1
-        if self.threshold == "auto" and not self.selection_rate:
-            values["threshold"] = DEFAULT_THRESHOLD
         return ScoreClassifier(**get_values(ScoreClassifier(**values).validate_config()))
 
-    def _fit_scores(
-        self, X: Any, y: np.ndarray, policy: DisclosurePolicy, weights: Any
+    def _fit_estimators(
+        self, X: Any, y: np.ndarray, positive_index: int, policy: DisclosurePolicy, weights: Any
     ) -> np.ndarray:
-        """Set `estimators_`, and return each row's score from a model that has not seen the row."""
-        classes = np.unique(y)
+        """Set `estimators_`, and return each row's output from a model that has not seen it."""
+        folds: list[tuple[Any, Any]] = [(None, None)]
         if self._is_prefit:
-            if hasattr(self.estimator, "__sklearn_tags__"):
-                check_is_fitted(self.estimator, msg="prefit is True, but %(name)s is not fitted.")
-            self.estimators_ = [self.estimator]
-            if list(own := getattr(self.estimator, "classes_", classes)) != list(classes):
-                raise UserError(
-                    f"y has the labels {format_names(classes)}, and the wrapped model has "
-                    f"{format_names(own)}. Give y in the model's labels."
-                )
-            return self._compute_scores(self.estimator, X)
-        policy.validate_fitted_scorer()
+            self.estimators_ = [self._validate_fitted_estimator(np.unique(y))]
+        else:
+            policy.validate_fitted_scorer()
+            if self.has_bound or self.selection_rate:
+                splitter = StratifiedKFold(SCORE_FOLD_COUNT, shuffle=True, random_state=0)
+                folds = list(splitter.split(y, y))
+            self.estimators_ = [self._fit_clone(X, y, weights, rows) for rows, _ in folds]
+        self._reader = ScoreReader.from_estimator(self.estimators_[0], positive_index)
+        values = np.empty(len(y))
+        for model, (_, rows) in zip(self.estimators_, folds, strict=True):
+            values[... if rows is None else rows] = self._reader.read_values(
+                model, _select_rows(X, rows)
+            )
+        return values
 
-        def fit_clone(rows: np.ndarray) -> Any:
-            is_weighted = weights is not None and has_fit_parameter(self.estimator, "sample_weight")
-            keywords = {"sample_weight": np.asarray(weights)[rows]} if is_weighted else {}
-            return clone(self.estimator).fit(_select_rows(X, rows), y[rows], **keywords)
+    def _validate_fitted_estimator(self, classes: np.ndarray) -> Any:
+        if hasattr(self.estimator, "__sklearn_tags__"):
+            check_is_fitted(self.estimator, msg="prefit is True, but %(name)s is not fitted.")
+        if list(own := getattr(self.estimator, "classes_", classes)) != list(classes):
+            raise UserError(
+                f"y has the labels {format_names(classes)}, and the wrapped model has "
+                f"{format_names(own)}. Give y in the model's labels."
+            )
+        return self.estimator
 
-        if not (self.has_bound or self.selection_rate):
-            self.estimators_ = [fit_clone(np.arange(len(y)))]
-            return self._compute_scores(self.estimators_[0], X)
-        self.estimators_, scores = [], np.empty(len(y))
-        folds = StratifiedKFold(SCORE_FOLD_COUNT, shuffle=True, random_state=0)
-        for others, fold in folds.split(y, y):
-            self.estimators_.append(fit_clone(others))
-            scores[fold] = self._compute_scores(self.estimators_[-1], _select_rows(X, fold))
-        return scores
-
-    def _compute_scores(self, estimator: Any, X: Any) -> np.ndarray:
-        if hasattr(estimator, "predict_proba"):
-            return np.array(estimator.predict_proba(X), float)[:, self._positive_index]
-        margins = np.asarray(estimator.decision_function(X), float)
-        return expit(margins if self._positive_index else -margins)
+    def _fit_clone(self, X: Any, y: np.ndarray, weights: Any, rows: np.ndarray | None) -> Any:
+        """Fit a clone of the wrapped model to `rows`, or to all rows if that is None."""
+        keywords, model = {}, clone(self.estimator)
+        if weights is not None:
+            is_routed = not isinstance(model, Pipeline) or get_config()["enable_metadata_routing"]
+            prefix = "" if is_routed else f"{model.steps[-1][0]}__"
+            keywords[f"{prefix}sample_weight"] = _select_rows(weights, rows)
+        return model.fit(_select_rows(X, rows), _select_rows(y, rows), **keywords)
 
     def _build_inputs(
         self, table: pd.DataFrame, scores: np.ndarray, groups: pd.DataFrame
@@ -268,7 +290,9 @@ class FairPostprocessor(
 
     def _prepare_inputs(self, X: Any, sensitive_features: ArrayLike | None) -> pd.DataFrame:
         check_is_fitted(self)
-        scores = np.mean([self._compute_scores(model, X) for model in self.estimators_], axis=0)
+        validate_indexes({"X": X, "sensitive_features": sensitive_features})
+        values = [self._reader.read_values(model, X) for model in self.estimators_]
+        scores = self._reader.convert(np.mean(values, axis=0))
         table = _convert_to_table(X)
         groups = table.filter(self._group_names)
         if self._group_names and sensitive_features is not None:
@@ -290,7 +314,9 @@ def _convert_to_table(X: Any) -> pd.DataFrame:
     return pd.DataFrame(array).add_prefix("x").infer_objects()
 
 
-def _select_rows(X: Any, rows: np.ndarray) -> Any:
+def _select_rows(X: Any, rows: np.ndarray | None) -> Any:
+    if rows is None:
+        return X
     return _safe_indexing(X if hasattr(X, "shape") else np.asarray(X), rows)
 
 
@@ -311,9 +337,3 @@ def _list_other_columns(
         return is_copy or normalize_label(name) in names
 
     return [name for name in table if not (group_ids and is_sensitive(name))]
-
-
-def _is_memorized(labels: np.ndarray, scores: np.ndarray, policy: DisclosurePolicy) -> bool:
-    """Tell whether `scores` rank the rows too well to come from a model that has not seen them."""
-    labels = policy.filter_training_rows(labels)
-    return bool(len(labels)) and roc_auc_score(labels, scores) > MAX_HELD_OUT_AUC

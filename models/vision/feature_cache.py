@@ -54,9 +54,11 @@ class CachedFeatures:
     def __len__(self) -> int:
         return len(self.files)
 
-    def __getitem__(self, selection: ArrayLike) -> Tensor:
+    def __getitem__(self, selection: ArrayLike | slice) -> Tensor:
         """Read the features of these rows, (rows, width)."""
-        files = self.select(selection).files
+        files = (
+            self.files[selection] if isinstance(selection, slice) else self.select(selection).files
+        )
         batch = torch.empty(len(files), self.width, dtype=STORAGE_DTYPE)
         for file, row in zip(files, batch.view(torch.uint8).numpy(), strict=True):
             try:

@@ -78,6 +78,8 @@ def _find_counterparts(
                 if not is_present(record) and omit_keys(record, keys) == omit_keys(chosen, keys)
             )
             counterparts[protection] = next(matches, None)
+    if "scored_table" in chosen.tags.input_types and not counterparts.get("fairness"):
+        counterparts.pop("fairness", None)  # the comparison with the existing model gives that cost
     ordered = sorted(
         others,
         key=lambda record: (

@@ -289,14 +289,15 @@ def _choose_configuration(
 
 def _is_contradicted(recommendation: Recommendation, trial: pd.Series, goal: FairnessGoal) -> bool:
     """Tell whether the test rows of `trial` rule out its own bounds or the recommendation's."""
-    best_cases = {  # the ends of the 95% intervals
-        GAP_NAMES[goal.measured_criterion]: trial.get("gap_low", np.nan),
-        RATIO_NAME: trial.get(f"{RATIO_NAME}_high", np.nan),
-    }
-    return str(trial.get("verdict")).startswith(ConstraintStatus.MISSED) or any(
-        pd.notna(value := best_cases.get(bound.metric, np.nan)) and not bound.is_met_by(value)
-        for bound in recommendation.bounds
-    )
+
+    def is_ruled_out(bound: Bound) -> bool:
+        best_case = f"{RATIO_NAME}_high" if isinstance(bound, MinRatio) else "gap_low"
+        value = trial.get(bound.attribute.name_metric(best_case), np.nan)
+        is_measured = isinstance(bound, MinRatio) or bound.criterion == goal.measured_criterion
+        return is_measured and pd.notna(value) and not bound.is_met_by(value)
+
+    is_missed = str(trial.get("verdict")).startswith(ConstraintStatus.MISSED)
+    return is_missed or any(map(is_ruled_out, recommendation.bounds))
 
 
 def _list_test_warnings(
@@ -376,7 +377,7 @@ def _score_on_validation(
         1 - compute_means(f"validation_{RATIO_NAME}")
     ).clip(1e-9)
     highest_rate = highest_rate.mask(highest_rate == 0, 1)
-    margin = 0 * highest_rate
+    margin = pd.Series(0.0, scores.index)
     if trials.columns.str.startswith("supported_").any():
         confidence = max(record.fairness.confidence for record in candidates.values())
         margin = NormalDist().inv_cdf(confidence) * scores["gap_error"]

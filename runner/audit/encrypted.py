@@ -10,8 +10,8 @@ import numpy as np
 from fairveil.core.errors import UserError
 from fairveil.models.fairness.attributes import list_attributes
 from fairveil.models.fairness.bounds import resolve_bounds
+from fairveil.models.fairness.checks import WeightedCounts
 from fairveil.models.privacy.cluster_noise import ClusterNoise, compute_logged_epsilon
-from fairveil.runner.audit.checks import WeightedCounts
 from fairveil.runner.audit.figures import measure_gaps
 from fairveil.runner.audit.result import (
     AuditResult,

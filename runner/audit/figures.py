@@ -7,9 +7,9 @@ import numpy as np
 from fairveil.models.data import EncodedDataset, Predictions, normalize_weights
 from fairveil.models.fairness.attributes import Attribute
 from fairveil.models.fairness.bounds import MaxGap, MinRatio
+from fairveil.models.fairness.checks import WeightedCounts, check_bound
 from fairveil.models.fairness.metrics import compute_confusion_matrices
 from fairveil.models.goals import Criterion
-from fairveil.runner.audit.checks import WeightedCounts, check_bound
 from fairveil.runner.audit.rows import PENDING, AuditRows
 from fairveil.tasks.evaluation.scoring import Measurement, evaluate_measurement
 from fairveil.tasks.output import Evaluation

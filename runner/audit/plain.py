@@ -13,9 +13,9 @@ from fairveil.core.parsing.options import ParserOptions
 from fairveil.core.parsing.values import normalize_label
 from fairveil.models.fairness.attributes import Attribute
 from fairveil.models.fairness.bounds import Bound, resolve_bounds
+from fairveil.models.fairness.checks import WeightedCounts
 from fairveil.models.fairness.criteria import GAP_NAMES
 from fairveil.models.goals import CROSS, Criterion, Limits
-from fairveil.runner.audit.checks import WeightedCounts
 from fairveil.runner.audit.figures import count_decisions, evaluate_rows, measure_gaps
 from fairveil.runner.audit.result import (
     AuditResult,

@@ -9,7 +9,7 @@ import pandas as pd
 
 from fairveil.core.errors import format_names
 from fairveil.models.fairness.bounds import Bound, BoundCheck
-from fairveil.runner.audit.checks import WeightedCounts, check_bound
+from fairveil.models.fairness.checks import WeightedCounts, check_bound
 
 FALSE_ALARM_RATE = 0.05  # of one audit, if the model is within all of its bounds
 

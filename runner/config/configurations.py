@@ -73,16 +73,16 @@ class ConfigurationFactory:
     ) -> Iterator[Configuration]:
         """Configure the user's own model for each `data` section and operating point of `grids`.
 
-        The decisions in `data.baseline_prediction` take no threshold. If all `others` have an ε,
-        the existing model gets one too, since its exact figures would void the study's guarantee.
+        The decisions in `data.baseline_prediction` take no threshold. If any of `others` has an
+        ε, the existing model gets it too, since a private model's selection reads its figures.
         """
         fixed: Point = {"method.kind": "existing"}
         varied_prefixes: tuple[str, ...] = ("data.", "method.threshold", "method.selection_rate")
         if self.data.get("baseline_prediction"):
             fixed |= {"method.threshold": 0.5, "method.selection_rate": None}
             varied_prefixes = ("data.",)
-        epsilons = [other.method.privacy.epsilon for other in others]
-        if all(epsilons) and not self.method.get("epsilon"):
+        epsilons = list(filter(None, (other.method.privacy.epsilon for other in others)))
+        if epsilons and not self.method.get("epsilon"):
             fixed["method.epsilon"] = epsilons[0]
         for grid in grids:
             varied = {key: items for key, items in grid.items() if key.startswith(varied_prefixes)}

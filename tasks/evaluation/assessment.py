@@ -14,13 +14,13 @@ from fairveil.models.fairness.metrics import (
     compute_noise_stds,
     compute_validation_metrics,
     estimate_gap_error,
+    has_collapsed,
     sample_counts,
 )
 from fairveil.models.fairness.postprocessor import PostprocessedModel
 from fairveil.tasks.evaluation.constraint import (
     describe_baseline_failure,
     evaluate_constraint,
-    has_collapsed,
 )
 from fairveil.tasks.evaluation.custom_metrics import Metric, compute_custom_metrics
 from fairveil.tasks.evaluation.holdout import Holdout, HoldoutReleases
@@ -101,7 +101,7 @@ def assess_test_rows(
     )
     if model.candidate:
         status, reason = evaluate_constraint(
-            model.candidate, counts, goal, noise, is_balanced=is_balanced
+            model.candidate, measurement.get_weighted_counts(), goal, is_balanced=is_balanced
         )
         verdict = f"{status}: {reason}"
     metrics = compute_custom_metrics(custom_metrics, *measurement.select_grouped(group_count))

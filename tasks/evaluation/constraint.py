@@ -4,11 +4,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from fairveil.models.fairness.checks import WeightedCounts, check_bound
 from fairveil.models.fairness.intervals import DEFAULT_ALPHA
 from fairveil.models.fairness.metrics import (
     compute_baseline_margin,
     compute_metrics,
-    is_collapsed,
+    has_collapsed,
 )
 from fairveil.models.goals import FairnessGoal
 from fairveil.tasks.output import ConstraintStatus
@@ -19,28 +20,16 @@ if TYPE_CHECKING:
 _HINT = "More rows, a looser bound or, under privacy, a larger epsilon would help."
 
 
-def has_collapsed(counts: np.ndarray, goal: FairnessGoal) -> bool:
-    """Return whether nearly all rows get the same decision, though `goal` does not ask for that.
-
-    A small `selection_rate` asks for a rare decision. With one, a model has collapsed only if one
-    of the decisions never occurs.
-    """
-    return is_collapsed(counts) and not (goal.selection_rate and counts.sum(axis=(0, 1)).all())
-
-
 def evaluate_constraint(
     candidate: "Candidate",
-    counts: np.ndarray,
+    test_counts: WeightedCounts,
     goal: FairnessGoal,
-    noise_multiplier: float = 0,
     *,
     is_balanced: bool = False,
 ) -> tuple[ConstraintStatus, str]:
-    """Return the status of the bounds, given the test rows' `counts`, and the reason for it."""
-    bounds = candidate.system.bounds
-    checks = [
-        bound.check(counts, noise_multiplier, DEFAULT_ALPHA / len(bounds)) for bound in bounds
-    ]
+    """Return the status of the bounds, given `test_counts`, and the reason for it."""
+    bounds, counts = candidate.system.bounds, test_counts.weights[: candidate.system.group_count]
+    checks = [check_bound(bound, test_counts, DEFAULT_ALPHA / len(bounds)) for bound in bounds]
     figures = (f"{c.bound.metric} is {c.value:.3f} ({c.low:.3f} to {c.high:.3f})" for c in checks)
     measured = f"on the test rows {' and '.join(figures)}"
     if reason := _describe_useless_model(candidate, counts, goal, measured, is_balanced):

@@ -15,7 +15,13 @@ from fairveil.core.parsing.column_names import is_subject_name
 from fairveil.core.parsing.values import get_leading_texts, parse_numeric
 from fairveil.models.data import MAX_GROUP_COUNT
 from fairveil.models.preprocessing.derivation import is_row_identifier
-from fairveil.models.preprocessing.schema import CategoricalColumn, Column, NumericColumn, Schema
+from fairveil.models.preprocessing.schema import (
+    CategoricalColumn,
+    Column,
+    NumericColumn,
+    Schema,
+    ScoreColumn,
+)
 from fairveil.tasks.splits.partition import Partition
 from fairveil.tasks.splits.table import LabeledTable
 
@@ -62,7 +68,8 @@ def detect_leakage(table: LabeledTable, partition: Partition, schema: Schema) ->
     training = table.inputs.iloc[indices]
     labels = table.labels[indices]
     groups = table.sensitive_features[indices]
-    binned = {column.name: _bin_values(training[column.name], column) for column in schema.columns}
+    columns = (column for column in schema.columns if not isinstance(column, ScoreColumn))
+    binned = {column.name: _bin_values(training[column.name], column) for column in columns}
     for name, (bins, is_ordered) in binned.items():
         if _determines_classes(bins, is_ordered, labels) or _is_present_for_one_label(
             training[name], labels

@@ -5,14 +5,15 @@ It imports neither PyTorch nor scikit-learn, so `fairveil audit` starts quickly.
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from fairveil.models.data import EncodedDataset, Predictions
 from fairveil.models.fairness.attributes import Attribute, compute_attribute_gaps
+from fairveil.models.fairness.checks import WeightedCounts
 from fairveil.models.fairness.decision_rule import SCORE_EDGES
-from fairveil.models.fairness.intervals import compute_gap_interval
+from fairveil.models.fairness.intervals import compute_gap_interval, compute_ratio_interval
 from fairveil.models.fairness.metrics import (
     compute_confusion_matrices,
     compute_group_rates,
@@ -69,6 +70,13 @@ class Measurement:
     score_noise: float = 0  # the noise multiplier of the scores' histogram
     is_synthetic: bool = False
 
+    def get_weighted_counts(self) -> WeightedCounts:
+        squares = self.counts
+        if self.rows.weights is not None:
+            rows = replace(self.rows, weights=self.rows.weights**2)
+            squares = compute_confusion_matrices(self.predictions.decisions, rows)
+        return WeightedCounts(self.counts, squares, self.count_noise)
+
     def select_grouped(self, group_count: int) -> tuple[Predictions, EncodedDataset]:
         """Return the predictions and the rows, without the people who have no group."""
         (decisions, scores), is_kept = self.predictions, self.rows.sensitive_features < group_count
@@ -111,6 +119,17 @@ def evaluate_measurement(
         for index, group in enumerate(group_names)
     }
     metrics |= compute_attribute_gaps(counts, attributes)
+    for attribute in attributes[1:]:
+        arguments = attribute.sum_counts(counts), attribute.scale_noise(noise)
+        intervals = {
+            "gap": compute_gap_interval(arguments[0], criterion, arguments[1]),
+            "selection_rate_ratio": compute_ratio_interval(*arguments),
+        }
+        metrics |= {
+            attribute.name_metric(f"{name}_{end}"): value
+            for name, interval in intervals.items()
+            for end, value in zip(("low", "high"), interval, strict=True)
+        }
     metrics |= dict.fromkeys(["auc", "auc_low", "auc_high", "calibration_error"], np.nan)
     curves: dict[str, np.ndarray] = {}
     if measurement.predictions.scores is not None and len(measurement.rows):

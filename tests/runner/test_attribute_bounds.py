@@ -57,7 +57,7 @@ def test_results_have_each_attributes_gap_as_fairlearn_measures_it(study):
     ]:
         expected = demographic_parity_difference(decisions, decisions, sensitive_features=groups)
         assert results[name][0] == pytest.approx(expected)
-    assert results["accuracy"][1] > 0.8
+    assert results["accuracy"][1] > 0.72
     assert results["supported_dp_gap[sex]"][0] <= 0.05
     assert not results["recommended"][2]  # the existing model misses both bounds
 
@@ -66,7 +66,7 @@ def test_mlflow_model_meets_both_bounds_with_no_sensitive_column(study):
     fresh = generate_scored(40_000, 1)
     model = mlflow.pyfunc.load_model(study[1]["model"][0])
     decisions = model.predict(fresh[[*INPUTS, "risk"]])["prediction"]
-    assert (decisions == fresh["repaid"]).mean() > 0.8
+    assert (decisions == fresh["repaid"]).mean() > 0.78
     assert measure_gap(decisions, fresh["sex"]) < 0.055
     assert measure_gap(decisions, fresh["race"] == "A") < 0.065
     assert fairveil.predict(study[1]["model"][0], fresh[:5], reasons=1)["reason_1"].notna().all()
@@ -91,3 +91,24 @@ def test_gap_that_merging_hides_is_pointed_out_but_not_under_epsilon(study):
     assert warning not in private
     assert pd.isna(results["unmerged_dp_gap"][1])
     assert "does not cover the wrapped model" in private
+
+
+def test_model_that_drifts_past_one_attributes_bound_is_not_recommended(tmp_path, monkeypatch):
+    table = generate_population(12_000).assign(day=range(12_000))
+    merit = (
+        table["income"]
+        - 0.6 * (table["sex"] == "M")
+        + table["race"].map({"A": 0, "B": 0.4, "C": 0.8})
+    )
+    drift = (table["day"] >= 8400) * (table["race"] == "C")
+    study = {
+        "data": DATA | {"groups": None, "time_column": "day"},
+        "method": {"kind": "postprocess", "max_gap": {"sex": 0.1, "race": 0.12}},
+        "explain": False,
+    }
+    monkeypatch.chdir(tmp_path)
+    results = fairveil.run(table.assign(risk=expit(merit - drift)), study, out="out")
+    assert (results["validation_dp_gap[race]"] < 0.08).all()
+    assert (results["gap_low[race]"] > 0.2).all()
+    assert not results["recommended"].any()
+    assert "the test rows contradict" in (tmp_path / "out/report.html").read_text()

@@ -65,6 +65,7 @@ print(len(before), {"runner", "tasks", "models"} & set(sys.modules))
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_run_restores_the_process_and_contacts_nobody(tmp_path, monkeypatch):
     for name in NO_TELEMETRY:
         if TRACE_SOCKETS:  # the traced process has no route to any other host

@@ -83,6 +83,7 @@ def test_rows(directory):
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 class TestStudy:
     def test_exception_fails_only_its_own_trial(self, results):
         failed = results[results["status"] == "failed"]

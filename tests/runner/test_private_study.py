@@ -16,7 +16,7 @@ from tests.support.commands import get_mlflow_runs, run_fairveil, write_loans
 from tests.support.planning import create_catalog, plan_groups
 from tests.support.trials import load_splits, run_method
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.slow]
 STUDY = """
 method: {kind: laftr, epochs: 10}
 acceptable_gap: 0.3

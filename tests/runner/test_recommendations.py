@@ -19,6 +19,7 @@ def run_study(directory, table, study):
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_existing_model_is_audited_and_compared_at_its_selection_rate(tmp_path):
     study = {
         "data": {"target": "defaulted", "sensitive": "group", "baseline_score": "old_score"},
@@ -61,6 +62,7 @@ def test_random_labels_or_too_few_rows_give_no_recommendation(
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_each_target_gets_its_own_recommendation(tmp_path):
     table = generate_applicants(3000)
     table["repaid"] = table["debt_ratio"] + np.random.default_rng(0).normal(0, 0.1, 3000) < 0.3

@@ -226,6 +226,7 @@ def is_alive(process):
         return False
 
 
+@pytest.mark.slow
 def test_demo_reports_that_fairness_reduces_the_gap(tmp_path):
     result = run_fairveil(tmp_path, "demo", "repeats=1")
     assert result.returncode == 0, result.stdout + result.stderr

@@ -5,9 +5,12 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from fairveil.models.fairness.attributes import list_attributes
 from fairveil.runner.analysis.selection import NO_RECOMMENDATION, select_model
 from fairveil.runner.config.study import create_study
 from fairveil.runner.storage.records import ConfigurationRecord
+
+ATTRIBUTES = list_attributes("group", "ab")
 
 
 def create_candidates(raw):
@@ -53,7 +56,7 @@ def select_from_rows(rows, acceptable_gap=None, second_repeat=(), gap_error=0.01
     results = pd.concat([results, repeated], ignore_index=True) if second_repeat else results
     results["validation_useful"] = 1 - results["validation_collapsed"]
     results["validation_gap_error"] = gap_error
-    return select_model("", candidates, results, acceptable_gap)
+    return select_model("", ATTRIBUTES, candidates, results, acceptable_gap)
 
 
 UNFAIR = (0, None, 0.85, 0.2, 0.86, 0.19, False)
@@ -121,7 +124,7 @@ def test_existing_model_competes_with_private_ones(private_accuracy, private_gap
             "validation_dp_gap": [private_gap, 0.001],
         }
     ).assign(status="finished", repeat=0, model="m", validation_useful=1)
-    assert select_model("", candidates, results, None).headline.startswith(expected)
+    assert select_model("", ATTRIBUTES, candidates, results, None).headline.startswith(expected)
 
 
 def test_existing_model_takes_operating_points_and_epsilon_from_the_grid():

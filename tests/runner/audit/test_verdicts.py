@@ -6,7 +6,7 @@ from statsmodels.stats.proportion import proportion_confint
 
 from fairveil.models.fairness.attributes import list_attributes
 from fairveil.models.fairness.bounds import MaxGap, MinRatio
-from fairveil.runner.audit.checks import WeightedCounts, check_bound
+from fairveil.models.fairness.checks import WeightedCounts, check_bound
 from fairveil.runner.audit.verdicts import check_bounds
 
 (SEX,) = list_attributes("sex", ["F", "M"])

@@ -55,6 +55,7 @@ def table(directory):
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_walk_through_meets_the_bound_and_reports_the_held_out_rows(directory, table):
     first = run_fairveil(directory, *COMMANDS[3])
     assert (first.returncode, "scoring.request" in first.stdout) == (0, True), first.stderr

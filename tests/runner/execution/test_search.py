@@ -93,6 +93,7 @@ def test_optuna_concentrates_on_the_best_validation_metric_and_ignores_the_test_
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_asha_stops_trials_by_epoch_and_each_is_charged(monkeypatch):
     reports, on_trial_result = [], TuneResultCallback.on_trial_result
 

@@ -144,6 +144,7 @@ def test_migration_survives_an_interruption_and_mlflow_then_loads_every_model(
         pd.testing.assert_frame_equal(model.predict(table), expected)
 
 
+@pytest.mark.slow
 def test_format_1_keys_and_rows_still_train(invoke_first_release, tmp_path):
     write_party_files(tmp_path, invoke_first_release)
     result = run_fairveil(tmp_path, "run", "study.yaml", "--out", "out", "method.workers=2")

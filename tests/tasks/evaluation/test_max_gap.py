@@ -14,6 +14,7 @@ from fairveil.models.fairness.adjustment import solve_multipliers
 from fairveil.models.fairness.attributes import list_attributes
 from fairveil.models.fairness.bounds import resolve_bounds
 from fairveil.models.fairness.candidates import Candidate
+from fairveil.models.fairness.checks import WeightedCounts
 from fairveil.models.fairness.confidence import BoundSystem
 from fairveil.models.fairness.counters import DecisionCounts
 from fairveil.models.fairness.criteria import GAP_NAMES
@@ -52,7 +53,15 @@ def generate_splits(groups, rows=60_000):
 def create_candidate(counts, margin, unadjusted_margin=0.3, supported=0.98, target=1):
     system = BoundSystem(resolve_bounds(TAGS, list_attributes("group", "ab")), 0.9)
     candidate = Candidate(
-        None, DecisionCounts(counts, counts), system, 0.5, supported, target, margin, None
+        None,
+        DecisionCounts(counts, counts),
+        system,
+        0.5,
+        supported,
+        (supported,),
+        target,
+        margin,
+        None,
     )
     return replace(candidate, unadjusted=replace(candidate, baseline_margin=unadjusted_margin))
 
@@ -125,7 +134,9 @@ def test_bound_that_only_a_trivial_model_meets_is_missed():
 
 def test_verdict_says_when_the_bound_leaves_no_useful_model():
     counts = np.array([[[3000, 2200], [2200, 2600]]] * 2)
-    status, reason = evaluate_constraint(create_candidate(counts, 0.04, 0.15), counts, TAGS)
+    status, reason = evaluate_constraint(
+        create_candidate(counts, 0.04, 0.15), WeightedCounts(counts, counts), TAGS
+    )
     assert status == "missed"
     assert re.search("without reading the group.* 0.560, against 0.520 .* 0.670", reason)
 
@@ -179,5 +190,6 @@ def test_constraint_status(rates, factors, expected):
     skill = 0.2 * (rates[0] > 0.2)
     by_label = [[[1 - rate - s, rate + s] for s in (-skill, skill)] for rate in rates]
     candidate = create_candidate(np.array([[[8, 2], [2, 8]]] * 2), 0.3, 0.3, *factors)
-    actual = evaluate_constraint(candidate, 5000 * np.array(by_label), TAGS)
+    counts = 5000 * np.array(by_label)
+    actual = evaluate_constraint(candidate, WeightedCounts(counts, counts), TAGS)
     assert re.match(expected, ": ".join(actual))
