@@ -91,13 +91,13 @@ def compare_with_oxonfair() -> None:
     means = results.groupby(["library", "aim"]).agg(
         {"accuracy": "mean", "gap": "mean", "seconds": "median"}
     )
-    ours, theirs = means.loc["fairveil"], means.loc["OxonFair"]
-    line = np.polynomial.Polynomial.fit(ours["gap"], ours["accuracy"], 1)
-    lead = (line(theirs["gap"]) - theirs["accuracy"]).mean()
+    fairveil_means, oxonfair_means = means.loc["fairveil"], means.loc["OxonFair"]
+    line = np.polynomial.Polynomial.fit(fairveil_means["gap"], fairveil_means["accuracy"], 1)
+    difference = (line(oxonfair_means["gap"]) - oxonfair_means["accuracy"]).mean()
     print(means.round(4))
-    print(f"accuracy at an equal gap: {lead:+.4f}, target ≥ 0")
+    print(f"accuracy at an equal gap: {difference:+.4f}, target ≥ 0")
     print(
-        f"time: {ours['seconds'].sum() / theirs['seconds'].sum():.2f} of OxonFair's, target ≤ 0.5"
+        f"time: {fairveil_means['seconds'].sum() / oxonfair_means['seconds'].sum():.2f} of OxonFair's, target ≤ 0.5"
     )
 
 

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from rich.console import Console
 
+from fairveil.runner.analysis.requirements import Recommendation
 from fairveil.runner.analysis.results import StudyResults
-from fairveil.runner.analysis.selection import Recommendation, list_recommendations
+from fairveil.runner.analysis.selection import list_recommendations
 from fairveil.runner.cluster.session import RaySession
 from fairveil.runner.config.study import Study, Trial
 from fairveil.runner.execution.attempts import TrialAttempt, TrialCallbacks, TrialSettings

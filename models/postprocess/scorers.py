@@ -17,7 +17,7 @@ from fairveil.models.fairness.decision_rule import DEFAULT_THRESHOLD
 MARGIN_STD = 3  # wider margins are scaled down to this, so that their scores do not saturate
 # Scores are taken as memorized if the labels follow them more steeply than they claim, and if their
 # ranking is also far better than that of trees which have not seen the rows.
-MAX_CALIBRATION_SLOPE, MIN_ERROR_RATIO, MAX_AUC_LEAD, MIN_LABEL_COUNT = 1.3, 0.6, 0.03, 30
+MAX_CALIBRATION_SLOPE, MIN_ERROR_RATIO, MAX_AUC_GAIN, MIN_LABEL_COUNT = 1.3, 0.6, 0.03, 30
 
 
 @dataclass(frozen=True)
@@ -92,4 +92,4 @@ def is_memorized(features: np.ndarray, labels: np.ndarray, scores: np.ndarray) -
     trees = HistGradientBoostingClassifier(max_iter=60, max_leaf_nodes=8, random_state=0)
     reference = cross_val_predict(trees, features, labels, cv=3, method="decision_function")
     error, reference_error = (1 - roc_auc_score(labels, s) for s in (scores, reference))
-    return bool(error < min(MIN_ERROR_RATIO * reference_error, reference_error - MAX_AUC_LEAD))
+    return bool(error < min(MIN_ERROR_RATIO * reference_error, reference_error - MAX_AUC_GAIN))

@@ -1,30 +1,27 @@
 """Recommend a configuration by its validation metrics, if any meets the requirements."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from statistics import NormalDist
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
-import numpy as np
 import pandas as pd
 
 from fairveil.models.fairness.attributes import Attribute, list_attributes
-from fairveil.models.fairness.bounds import RATIO_NAME, Bound, MaxGap, MinRatio, resolve_bounds
-from fairveil.models.fairness.criteria import GAP_NAMES
-from fairveil.models.fairness.decision_rule import DEFAULT_THRESHOLD
-from fairveil.models.goals import Criterion, FairnessGoal
 from fairveil.runner.analysis.costs import GAP_METRICS, compare_costs
 from fairveil.runner.analysis.privacy import compute_total_privacy
+from fairveil.runner.analysis.requirements import (
+    NO_RECOMMENDATION,
+    Recommendation,
+    define_recommendation,
+    is_contradicted,
+    list_test_warnings,
+    score_on_validation,
+)
 from fairveil.runner.analysis.results import OPTIONAL_COLUMNS, StudyResults
-from fairveil.runner.storage.records import ConfigurationRecord, TrialStatus
-from fairveil.tasks.output import ConstraintStatus
+from fairveil.runner.storage.records import ConfigurationRecord
 
-DEFAULT_ACCEPTABLE_GAP = 0.05
 ACCURACY_TOLERANCE = 0.01  # a more private model is preferred if it loses at most this accuracy
 MAX_ERROR_RATIO = 1.5  # the largest ratio of the validation gap's standard error to the bound
-MAX_PLAUSIBLE_AUC = 0.99
-MAX_RATE_ERROR = 0.01  # the largest deviation of the test positive rate from `selection_rate`
-NO_RECOMMENDATION = "No configuration can be recommended."
 _TEST_METRICS = [
     "accuracy",
     "balanced_accuracy",
@@ -34,38 +31,6 @@ _TEST_METRICS = [
     *GAP_METRICS,
     "eo_gap",
 ]
-
-
-@dataclass(frozen=True)
-class Recommendation:
-    subject: str
-    metric: str  # accuracy, or balanced accuracy where a threshold is not 0.5
-    gap: str
-    bounds: tuple[Bound, ...]  # that the recommended model must meet
-    headline: str = NO_RECOMMENDATION
-    reasons: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    name: str | None = None  # the name of the recommended configuration
-    closest: str | None = None  # `name`, or else the configuration that came closest to qualifying
-    model: str | None = None
-    comparison: pd.DataFrame | None = None  # test metrics of the choice and of its counterparts
-    costs: tuple[str, ...] = ()
-    privacy: str = ""  # a sentence on the privacy cost of publishing `model`, if it is private
-
-    @property
-    def condition(self) -> str:
-        return " and ".join(bound.format_condition() for bound in self.bounds)
-
-    @property
-    def limits(self) -> dict[str, float]:
-        """The limit on each bounded metric."""
-        return {bound.metric: bound.limit for bound in self.bounds}
-
-
-def get_acceptable_gap(configured: float | None, goals: Iterable[FairnessGoal]) -> float:
-    """Return `configured`, or else the crossed groups' smallest `max_gap`, or else the default."""
-    gaps = (goal.max_gap for goal in goals if isinstance(goal.max_gap, float))
-    return configured or min(gaps, default=DEFAULT_ACCEPTABLE_GAP)
 
 
 def list_recommendations(results: StudyResults) -> list[Recommendation]:
@@ -144,7 +109,7 @@ def select_model(
         [name for name, record in candidates.items() if record.privacy.covers_figures]
     )
     considered = trials[trials["repeat"].eq(0) | ~is_noised]
-    recommendation = _define_recommendation(
+    recommendation = define_recommendation(
         subject,
         attributes,
         [record.fairness for record in candidates.values()],
@@ -152,7 +117,7 @@ def select_model(
         acceptable_gap,
     )
     recommendation = _choose_configuration(
-        recommendation, _score_on_validation(considered, recommendation, candidates), candidates
+        recommendation, score_on_validation(considered, recommendation, candidates), candidates
     )
     if not recommendation.closest:
         return recommendation
@@ -160,13 +125,13 @@ def select_model(
     if recommendation.name:
         first_repeat = trials[trials["configuration"] == recommendation.name].iloc[0]
         has_bounds = any(record.fairness.has_bound for record in candidates.values())
-        if has_bounds and _is_contradicted(recommendation, first_repeat, chosen.fairness):
+        if has_bounds and is_contradicted(recommendation, first_repeat, chosen.fairness):
             reason = (
                 f"The validation rows chose {recommendation.name}, but the test rows contradict "
                 f"its claim to {recommendation.condition}, or show it to be of no use. No other "
                 "model is chosen in its place, since that would tune on the test rows."
             )
-            warnings = list(_list_test_warnings(recommendation, first_repeat, chosen.fairness))
+            warnings = list(list_test_warnings(recommendation, first_repeat, chosen.fairness))
             return replace(
                 recommendation,
                 name=None,
@@ -178,7 +143,7 @@ def select_model(
             recommendation,
             model=None if chosen.is_existing else first_repeat["model"],
             warnings=[
-                *_list_test_warnings(recommendation, first_repeat, chosen.fairness),
+                *list_test_warnings(recommendation, first_repeat, chosen.fairness),
                 *recommendation.warnings,
             ],
         )
@@ -285,124 +250,6 @@ def _choose_configuration(
         )
     headline = "Keep your existing model." if chosen["is_existing"] else f"Take {name}."
     return replace(recommendation, headline=headline, reasons=reasons, warnings=warnings, name=name)
-
-
-def _is_contradicted(recommendation: Recommendation, trial: pd.Series, goal: FairnessGoal) -> bool:
-    """Tell whether the test rows of `trial` rule out its own bounds or the recommendation's."""
-
-    def is_ruled_out(bound: Bound) -> bool:
-        best_case = f"{RATIO_NAME}_high" if isinstance(bound, MinRatio) else "gap_low"
-        value = trial.get(bound.attribute.name_metric(best_case), np.nan)
-        is_measured = isinstance(bound, MinRatio) or bound.criterion == goal.measured_criterion
-        return is_measured and pd.notna(value) and not bound.is_met_by(value)
-
-    is_missed = str(trial.get("verdict")).startswith(ConstraintStatus.MISSED)
-    return is_missed or any(map(is_ruled_out, recommendation.bounds))
-
-
-def _list_test_warnings(
-    recommendation: Recommendation, trial: pd.Series, goal: FairnessGoal
-) -> Iterator[str]:
-    for bound in recommendation.bounds:
-        if pd.notna(value := trial.get(bound.metric)) and not bound.is_met_by(value):
-            yield (
-                f"On the test rows its {bound.metric} is {value:.3f}, which misses "
-                f"{bound.format_condition()}."
-            )
-    rate = trial.get("positive_rate", goal.selection_rate)
-    if goal.selection_rate and abs(rate - goal.selection_rate) > MAX_RATE_ERROR:
-        yield f"It selects {rate:.1%} of the test rows, where {goal.selection_rate:.1%} was set."
-    if (auc := trial.get("auc", 0)) > MAX_PLAUSIBLE_AUC:
-        yield f"Its AUC is {auc:.3f}, so a column may leak the target. `fairveil check` names one."
-
-
-def _define_recommendation(
-    subject: str,
-    attributes: Sequence[Attribute],
-    goals: list[FairnessGoal],
-    trials: pd.DataFrame,
-    acceptable_gap: float | None,
-) -> Recommendation:
-    """Return a `Recommendation` that has its metric and bounds, and no configuration yet.
-
-    It requires the tightest of the configurations' bounds on each metric. `acceptable_gap` replaces
-    those on the crossed groups' gap.
-    """
-    criterion: Criterion = next((goal.criterion for goal in goals if goal.criterion), "parity")
-    bounds: dict[str, Bound] = {}
-    for goal in goals:
-        for bound in resolve_bounds(replace(goal, criterion=criterion), attributes):
-            if bounds.setdefault(bound.metric, bound).is_met_by(bound.limit):
-                bounds[bound.metric] = bound
-    if acceptable_gap or not bounds:
-        bound = MaxGap(attributes[0], criterion, acceptable_gap or DEFAULT_ACCEPTABLE_GAP)
-        bounds[bound.metric] = bound
-    thresholds = trials.reindex(columns=["threshold"])["threshold"].dropna()
-    return Recommendation(
-        subject,
-        "balanced_accuracy" if thresholds.ne(DEFAULT_THRESHOLD).any() else "accuracy",
-        GAP_NAMES[criterion],
-        tuple(bounds.values()),
-    )
-
-
-def _score_on_validation(
-    trials: pd.DataFrame,
-    recommendation: Recommendation,
-    candidates: Mapping[str, ConfigurationRecord],
-) -> pd.DataFrame:
-    """Return each configuration's mean validation scores. No test metric is read.
-
-    The column `bound` is the smallest gap that a bound of `recommendation` allows, and `excess` is
-    the most by which a gap exceeds its bound. A configuration that was fitted to a bound is judged
-    by the limit that it holds on new rows, which `supported` words. Beside such configurations, any
-    other must clear the bound by a margin for its sampling error.
-    """
-
-    def compute_means(column: str) -> pd.Series:
-        values = trials.reindex(columns=[column])[column].astype(float)
-        return values.groupby(trials["configuration"], sort=False).mean()
-
-    is_useful = trials.reindex(columns=["validation_useful"])["validation_useful"].eq(1)
-    is_useful &= trials["status"].eq(TrialStatus.FINISHED)
-    scores = pd.DataFrame(
-        {
-            "score": compute_means(f"validation_{recommendation.metric}"),
-            "gap": compute_means(f"validation_{recommendation.gap}"),
-            "gap_error": compute_means("validation_gap_error"),
-            "epsilon": compute_means("epsilon_spent").round(2),
-        }
-    )
-    highest_rate = compute_means("validation_dp_gap") / (
-        1 - compute_means(f"validation_{RATIO_NAME}")
-    ).clip(1e-9)
-    highest_rate = highest_rate.mask(highest_rate == 0, 1)
-    margin = pd.Series(0.0, scores.index)
-    if trials.columns.str.startswith("supported_").any():
-        confidence = max(record.fairness.confidence for record in candidates.values())
-        margin = NormalDist().inv_cdf(confidence) * scores["gap_error"]
-    allowed, excesses, claims = [], [], []
-    for bound in recommendation.bounds:
-        supported = compute_means(f"supported_{bound.metric}").round(9)
-        value = supported.fillna(compute_means(f"validation_{bound.metric}"))
-        slope = -highest_rate if isinstance(bound, MinRatio) else 1  # of the gap, by the metric
-        excesses.append(slope * (value - bound.limit) + margin.where(supported.isna(), 0))
-        allowed.append(bound.compute_allowed_gaps(highest_rate.to_numpy()[:, None]))
-        claims.append(
-            [
-                replace(bound, limit=round(limit, 3)).format_condition() if pd.notna(limit) else ""
-                for limit in supported
-            ]
-        )
-    return scores.assign(
-        bound=np.min(allowed, axis=0),
-        excess=pd.concat(excesses, axis=1).max(axis=1),
-        supported=[" and ".join(filter(None, texts)) for texts in zip(*claims, strict=True)],
-        is_usable=is_useful.groupby(trials["configuration"]).all()
-        & scores[["score", "gap"]].notna().all(axis=1),
-        is_existing=[candidates[name].is_existing for name in scores.index],
-        is_plaintext=[not candidates[name].tags.is_encrypted for name in scores.index],
-    )
 
 
 def _add_selection_cost(

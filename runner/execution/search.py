@@ -10,7 +10,7 @@ from typing import Self
 
 from fairveil.models.fairness.criteria import GAP_NAMES
 from fairveil.models.goals import FairnessGoal
-from fairveil.runner.analysis.selection import get_acceptable_gap
+from fairveil.runner.analysis.requirements import get_acceptable_gap
 from fairveil.runner.config.configurations import Configuration
 from fairveil.runner.config.search import Point, SearchConfig
 from fairveil.runner.config.study import Study

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from fairveil.runner.analysis.requirements import Recommendation
 from fairveil.runner.analysis.results import StudyResults
-from fairveil.runner.analysis.selection import Recommendation
 from fairveil.runner.config.configurations import format_settings
 from fairveil.runner.reporting.style import Plot, get_series_style, render_plot, use_report_style
 from fairveil.runner.storage.records import ConfigurationRecord

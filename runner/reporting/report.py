@@ -5,8 +5,9 @@ from collections import defaultdict
 import pandas as pd
 
 from fairveil.models.fairness.attributes import ATTRIBUTE_METRICS, list_attributes
+from fairveil.runner.analysis.requirements import Recommendation
 from fairveil.runner.analysis.results import StudyResults
-from fairveil.runner.analysis.selection import Recommendation, list_recommendations
+from fairveil.runner.analysis.selection import list_recommendations
 from fairveil.runner.reporting.audit_report import format_groups, list_findings
 from fairveil.runner.reporting.calibration_plots import plot_calibration
 from fairveil.runner.reporting.comparison_plots import plot_comparisons

@@ -6,7 +6,8 @@ import pandas as pd
 import pytest
 
 from fairveil.models.fairness.attributes import list_attributes
-from fairveil.runner.analysis.selection import NO_RECOMMENDATION, select_model
+from fairveil.runner.analysis.requirements import NO_RECOMMENDATION
+from fairveil.runner.analysis.selection import select_model
 from fairveil.runner.config.study import create_study
 from fairveil.runner.storage.records import ConfigurationRecord
 
