@@ -96,9 +96,8 @@ def compare_with_oxonfair() -> None:
     difference = (line(oxonfair_means["gap"]) - oxonfair_means["accuracy"]).mean()
     print(means.round(4))
     print(f"accuracy at an equal gap: {difference:+.4f}, target ≥ 0")
-    print(
-        f"time: {fairveil_means['seconds'].sum() / oxonfair_means['seconds'].sum():.2f} of OxonFair's, target ≤ 0.5"
-    )
+    ratio = fairveil_means["seconds"].sum() / oxonfair_means["seconds"].sum()
+    print(f"time: {ratio:.2f} of OxonFair's, target ≤ 0.5")
 
 
 def bound_two_attributes() -> None:
