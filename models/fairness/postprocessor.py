@@ -36,6 +36,8 @@ MAX_COUNTED_ROW_COUNT = 100_000  # more training rows would hardly shrink a boun
 # The folds' models share rows, and the final model is none of them. On generated populations, its
 # rates' errors were 0.8 to 1.4 times the sampling error.
 CROSS_FIT_ERROR_SCALE = 1.25
+# On training rows, the shift's optimism is corrected, but not the model's fit to their labels.
+TRAINING_ERROR_SCALE = 1.1
 
 
 @dataclass(frozen=True)
@@ -150,7 +152,9 @@ class Postprocessor:
         train = self._exact_train[: self._max_counted_count if can_count else 0]
         counter: DecisionCounter = ValidationCounter(self._scorer, self._search_sums, train)
         validation = self._validation if self._validation.weights is not None else train[:0]
-        system = self._system.scale_errors([validation, train], 1)
+        system = self._system.scale_errors(
+            [validation, train], TRAINING_ERROR_SCALE if len(train) else 1
+        )
         if held_out := adjustment.held_out:
             counter = CrossFitCounter(held_out)
             system = self._system.scale_errors([held_out.rows], CROSS_FIT_ERROR_SCALE)
