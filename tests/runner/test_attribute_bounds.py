@@ -14,7 +14,7 @@ from fairveil.tasks.splits.partition import partition_rows
 from fairveil.tasks.splits.table import load_labeled_table
 from tests.support.populations import INPUTS, generate_population, measure_gap
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.slow]
 
 DATA = {
     "target": "repaid",

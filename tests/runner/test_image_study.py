@@ -19,7 +19,7 @@ from tests.support.images import write_images
 from tests.support.planning import plan_groups
 from tests.support.trials import run_method
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.slow]
 STUDY = """
 data:
   {path: train.csv, test_path: test.csv, images: file, target: shade, positive: light,
@@ -150,7 +150,6 @@ def small_cache(tmp_path, monkeypatch):
     return get_cache_root()
 
 
-@pytest.mark.slow
 def test_study_larger_than_the_cache_limit_runs(directory, small_cache, tmp_path):
     overrides = ["grid=null", "explain=false", "method.epochs=1"]
     result = run_fairveil(tmp_path, "run", directory / "study.yaml", *overrides)

@@ -43,9 +43,11 @@ LEVELS, SEEDS = st.integers(2, 4), st.integers(0, 2**32)
 PATTERNS = ["uniform", "maximum", "minimum", "extremes", "extreme coefficients", "largest digits"]
 CIPHERTEXTS = st.tuples(st.sampled_from(PATTERNS), SEEDS)
 FEW_EXAMPLES = settings(max_examples=30 if HAS_GPU else 6)
+# Without a GPU, the kernels run in Triton's interpreter.
+TRITON = pytest.param("triton", marks=[] if HAS_GPU else [pytest.mark.slow])
 
 
-@pytest.fixture(scope="module", params=["numba", "triton"])
+@pytest.fixture(scope="module", params=["numba", TRITON])
 def evaluator(request, keys):
     if request.param == "numba":
         return Evaluator(CpuBackend(thread_count=2, row_memory_bytes=0), keys[2], ROTATION_STEPS)

@@ -21,6 +21,7 @@ from tests.support.planning import plan_groups
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_server_returns_the_total_of_its_workers_with_the_requested_noise(tmp_path, monkeypatch):
     write_party_files(tmp_path)
     (tmp_path / "records").mkdir()

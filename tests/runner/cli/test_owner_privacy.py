@@ -92,6 +92,7 @@ def test_the_digest_of_a_table_needs_its_owners_secret(directory, monkeypatch, t
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_score_finds_the_rows_that_encrypt_kept_of_each_person(directory):
     table = generate_applicants(3000).assign(visit=range(3000), patient=np.arange(3000) // 3)
     table.loc[::7, "group"] = "X"

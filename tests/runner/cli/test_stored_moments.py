@@ -79,6 +79,7 @@ def compute_plaintext_moments(directory):
         pytest.param("north.old, south.sums", True, marks=pytest.mark.ray),
     ],
 )
+@pytest.mark.slow
 def test_any_mix_of_files_gives_the_plaintext_moments(directory, tmp_path, files, needs_workers):
     encryption = plan_study(directory, files, "method.epochs=0")
     key_holder, actual, is_ray_started = compute_moments(encryption, tmp_path)

@@ -15,7 +15,7 @@ from fairveil.runner.storage.directory import list_report_files
 from fairveil.tasks.artifacts.saved_model import load_model
 from tests.support.commands import get_mlflow_runs, invoke_fairveil, run_fairveil, write_loans
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.slow]
 STUDY = "method: {kind: laftr, epochs: 3, epsilon: 8}\n"
 EXTENSION = ["repeats=2", "grid.method.fairness_weight=[0, 4]", "acceptable_gap=0.1"]
 

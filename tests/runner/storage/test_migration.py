@@ -36,7 +36,7 @@ from tests.support.parties import (
     write_split_tables,
 )
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.slow]
 FIRST_RELEASE, SECOND_RELEASE = "389d042", "9df04c6"
 GRID = """
 method: {kind: encrypted, encryption: none, epochs: 3}
@@ -144,7 +144,6 @@ def test_migration_survives_an_interruption_and_mlflow_then_loads_every_model(
         pd.testing.assert_frame_equal(model.predict(table), expected)
 
 
-@pytest.mark.slow
 def test_format_1_keys_and_rows_still_train(invoke_first_release, tmp_path):
     write_party_files(tmp_path, invoke_first_release)
     result = run_fairveil(tmp_path, "run", "study.yaml", "--out", "out", "method.workers=2")
@@ -157,7 +156,6 @@ def generate_percentages():
     return table.assign(debt_ratio=[f"{100 * ratio:.1f}%" for ratio in table["debt_ratio"]])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("release", ["first", "second"])
 def test_earlier_model_reads_percentages_and_durations_as_it_did(request, release, tmp_path):
     invoke, table = request.getfixturevalue(f"invoke_{release}_release"), generate_percentages()
@@ -207,7 +205,6 @@ pickle.dump(fits, open(sys.argv[2], "wb"))
 """
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_estimators_that_the_second_release_pickled_predict_unchanged(
     invoke_second_release, tmp_path
@@ -222,7 +219,6 @@ def test_estimators_that_the_second_release_pickled_predict_unchanged(
         np.testing.assert_allclose(actual, expected, atol=1e-6)
 
 
-@pytest.mark.slow
 def test_format_2_directory_gives_the_same_results_and_report(invoke_second_release, tmp_path):
     grid = """
 method: {kind: laftr, max_gap: 0.1}
@@ -237,7 +233,6 @@ grid: {method.kind: [laftr, boosting], method.epsilon: [null]}
     pd.testing.assert_frame_equal(actual[expected.columns], expected)
 
 
-@pytest.mark.slow
 def test_format_2_keys_and_rows_still_train(invoke_second_release, tmp_path):
     write_party_files(tmp_path, invoke_second_release)
     result = run_fairveil(tmp_path, "run", "study.yaml", "--out", "out")
