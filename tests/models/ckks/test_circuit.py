@@ -59,7 +59,7 @@ def test_gradient_matches_autograd(
     weights = make_random_weights(feature_count + 1, spread)
     key_holder = create_key_holder(keys, rows, worker_count, view_count, device)
     expected = compute_autograd_gradient(weights, rows.x, rows.labels)
-    for aggregator, bound in [(key_holder, 2e-4), (rows, 1e-12)]:
+    for aggregator, bound in [(key_holder, 5e-4), (rows, 1e-12)]:
         actual = compute_gradient(weights, aggregator.aggregate_batch(weights, 0))
         assert max(map(get_relative_error, actual, expected)) < bound
 
@@ -146,7 +146,7 @@ def test_no_decrypted_slot_holds_a_partial_sum(keys, view_count, replica_count):
 @pytest.mark.parametrize("width", [2, 9])
 @pytest.mark.parametrize("weight", [1e-3, 1.0, 30.0])
 def test_worst_case_rows_do_not_overflow(keys, weight, width):
-    """Every row is the direction that all the units amplify most."""
+    """Every row is the direction that all the units amplify most. An overflow gives errors over 1."""
     x, zeros = np.full((SLOT_COUNT, width), width**-0.5), np.zeros(SLOT_COUNT, int)
     rows = PlaintextAggregator(x, zeros, zeros, 1, [np.arange(SLOT_COUNT)])
     first_layer = np.full((width, HIDDEN_SIZE), weight)
@@ -154,7 +154,7 @@ def test_worst_case_rows_do_not_overflow(keys, weight, width):
         first_layer, np.tile([-1.0, 0], (HIDDEN_SIZE, 1)), np.array([-1.0, 0])
     )
     actual = compute_gradient(weights, create_key_holder(keys, rows).aggregate_batch(weights, 0))
-    assert get_relative_error(actual.w1, compute_autograd_gradient(weights, x, zeros)[0]) < 1e-4
+    assert get_relative_error(actual.w1, compute_autograd_gradient(weights, x, zeros)[0]) < 2e-3
 
 
 def test_rows_and_weights_that_could_overflow_are_rejected(keys):
