@@ -146,7 +146,7 @@ def test_no_decrypted_slot_holds_a_partial_sum(keys, view_count, replica_count):
 @pytest.mark.parametrize("width", [2, 9])
 @pytest.mark.parametrize("weight", [1e-3, 1.0, 30.0])
 def test_worst_case_rows_do_not_overflow(keys, weight, width):
-    """Every row is the direction that all the units amplify most. An overflow gives errors over 1."""
+    """Every row is the direction that all the units amplify most. An overflow errs by over 1."""
     x, zeros = np.full((SLOT_COUNT, width), width**-0.5), np.zeros(SLOT_COUNT, int)
     rows = PlaintextAggregator(x, zeros, zeros, 1, [np.arange(SLOT_COUNT)])
     first_layer = np.full((width, HIDDEN_SIZE), weight)
