@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from fairveil.models.fairness.bounds import RATIO_NAME
 from fairveil.runner.analysis.requirements import Recommendation
 from fairveil.runner.analysis.results import StudyResults
 from fairveil.runner.config.configurations import format_settings
@@ -23,7 +24,6 @@ AXIS_NAMES = {
     "acc_fair_eo": "accuracy / (1 + ΔEOD)",
 }
 MIN_AXIS_SPAN = 0.02  # the accuracy axis spans at least this, so that near ties look like ties
-RATIO = "selection_rate_ratio"
 EPSILON = "method.epsilon"
 MAX_SERIES_COUNT = 16
 SWEEPS = {"method.max_gap": "≤", "method.fairness_weight": "λ=", EPSILON: "ε="}
@@ -97,7 +97,7 @@ def plot_frontier(results: StudyResults, recommendation: Recommendation) -> Plot
         axes.margins(0.12)
         metric, _, attribute = gap.removesuffix("]").partition("[")
         suffix = f", by {attribute}" if attribute else ""
-        if metric == RATIO:
+        if metric == RATIO_NAME:
             axes.set(
                 xlabel=f"ratio of selection rates{suffix}",
                 xlim=(1.02, min(axes.get_xlim()[0], 0.7)),

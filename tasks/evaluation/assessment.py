@@ -49,7 +49,7 @@ def score_validation_rows(
     under its bound. With `is_balanced`, that is judged by balanced accuracy.
 
     Under a bound, the gaps are those of all the rows that measured it, and `supported_*` is the
-    tightest limit on each bounded metric that holds on new rows.
+    limit on each bounded metric that holds on new rows.
     """
     goal, predictor, candidate = method.fairness, model.predictor, model.candidate
     if candidate:

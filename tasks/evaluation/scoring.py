@@ -120,10 +120,10 @@ def evaluate_measurement(
     }
     metrics |= compute_attribute_gaps(counts, attributes)
     for attribute in attributes[1:]:
-        arguments = attribute.sum_counts(counts), attribute.scale_noise(noise)
+        sums, value_noise = attribute.sum_counts(counts), attribute.scale_noise(noise)
         intervals = {
-            "gap": compute_gap_interval(arguments[0], criterion, arguments[1]),
-            "selection_rate_ratio": compute_ratio_interval(*arguments),
+            "gap": compute_gap_interval(sums, criterion, value_noise),
+            "selection_rate_ratio": compute_ratio_interval(sums, value_noise),
         }
         metrics |= {
             attribute.name_metric(f"{name}_{end}"): value
