@@ -1,5 +1,6 @@
 """Encoded rows, and the interface of a fitted model that predicts from them."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -27,10 +28,16 @@ class EncodedDataset:
     # Set under ε if a filter depends on the rows' values. It marks which of the split's rows the
     # arrays above hold. The others are null rows. Its length is public, and `len(self)` is not.
     is_included: np.ndarray | None = None
+    remote_row_count: int = 0  # the rows of the same split that other sites hold
 
     @property
     def public_row_count(self) -> int:
-        """The number of rows in the split, null rows included."""
+        """The number of rows in the split: those here, null rows, and those of other sites."""
+        return self.local_row_count + self.remote_row_count
+
+    @property
+    def local_row_count(self) -> int:
+        """The number of the split's rows at this site, null rows included."""
         return len(self) if self.is_included is None else len(self.is_included)
 
     def with_features(self, features: Any) -> "EncodedDataset":
@@ -47,8 +54,12 @@ class EncodedDataset:
         return padded
 
     def sample_rows(self, max_count: int) -> "EncodedDataset":
-        """Draw up to `max_count` of the split's rows. No row's values change which are drawn."""
-        is_drawn = np.zeros(self.public_row_count, bool)
+        """Draw up to `max_count` of the split's rows. No row's values change which are drawn.
+
+        If other sites hold some of the rows, this site draws its share of `max_count`.
+        """
+        max_count = math.ceil(max_count * self.local_row_count / max(1, self.public_row_count))
+        is_drawn = np.zeros(self.local_row_count, bool)
         is_drawn[np.random.default_rng(0).permutation(len(is_drawn))[:max_count]] = True
         if self.is_included is None:
             return self[np.flatnonzero(is_drawn)]

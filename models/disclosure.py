@@ -15,6 +15,7 @@ they are protected, so the code that follows has nothing to publish.
 | shown singly | only if declared public | never | test rows | test rows |
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -25,6 +26,9 @@ from fairveil.models.privacy.fit_budgets import FitBudgets
 
 # The rows that the user, or a data set's publisher, has declared to need no protection.
 PublicRows = Literal["none", "holdout", "all"]
+# It takes the arguments of `PrivacyBudget`. A site's factory creates budgets that sum over sites.
+BudgetFactory = Callable[..., PrivacyBudget]
+LOCAL_BUDGETS: BudgetFactory = PrivacyBudget
 
 
 def resolve_public_rows(public_holdout: bool | None, *, is_public_dataset: bool) -> PublicRows:
@@ -54,8 +58,16 @@ class DisclosurePolicy:
         """
         return bool(self.goal.epsilon)
 
-    def open_budgets(self, train_count: int, validation_count: int, test_count: int) -> FitBudgets:
+    def open_budgets(
+        self,
+        train_count: int,
+        validation_count: int,
+        test_count: int,
+        create_budget: BudgetFactory = LOCAL_BUDGETS,
+    ) -> FitBudgets:
         """Create a fit's budgets for parts with these public row counts.
+
+        `create_budget` is called for each protected part, in the order of the counts.
 
         Raises:
             UserError: If the goal's ε or δ cannot be met.
@@ -64,7 +76,7 @@ class DisclosurePolicy:
         protected_count = 0 if not self.goal.epsilon else 3 if self._protects_holdout else 1
         budgets: list[Budget] = [ExactBudget(count) for count in counts]
         for index, count in enumerate(counts[:protected_count]):
-            budgets[index] = self._create_budget(count, sum(counts[:protected_count]))
+            budgets[index] = self._open_budget(create_budget, count, sum(counts[:protected_count]))
         return FitBudgets(*budgets)
 
     def filter_training_rows(self, rows: Any) -> Any:
@@ -131,11 +143,13 @@ class DisclosurePolicy:
     def _protects_holdout(self) -> bool:
         return self.protects_people and self.public_rows == "none"
 
-    def _create_budget(self, row_count: int, protected_row_count: int) -> PrivacyBudget:
+    def _open_budget(
+        self, create_budget: BudgetFactory, row_count: int, protected_row_count: int
+    ) -> PrivacyBudget:
         assert self.goal.epsilon
         delta = self.goal.delta or get_default_delta(protected_row_count)
         try:
-            return PrivacyBudget(epsilon=self.goal.epsilon, delta=delta, row_count=row_count)
+            return create_budget(epsilon=self.goal.epsilon, delta=delta, row_count=row_count)
         except ValueError as error:
             names = " and ".join(map(format_setting, ["method.epsilon", "method.delta"]))
             raise UserError(f"{names}: {error}.") from None

@@ -1,5 +1,6 @@
 """Run a study: plan its trials, execute them, and write its report."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -23,7 +24,7 @@ from fairveil.runner.execution.planning import (
     needs_driver_node,
     validate_guarantees,
 )
-from fairveil.runner.execution.preparation import DatasetPreparer, SourceCatalog
+from fairveil.runner.execution.preparation import DatasetPreparer, SourceCatalog, SourceLoader
 from fairveil.runner.execution.progress import ProgressDisplay
 from fairveil.runner.execution.queue import TrialQueue
 from fairveil.runner.execution.scoring_round import update_scoring_request
@@ -45,11 +46,12 @@ def run_study(
     """
     available, configurations = session.get_resources(), study.distinct_configurations
     device = select_backbone_device(configurations, available)
-    catalog = SourceCatalog(
+    load_source = SourceLoader(
         partial(load_labeled_table, plugins=study.plugins, frames=study.frames),
         BackboneRunner(session, device, console.print),
         study.privacy,
     )
+    catalog = SourceCatalog(load_source)
     validate_guarantees(configurations, catalog, seed=study.file.seed, resplit=study.file.resplit)
     driver_node_only = needs_driver_node(configurations, catalog)
     if driver_node_only and session.list_other_nodes():
@@ -62,39 +64,53 @@ def run_study(
         planner = TrialPlanner(preparer, available, driver_node_only)
         save_manifest = partial(_save_manifest, study, catalog, checkpoint)
         queue = TrialQueue(study, planner, checkpoint, save_manifest)
-        tracker = MlflowTracker(study.file.name, _render_figures)
         save_manifest()
         if queue.pending:
             _print_overview(study, queue.pending, session, console, driver_node_only)
-        if checkpoint.is_resumed:
-            terminal_count = sum(checkpoint.is_terminal(trial.index) for trial in study.trials)
-            console.print(f"Resuming {checkpoint.directory}: {terminal_count} trial(s) done.")
-        get_tags = partial(catalog.get_fingerprint_tags, resplit=study.file.resplit)
-        writer = ResultWriter(study, checkpoint, tracker, get_tags, console)
-        status = "FAILED"
+        run_trials = partial(_run_queue, study, queue, session, checkpoint, console)
+        return record_trials(study, catalog, checkpoint, console, run_trials, session.close_during)
+
+
+def record_trials(
+    study: Study,
+    catalog: SourceCatalog,
+    checkpoint: StudyCheckpoint,
+    console: Console,
+    run_trials: Callable[[ResultWriter], None],
+    shut_down_during: Callable[[Callable[[], None]], None],
+) -> StudyResults:
+    """Call `run_trials`, and write the outputs and MLflow's runs even if it is interrupted.
+
+    `shut_down_during` must call its argument, which writes the report. It may release the trials'
+    resources meanwhile.
+    """
+    if checkpoint.is_resumed:
+        terminal_count = sum(checkpoint.is_terminal(trial.index) for trial in study.trials)
+        console.print(f"Resuming {checkpoint.directory}: {terminal_count} trial(s) done.")
+    tracker = MlflowTracker(study.file.name, _render_figures)
+    get_tags = partial(catalog.get_fingerprint_tags, resplit=study.file.resplit)
+    writer = ResultWriter(study, checkpoint, tracker, get_tags, console)
+    status = "FAILED"
+    try:
+        writer.publish_stored_records()
+        run_trials(writer)
+        if all(record.status != TrialStatus.FAILED for record in checkpoint.records.values()):
+            status = "FINISHED"
+        if instructions := update_scoring_request(study.trials, checkpoint):
+            status = "SCHEDULED"
+            console.print(*instructions, sep="\n")
+    except KeyboardInterrupt:
+        status = "KILLED"
+        raise
+    finally:
+        results = StudyResults(
+            checkpoint.manifest, checkpoint.records, checkpoint.attempt_counts, checkpoint.directory
+        )
         try:
-            writer.publish_stored_records()
-            _run_queue(study, queue, session, checkpoint, writer, console)
-            if all(record.status != TrialStatus.FAILED for record in checkpoint.records.values()):
-                status = "FINISHED"
-            if instructions := update_scoring_request(study.trials, checkpoint):
-                status = "SCHEDULED"
-                console.print(*instructions, sep="\n")
-        except KeyboardInterrupt:
-            status = "KILLED"
-            raise
+            shut_down_during(partial(_write_outputs, results))
         finally:
-            results = StudyResults(
-                checkpoint.manifest,
-                checkpoint.records,
-                checkpoint.attempt_counts,
-                checkpoint.directory,
-            )
-            try:
-                session.close_during(partial(_write_outputs, results))
-            finally:
-                writer.close(status, _summarize_study(results))
-        checkpoint.finish_study()
+            writer.close(status, _summarize_study(results))
+    checkpoint.finish_study()
     return results
 
 
@@ -122,8 +138,8 @@ def _run_queue(
     queue: TrialQueue,
     session: RaySession,
     checkpoint: StudyCheckpoint,
-    writer: ResultWriter,
     console: Console,
+    writer: ResultWriter,
 ) -> None:
     if not (trial_count := queue.remaining_count):
         return

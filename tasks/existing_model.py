@@ -36,7 +36,7 @@ def evaluate_existing_model(
     method: Method, splits: DatasetSplits, options: TrialOptions
 ) -> TrialResult:
     """Apply the study's operating point to the user's model, and evaluate it as in a trial."""
-    budgets = open_budgets(splits.metadata.create_policy(method.privacy), splits, options.recorder)
+    budgets = open_budgets(splits.metadata.create_policy(method.privacy), splits, options)
     releases = HoldoutReleases.reserve(budgets, method.config, (), splits, explain=False)
     holdout = PlaintextHoldout(splits.validation, test=splits.test)
     attributes = splits.metadata.attributes

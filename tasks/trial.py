@@ -8,7 +8,7 @@ from pydantic_core import to_jsonable_python
 
 from fairveil.core.settings import get_values
 from fairveil.models.base import FairClassifier
-from fairveil.models.disclosure import DisclosurePolicy
+from fairveil.models.disclosure import LOCAL_BUDGETS, BudgetFactory, DisclosurePolicy
 from fairveil.models.fairness.decision_rule import DEFAULT_THRESHOLD
 from fairveil.models.fairness.postprocessor import PostprocessedModel
 from fairveil.models.fitting import FitContext
@@ -53,6 +53,7 @@ class TrialOptions:
     on_epoch: EpochCallback = lambda *_: None  # its time is not counted in the epoch
     scheduler_epochs: tuple[int, ...] = ()  # the epochs at which a scheduler may stop the trial
     holdout: Holdout | None = None  # by default, the plaintext rows of the splits
+    create_budget: BudgetFactory = LOCAL_BUDGETS
 
 
 class TrialResult(NamedTuple):
@@ -64,7 +65,7 @@ class TrialResult(NamedTuple):
 def run_trial(method: Method, splits: DatasetSplits, options: TrialOptions) -> TrialResult:
     """Fit the method's estimator, and measure, explain and serialize its model."""
     metadata, policy = splits.metadata, splits.metadata.create_policy(method.privacy)
-    budgets = open_budgets(policy, splits, options.recorder)
+    budgets = open_budgets(policy, splits, options)
     baseline = compute_baseline_features(splits, budgets.training, options.recorder)
     releases = HoldoutReleases.reserve(
         budgets, method.config, options.scheduler_epochs, splits, explain=options.explain
@@ -126,12 +127,12 @@ def run_trial(method: Method, splits: DatasetSplits, options: TrialOptions) -> T
 
 
 def open_budgets(
-    policy: DisclosurePolicy, splits: DatasetSplits, recorder: StepRecorder
+    policy: DisclosurePolicy, splits: DatasetSplits, options: TrialOptions
 ) -> FitBudgets:
     """Open a trial's budgets, and charge them for the schema and for the numbers of rows."""
-    budgets = policy.open_budgets(*splits.count_split_rows())
+    budgets = policy.open_budgets(*splits.count_split_rows(), options.create_budget)
     splits.schema_cost.charge(policy.goal, budgets.training)
-    budgets.estimate_included_rows(splits.train, splits.validation, recorder)
+    budgets.estimate_included_rows(splits.train, splits.validation, options.recorder)
     return budgets
 
 

@@ -99,6 +99,10 @@ class LAFTRConfig(FairnessConfig, PrivacyConfig):
     def reads_validation_rows(self) -> bool:
         return self.adequacy_tries is not None
 
+    def account_for_noise(self, noise_factor: float) -> Self:
+        """Return a copy whose defaults suit `noise_factor` times the noise that `epsilon` takes."""
+        return self.copy_with(epsilon=self.epsilon and self.epsilon / noise_factor)
+
     def uses_moments_alone(self, row_count: int) -> bool:
         """Return whether to fit a linear model to the noised moments in place of DP-SGD.
 

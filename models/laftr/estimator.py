@@ -82,6 +82,7 @@ class LAFTRClassifier(
         The arguments and the result are those of `FairClassifier.fit_predictor`.
         """
         row_count, budgets = train.public_row_count, context.budgets
+        config = config.account_for_noise(budgets.training.noise_factor)
         if config.uses_moments_alone(row_count):
             return _fit_linear_model(config, train, context)
         defaults, config = config.get_defaults(row_count), config.resolve(row_count)

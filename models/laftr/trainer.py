@@ -33,6 +33,7 @@ from fairveil.models.laftr.game import (
     SparseFeatures,
 )
 from fairveil.models.laftr.optimizers import Optimizer
+from fairveil.models.laftr.overflow import OverflowGuard
 from fairveil.models.laftr.scaling import scale_features
 from fairveil.models.nn.mlp import build_mlp
 from fairveil.models.nn.network import Network
@@ -106,6 +107,7 @@ class LAFTRTrainer:
     ) -> None:
         _validate_dataset(train)
         self.config, self.mechanisms = config, mechanisms
+        self._has_remote_rows = bool(train.remote_row_count)
         self.schedule = config.get_schedule(train.public_row_count)
         if mechanisms and mechanisms.sample_rate != self.schedule.sample_rate:
             raise ValueError("the mechanisms were reserved for another batch size or row count")
@@ -132,6 +134,7 @@ class LAFTRTrainer:
             if is_sparse
             else None,
         )
+        self._overflow_guard = OverflowGuard(self.game)
         self._learner_size = sum(
             p.numel() for network in networks[:3] for p in network.parameters()
         )
@@ -204,6 +207,8 @@ class LAFTRTrainer:
         Under privacy every sum is noised before it is used, even that of an empty batch.
         """
         adversary = self.decision_adversary
+        if self._has_remote_rows:  # the other sites' sums can then steer the weights anywhere
+            self._overflow_guard.validate(fairness_weight + np.abs(adversary.penalties).max())
         sums = self.backend.compute_sums(
             batch, fairness_weight, adversary.penalties, adversary.threshold
         )

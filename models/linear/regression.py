@@ -55,7 +55,7 @@ class MomentRegression:
         )
         if not sums.noise_multiplier:  # each stratum then keeps its own covariance
             return cls(schema, moments * norm_bound**2, train.group_count)
-        row_count = len(train) if train.is_included is None else None
+        row_count = train.public_row_count if train.is_included is None else None
         noised = release_moments(moments, 1 / norm_bound, row_count, sums)
         return cls(schema, noised * norm_bound**2, train.group_count, sums.noise_multiplier)
 

@@ -58,7 +58,9 @@ def estimate_schema(
     """
     categorical = {*nominal, *(c.name for c in declared if isinstance(c, CategoricalColumn))}
     segment_count = segment_count or count_private_segments(
-        budget.row_count, budget.epsilon, len(set(table.columns) - categorical)
+        budget.row_count,
+        budget.epsilon / budget.noise_factor,
+        len(set(table.columns) - categorical),
     )
     columns_by_name: dict[str, Column | None] = {
         c.name: add_even_knots(c, segment_count) for c in declared

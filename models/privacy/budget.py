@@ -39,6 +39,10 @@ class Budget(Protocol):
     def row_count(self) -> int:
         """The public number of rows in the part, null rows included."""
 
+    @property
+    def noise_factor(self) -> float:
+        """The noise in a release over the noise that ε requires. It exceeds 1 across sites."""
+
     def reserve(self, *, fraction: float = 1.0, steps: int = 1) -> RowSums:
         """Reserve releases before they are made.
 
@@ -79,6 +83,7 @@ class ExactBudget:
     """The `Budget` of rows that need no protection."""
 
     row_count: int
+    noise_factor = 1.0
 
     def reserve(self, *, fraction: float = 1.0, steps: int = 1) -> RowSums:
         return ExactSums(self.row_count)
@@ -96,6 +101,8 @@ class PrivacyBudget:
     Releases are reserved before they are made, and unused ones are not refunded. The guarantee
     holds if the calls to `reserve` depend on public values alone, so reserve every possible retry.
     """
+
+    noise_factor = 1.0
 
     def __init__(self, *, epsilon: float, delta: float, row_count: int) -> None:
         if not MIN_EPSILON <= epsilon < math.inf:
@@ -128,7 +135,7 @@ class PrivacyBudget:
         event = self.charge(
             fraction=fraction, sample_rate=sample_rate, steps=steps, selects=selects
         )
-        return GaussianMechanism(event, self.included_row_count)
+        return self._create_mechanism(event, self.included_row_count)
 
     def charge(
         self, *, fraction: float, sample_rate: float = 1.0, steps: int, selects: bool = False
@@ -164,7 +171,7 @@ class PrivacyBudget:
         A row is in one batch only, so all the batches' releases cost as much as one batch's.
         """
         self.reserve(steps=steps)
-        return [GaussianMechanism(self.events[-1], size) for size in batch_sizes]
+        return [self._create_mechanism(self.events[-1], size) for size in batch_sizes]
 
     def filter_exact_rows(self, rows: Any) -> Any:
         return rows[:0]
@@ -181,7 +188,7 @@ class PrivacyBudget:
 
     def estimate_noise_multiplier(self, fraction: float) -> float:
         """Return the noise multiplier of one release with `fraction` of the whole budget."""
-        return 1 / (compute_mu(self.epsilon, self.delta) * math.sqrt(fraction))
+        return self.noise_factor / (compute_mu(self.epsilon, self.delta) * math.sqrt(fraction))
 
     def invalidate_guarantee(self) -> None:
         """Record that the rows were also used without noise, so that no ε can be claimed."""
@@ -195,3 +202,6 @@ class PrivacyBudget:
     def epsilon_spent(self) -> float | None:
         """The ε of everything reserved, at most `epsilon`, or None if no guarantee holds."""
         return None if self.is_invalidated else compute_epsilon(self.events, delta=self.delta)
+
+    def _create_mechanism(self, event: GaussianDpEvent, row_count: float) -> PrivateRowSums:
+        return GaussianMechanism(event, row_count)

@@ -78,20 +78,8 @@ class GaussianMechanism:
         return self._random.sample_poisson(row_count, self.event.sample_rate)
 
     def release(self, total: np.ndarray, *, sensitivity: float) -> np.ndarray:
-        """Add noise to a sum that one row moves by at most `sensitivity` in norm.
-
-        The result is rounded to a grid, since the low bits of a floating-point sum show which
-        totals it can have come from (Mironov, 2012). The noise is added to the total's offset from
-        the grid alone, so its precision does not depend on the total's magnitude.
-        """
-        if self._remaining_count == 0:
-            raise RuntimeError(f"release() was called more than steps={self.event.steps} times.")
-        self._remaining_count -= 1
-        noise_std = self.event.noise_multiplier * sensitivity
-        spacing = get_grid_spacing(noise_std)
-        noise = self._random.sample_normal(total.size).reshape(total.shape) * (noise_std / spacing)
-        fractions, integers = np.modf(np.divide(total, spacing, dtype=float))
-        return (integers + np.rint(fractions + noise)) * spacing + 0.0  # −0.0 becomes 0.0
+        """Add noise to a sum that one row moves by at most `sensitivity` in norm."""
+        return self._add_noise(total, self.event.noise_multiplier * sensitivity)
 
     def select_keys(self, counts: Mapping[str, int]) -> dict[str, float]:
         """Release the common keys of a histogram with private keys, largest noised count first.
@@ -104,6 +92,22 @@ class GaussianMechanism:
             )
         std_count = -NormalDist().inv_cdf(self.event.selection_delta)
         threshold = 1 + std_count * self.event.noise_multiplier
-        noised = self.release(np.array(list(counts.values())), sensitivity=1).tolist()
+        exact = np.array(list(counts.values()))
+        noised = self._add_noise(exact, self.event.noise_multiplier).tolist()
         passed = [pair for pair in zip(noised, counts, strict=True) if pair[0] > threshold]
         return {key: count for count, key in sorted(passed, reverse=True)}
+
+    def _add_noise(self, total: np.ndarray, noise_std: float) -> np.ndarray:
+        """Use up one of the event's steps, and return `total` with noise of `noise_std`.
+
+        The result is rounded to a grid, since the low bits of a floating-point sum show which
+        totals it can have come from (Mironov, 2012). The noise is added to the total's offset from
+        the grid alone, so its precision does not depend on the total's magnitude.
+        """
+        if self._remaining_count == 0:
+            raise RuntimeError(f"release() was called more than steps={self.event.steps} times.")
+        self._remaining_count -= 1
+        spacing = get_grid_spacing(noise_std)
+        noise = self._random.sample_normal(total.size).reshape(total.shape) * (noise_std / spacing)
+        fractions, integers = np.modf(np.divide(total, spacing, dtype=float))
+        return (integers + np.rint(fractions + noise)) * spacing + 0.0  # −0.0 becomes 0.0

@@ -10,7 +10,7 @@ import typer
 
 from fairveil.core.errors import UserError
 from fairveil.models.ckks.errors import MalformedDataError
-from fairveil.runner.cli import audits, owners, parties, predictions, stores, studies
+from fairveil.runner.cli import audits, federation, owners, parties, predictions, stores, studies
 from fairveil.runner.environment import configure_process
 
 app = typer.Typer(
@@ -21,7 +21,7 @@ app = typer.Typer(
 )
 for command in (*studies.COMMANDS, *audits.COMMANDS, *predictions.COMMANDS, *stores.COMMANDS):
     app.command()(command)
-for command in (*parties.COMMANDS, *owners.COMMANDS):
+for command in (*federation.COMMANDS, *parties.COMMANDS, *owners.COMMANDS):
     app.command(rich_help_panel="Separate parties")(command)
 
 

@@ -12,11 +12,12 @@ import tempfile
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, chdir
+from contextlib import ExitStack, chdir, suppress
 from pathlib import Path
 from typing import Any
 from unittest.mock import DEFAULT, patch
 
+import psutil
 import ray
 from ray._common.utils import get_system_memory
 from ray._private import ray_constants
@@ -34,6 +35,7 @@ _LOGGING_OPTIONS: dict[str, Any] = {"log_to_driver": False, "logging_level": log
 # A local run has no use for the dashboard's server, the autoscaler or the log forwarder. Together
 # they take 0.2 GB and over a second, and `ray.init` has no option to leave them out.
 _UNUSED_SERVICES = ["start_api_server", "start_monitor", "start_log_monitor"]
+_START_ATTEMPT_COUNT = 3
 
 
 class RaySession(ExitStack):
@@ -190,15 +192,33 @@ class RaySession(ExitStack):
             chdir(home),  # an empty directory, as in `_join_cluster`
             patch.multiple(Node, **dict.fromkeys(_UNUSED_SERVICES, DEFAULT)),
         ):
-            try:
-                # Ray makes `_temp_dir` world-accessible, and its sockets' paths must be short.
-                ray.init(
-                    address="local",
-                    include_dashboard=False,
-                    _temp_dir=str(home / "r"),
-                    **_LOGGING_OPTIONS,
-                )
-            except Exception as error:  # Ray raises `Exception` itself on a process's timeout
+            _start_processes(home / "r")  # Ray makes it world-accessible
+
+
+def _start_processes(directory: Path) -> None:
+    """Start Ray's processes with their files in `directory`, whose path must be short.
+
+    Ray's control process occasionally fails to come up, so a failed start is retried.
+
+    Raises:
+        OSError: If every attempt fails.
+    """
+    for attempt in range(1, _START_ATTEMPT_COUNT + 1):
+        try:
+            ray.init(
+                address="local",
+                include_dashboard=False,
+                _temp_dir=str(directory),
+                **_LOGGING_OPTIONS,
+            )
+            return
+        except Exception as error:  # Ray raises `Exception` itself on a process's timeout
+            ray.shutdown()
+            for child in psutil.Process().children():  # `shutdown` does not know of these
+                with suppress(psutil.Error):
+                    if any(str(directory) in argument for argument in child.cmdline()):
+                        child.kill()
+            if attempt == _START_ATTEMPT_COUNT:
                 raise OSError(f"Ray did not start; is the machine overloaded? {error}") from None
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 from pydantic import BeforeValidator, Field
 
 from fairveil.core.errors import UserError, format_names
-from fairveil.core.settings import ConfigSection, Count, validate_settings
+from fairveil.core.settings import ConfigSection, Count, create_optional_field, validate_settings
 from fairveil.models.config import DEFAULT_VALIDATION_SHARE, GapBound
 from fairveil.models.goals import PrivacyGoal
 from fairveil.runner.config.configurations import Configuration, ConfigurationFactory, apply_changes
@@ -43,6 +43,10 @@ def _convert_metric_paths(paths: object) -> object:
     return named
 
 
+class FederationConfig(ConfigSection):
+    honest_sites: Count = 1  # how many sites are trusted to add their noise
+
+
 class StudyFile(ConfigSection):
     name: Annotated[str, Field(min_length=1, max_length=200)]
     data: dict[str, Any]
@@ -55,6 +59,7 @@ class StudyFile(ConfigSection):
     resplit: bool = False
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     explain: bool = True
+    federation: FederationConfig = create_optional_field(FederationConfig())  # for `fairveil host`
 
     @property
     def has_existing_model(self) -> bool:

@@ -58,12 +58,15 @@ def attempt_trial(
     splits: DatasetSplits,
     options: TrialOptions,
     key_holder: KeyHolder | None,
-    steps_directory: Path,
+    steps_directory: Path | None,
 ) -> TrialAttempt:
-    """Run a trial. An exception becomes a failed record, so it affects no other trial."""
+    """Run a trial. An exception becomes a failed record, so it affects no other trial.
+
+    An encrypted fit stores the sums that it reads in `steps_directory`, for the next attempt.
+    """
     start = time.perf_counter()
     try:
-        if method.tags.is_encrypted:  # another attempt then replays the sums that this one reads
+        if steps_directory and method.tags.is_encrypted:
             steps_directory.mkdir(exist_ok=True)
             options = replace(options, recorder=StepRecorder(steps_directory))
         if key_holder:

@@ -102,6 +102,8 @@ def _describe_dataset(source: DataSource, partition: Partition) -> DatasetRecord
         has_public_holdout=metadata.public_rows != "none",
         is_public=metadata.public_rows == "all",
         has_subjects=metadata.has_subjects,
+        sites=metadata.sites,
+        honest_site_count=metadata.honest_site_count,
         key_holder_epsilon=source.data.get_key_holder_epsilon(),
         is_remote=bool(source.data.cluster),
     )

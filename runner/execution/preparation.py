@@ -34,17 +34,33 @@ class _Cache(dict[Hashable, Any]):
         return self[key]
 
 
-class SourceCatalog:
-    """A cache that loads each `data` section once, and draws each of its partitions once.
+@dataclass(frozen=True)
+class SourceLoader:
+    """Opens the `DataSource` of a `data` section.
 
     `study_goal` is the strictest guarantee in the study, since all trials share the labels' names.
     """
 
-    def __init__(
-        self, load_table: TableLoader, backbone_runner: BackboneRunner, study_goal: PrivacyGoal
-    ) -> None:
-        self._load_table, self._backbone_runner = load_table, backbone_runner
-        self._study_goal, self._cache = study_goal, _Cache()
+    load_table: TableLoader
+    backbone_runner: BackboneRunner
+    study_goal: PrivacyGoal
+
+    def __call__(self, data: DataConfig) -> DataSource:
+        if data.has_owners:
+            return OwnerSource.open(data, self.backbone_runner)
+        table = self.load_table(data)
+        if table.metadata.create_policy(self.study_goal).protects_people:
+            table = generalize_negative_label(table, data)
+        if table.image_files:
+            return ImageSource(data, table, self.backbone_runner)
+        return TableSource(data, table)
+
+
+class SourceCatalog:
+    """A cache that loads each `data` section once, and draws each of its partitions once."""
+
+    def __init__(self, load_source: Callable[[DataConfig], DataSource]) -> None:
+        self._load_source, self._cache = load_source, _Cache()
 
     def get_source(self, data: DataConfig) -> DataSource:
         return self._cache.get_or_compute(data.model_dump_json(), lambda: self._load_source(data))
@@ -82,16 +98,6 @@ class SourceCatalog:
 
         return self._cache.get_or_compute(("tags", self.get_partition_key(trial)), compute_tags)
 
-    def _load_source(self, data: DataConfig) -> DataSource:
-        if data.has_owners:
-            return OwnerSource.open(data, self._backbone_runner)
-        table = self._load_table(data)
-        if table.metadata.create_policy(self._study_goal).protects_people:
-            table = generalize_negative_label(table, data)
-        if table.image_files:
-            return ImageSource(data, table, self._backbone_runner)
-        return TableSource(data, table)
-
 
 class DatasetPreparer:
     """A cache that gives one `PreparedDataset` to all trials that can share their encoded rows.
@@ -103,23 +109,30 @@ class DatasetPreparer:
     def __init__(self, catalog: SourceCatalog, schemas: MutableMapping[str, Schema]) -> None:
         self._catalog, self._schemas, self._cache = catalog, schemas, _Cache()
 
+    def get_schema_key(self, trial: Trial) -> str:
+        """Return a key that is equal for trials that share their schema."""
+        goal = trial.configuration.method.privacy
+        return _compute_digest(self._get_input_key(trial), goal.epsilon, goal.delta)
+
     def prepare_dataset(self, trial: Trial) -> PreparedDataset:
         method, catalog = trial.configuration.method, self._catalog
         source = catalog.get_source(trial.configuration.data)
         source.validate_method(method)
         partition, goal = catalog.get_partition(trial), method.privacy
-        score_inputs = sorted(method.tags.input_types & {"scores", "scored_table"})
-        key = catalog.get_partition_key(trial), *score_inputs
-        if (schema_key := _compute_digest(key, goal.epsilon, goal.delta)) not in self._schemas:
+        if (schema_key := self.get_schema_key(trial)) not in self._schemas:
             self._schemas[schema_key] = source.fit_schema(partition, method)
         schema = self._schemas[schema_key]
         fitted_count = source.table.undeclared_column_count if schema.columns else 0
         return self._cache.get_or_compute(
-            (key, schema, SchemaCost.from_goal(fitted_count, goal)),
+            (self._get_input_key(trial), schema, SchemaCost.from_goal(fitted_count, goal)),
             lambda: PreparedDataset(
                 source, partition, source.encode(partition, schema, method, trial.split_seed)
             ),
         )
+
+    def _get_input_key(self, trial: Trial) -> tuple[str, ...]:
+        score_inputs = trial.configuration.method.tags.input_types & {"scores", "scored_table"}
+        return self._catalog.get_partition_key(trial), *sorted(score_inputs)
 
 
 def _compute_digest(*values: object) -> str:

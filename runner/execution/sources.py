@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Protocol
 
 from fairveil.core.errors import UserError
-from fairveil.models.disclosure import DisclosurePolicy
+from fairveil.models.disclosure import LOCAL_BUDGETS, BudgetFactory, DisclosurePolicy
 from fairveil.models.preprocessing.schema import Schema
 from fairveil.runner.execution.encrypted_rows import EncryptedRows, LocallyEncryptedRows
 from fairveil.tasks.config import DataConfig
@@ -128,6 +128,7 @@ class TableSource:
 
     data: DataConfig
     table: LabeledTable
+    create_budget: BudgetFactory = LOCAL_BUDGETS
 
     encrypted_rows = LocallyEncryptedRows()
     is_local_only = False
@@ -152,7 +153,8 @@ class TableSource:
     def fit_schema(self, partition: Partition, method: Method) -> Schema:
         if "scores" in method.tags.input_types:
             return NO_COLUMNS
-        return fit_training_schema(self._get_inputs(method), partition, get_policy(self, method))
+        policy = get_policy(self, method)
+        return fit_training_schema(self._get_inputs(method), partition, policy, self.create_budget)
 
     def encode(
         self, partition: Partition, schema: Schema, method: Method, seed: int

@@ -5,7 +5,12 @@ from fairveil.runner.config.study import Study
 from fairveil.runner.execution.devices import validate_devices
 from fairveil.runner.execution.image_source import BackboneRunner
 from fairveil.runner.execution.planning import TrialPlanner, needs_driver_node, validate_guarantees
-from fairveil.runner.execution.preparation import DatasetPreparer, SourceCatalog, TableLoader
+from fairveil.runner.execution.preparation import (
+    DatasetPreparer,
+    SourceCatalog,
+    SourceLoader,
+    TableLoader,
+)
 
 
 def plan_without_running(study: Study, load_table: TableLoader) -> None:
@@ -17,7 +22,9 @@ def plan_without_running(study: Study, load_table: TableLoader) -> None:
     with RaySession() as session:
         available = session.get_resources()
         validate_devices(configurations, available)
-        catalog = SourceCatalog(load_table, BackboneRunner(session, "cpu", print), study.privacy)
+        catalog = SourceCatalog(
+            SourceLoader(load_table, BackboneRunner(session, "cpu", print), study.privacy)
+        )
         validate_guarantees(configurations, catalog, seed=file.seed, resplit=file.resplit)
         driver_node_only = needs_driver_node(configurations, catalog)
         planner = TrialPlanner(DatasetPreparer(catalog, {}), available, driver_node_only)

@@ -18,6 +18,7 @@ MANIFEST_FILE = "records/study.json"
 NOISE_LOG_FILE = "records/cluster-noise.jsonl"
 SCORING_REQUEST_FILE = "scoring.request"
 UNFINISHED_DIRECTORY = ".unfinished"
+SITE_DIRECTORY = "site-only"  # what a site of a federated study must keep to itself
 REPORT_FILES = [
     "results.csv",
     "groups.csv",

@@ -103,6 +103,8 @@ class DatasetRecord(StoredModel):
     has_subjects: bool  # whether `data.subject_id` or `data.copies` groups rows into people
     key_holder_epsilon: float | None = None
     is_remote: bool = False
+    sites: tuple[str, ...] = ()  # the sites that hold the rows, in a federated study
+    honest_site_count: int = 1
 
 
 class TrialEntry(StoredModel):

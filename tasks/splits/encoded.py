@@ -7,7 +7,7 @@ import numpy as np
 
 from fairveil.core.errors import UserError
 from fairveil.models.data import EncodedDataset, normalize_weights
-from fairveil.models.disclosure import NO_GUARANTEE, DisclosurePolicy
+from fairveil.models.disclosure import LOCAL_BUDGETS, NO_GUARANTEE, BudgetFactory, DisclosurePolicy
 from fairveil.models.preprocessing.fitting import SchemaCost, fit_schema
 from fairveil.models.preprocessing.schema import Schema
 from fairveil.tasks.splits.partition import Partition
@@ -82,6 +82,7 @@ def create_splits(
             group_count,
             None if table.weights is None else normalize_weights(table.weights[indices]),
             partition.inclusion_masks.get(name),
+            partition.remote_counts.get(name, 0),
         )
         for name in ("train", "validation", "test")
         for indices in [getattr(partition, name)]
@@ -93,11 +94,14 @@ def create_splits(
 
 
 def fit_training_schema(
-    table: LabeledTable, partition: Partition, policy: DisclosurePolicy = NO_GUARANTEE
+    table: LabeledTable,
+    partition: Partition,
+    policy: DisclosurePolicy = NO_GUARANTEE,
+    create_budget: BudgetFactory = LOCAL_BUDGETS,
 ) -> Schema:
     """Fit a schema to the training rows: exactly, or within the privacy budget of `policy`."""
     indices = np.sort(partition.train)  # ascending rows are faster to gather
-    budget = policy.open_budgets(*partition.count_split_rows()).training
+    budget = policy.open_budgets(*partition.count_split_rows(), create_budget).training
     subject_ids = None if table.subject_ids is None else table.subject_ids[indices]
     schema = fit_schema(
         table.inputs.iloc[indices], table.labels[indices], table.hints, budget, subject_ids

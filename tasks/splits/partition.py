@@ -32,14 +32,16 @@ class Partition:
     inclusion_masks: dict[str, np.ndarray]  # by part, if it may have null rows
     # Each part's row indices in the file. Under ε, they depend on no row's values.
     positions: dict[str, np.ndarray]
+    remote_counts: dict[str, int]  # other sites' rows, by part
 
     @property
     def parts(self) -> list[np.ndarray]:
         return [getattr(self, name) for name in PART_NAMES]
 
     def count_rows(self, part_name: str) -> int:
-        """Count a part's rows, null rows included."""
-        return len(self.inclusion_masks.get(part_name, getattr(self, part_name)))
+        """Count a part's rows, with its null rows and those of other sites."""
+        local_count = len(self.inclusion_masks.get(part_name, getattr(self, part_name)))
+        return local_count + self.remote_counts.get(part_name, 0)
 
     def count_split_rows(self) -> tuple[int, int, int]:
         """Count the training, validation and test rows, null rows included."""
@@ -54,6 +56,29 @@ def partition_rows(
     *,
     pretrain: bool = False,
 ) -> Partition:
+    """Call `draw_partition`, and check that its parts suffice to train and measure a model.
+
+    Raises:
+        UserError: If a part has too few rows, or has only one label.
+    """
+    partition = draw_partition(table, data, seed, policy, pretrain=pretrain)
+    for purpose, indices in [("training", partition.train), ("test", partition.test)]:
+        validate_group_sizes(table, indices, purpose)
+        if np.ptp(table.labels[indices]) == 0:
+            raise UserError(
+                f"{table.metadata.name}: all {purpose} rows have one label. Use more rows."
+            )
+    return partition
+
+
+def draw_partition(
+    table: LabeledTable,
+    data: DataConfig,
+    seed: int,
+    policy: DisclosurePolicy,
+    *,
+    pretrain: bool = False,
+) -> Partition:
     """Assign the people of `table` to the training, validation and test rows, by `seed`.
 
     With `data.time_column`, the latest people test, and those before them validate.
@@ -61,7 +86,7 @@ def partition_rows(
     its own pretraining images.
 
     Raises:
-        UserError: If a part has too few rows, or has only one label.
+        UserError: If `data` asks for more rows than there are, or leaves none for validation.
     """
     name, file_rows = table.metadata.name, table.file_rows
     own, public, separate_test = file_rows.list_people_by_file()
@@ -94,10 +119,6 @@ def partition_rows(
         )
     if not len(partition.validation):
         raise UserError(f"{name}: no person is left for validation. Raise data.validation_share.")
-    for purpose, indices in [("training", partition.train), ("test", partition.test)]:
-        validate_group_sizes(table, indices, purpose)
-        if np.ptp(table.labels[indices]) == 0:
-            raise UserError(f"{name}: all {purpose} rows have one label. Use more rows.")
     return partition
 
 
@@ -140,7 +161,7 @@ def assign_rows(
         indices[name] = rows[np.argsort(ranks, kind="stable")[np.sum(ranks < 0) :]][:limit]
         if policy.protects_people and (file_rows.has_filter or copies):
             masks[name] = np.isin(positions[name], representatives[rows])
-    return Partition(**indices, inclusion_masks=masks, positions=positions)
+    return Partition(**indices, inclusion_masks=masks, positions=positions, remote_counts={})
 
 
 def validate_group_sizes(table: LabeledTable, indices: np.ndarray, purpose: str) -> None:

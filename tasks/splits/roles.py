@@ -47,6 +47,7 @@ class ColumnExpression:
     values: pd.Series  # each row's label or group, as text
     columns: tuple[str, ...]  # the columns that the expression reads
     satisfied_label: str | None = None  # for a threshold, the label of the rows that meet it
+    unsatisfied_label: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +99,7 @@ def merge_groups(
     values = sensitive.values
     if not groups:
         return sensitive, np.ones(len(values), bool)
-    names, spellings = dict[str, str](), _find_common_spellings(values)
+    names, spellings = dict[str, str](), find_common_spellings(values)
     for name, members in groups.items():
         for value in members:
             if names.setdefault(form := normalize_label(value), name) != name:
@@ -268,7 +269,9 @@ def _apply_threshold(
         table.index,
         name=satisfied_label,
     )
-    return ColumnExpression(values.mask(np.isnan(numbers)), (name,), satisfied_label)
+    return ColumnExpression(
+        values.mask(np.isnan(numbers)), (name,), satisfied_label, unsatisfied_label
+    )
 
 
 def _cross_expressions(parts: list[ColumnExpression]) -> ColumnExpression:
@@ -276,15 +279,15 @@ def _cross_expressions(parts: list[ColumnExpression]) -> ColumnExpression:
         return parts[0]
     first, *others = (part.values for part in parts)
     for values in others:
-        first = normalize_labels(first).map(_find_common_spellings(first)).astype("str")
-        first += CROSS + normalize_labels(values).map(_find_common_spellings(values)).astype("str")
+        first = normalize_labels(first).map(find_common_spellings(first)).astype("str")
+        first += CROSS + normalize_labels(values).map(find_common_spellings(values)).astype("str")
     name = CROSS.join(str(part.values.name) for part in parts)
     return ColumnExpression(
         first.rename(name), tuple(column for part in parts for column in part.columns)
     )
 
 
-def _find_common_spellings(values: pd.Series) -> dict[str, str]:
+def find_common_spellings(values: pd.Series) -> dict[str, str]:
     """Return the most frequent spelling of each normalized value."""
     return {normalize_label(text): text for text in values.value_counts().index[::-1]}
 
@@ -302,5 +305,5 @@ def _encode_classes(
             f"{format_key('literal_values')}."
         )
     codes, forms = factorize_labels(values)
-    spellings = _find_common_spellings(values)
+    spellings = find_common_spellings(values)
     return codes, {form: spellings[form] for form in forms}

@@ -24,6 +24,7 @@ from fairveil.tasks.config import DataConfig, list_group_mappings
 from fairveil.tasks.datasets.loading import load_source
 from fairveil.tasks.datasets.source import DatasetSource
 from fairveil.tasks.plugins import PluginLoader
+from fairveil.tasks.splits.classes import OBSERVED_CLASSES, ClassEncoder
 from fairveil.tasks.splits.extra_columns import (
     read_decisions,
     read_numbers,
@@ -36,12 +37,8 @@ from fairveil.tasks.splits.roles import (
     OTHER_VALUES,
     ColumnExpression,
     UnmergedGroups,
-    cross_group_mappings,
-    encode_sensitive,
-    encode_target,
     encode_unmerged_groups,
     evaluate_expression,
-    merge_groups,
 )
 
 if TYPE_CHECKING:  # it imports PyTorch, which reading a table does not need
@@ -70,6 +67,8 @@ class DatasetMetadata:
     group_members: dict[str, tuple[Label, ...]] = field(default_factory=dict, hash=False)
     time_column: str = ""
     score_column: str = ""  # `data.baseline_score`
+    sites: tuple[str, ...] = ()  # the sites that hold the rows, in a federated study
+    honest_site_count: int = 1  # how many of them the guarantee trusts to add their noise
 
     @property
     def attributes(self) -> tuple[Attribute, ...]:
@@ -142,7 +141,11 @@ class LabeledTable:
         return sha256(pd.util.hash_pandas_object(rows, index=False).to_numpy()).hexdigest()
 
 
-def extract_labels_and_groups(source: DatasetSource, data: DataConfig) -> LabeledTable:
+def extract_labels_and_groups(
+    source: DatasetSource, data: DataConfig, classes: ClassEncoder = OBSERVED_CLASSES
+) -> LabeledTable:
+    """Give the columns of `source` the roles that `data` names, and apply its filters."""
+
     def find_listed(key: str) -> list[str]:
         return find_columns(table.columns, getattr(data, key), f"{source.name}, data.{key}")
 
@@ -154,10 +157,11 @@ def extract_labels_and_groups(source: DatasetSource, data: DataConfig) -> Labele
         return evaluate_expression(source.table, expression, f"{source.name}, data.{key}")
 
     target = evaluate_key("target", data.target or source.target)
-    expression, location = data.sensitive or source.sensitive, f"{source.name}, data.groups"
+    expression = data.sensitive or source.sensitive
     unmerged = evaluate_key("sensitive", expression)
-    group_members = cross_group_mappings(source.table, expression or (), data.groups, location)
-    sensitive, is_listed = merge_groups(unmerged, group_members, location)
+    sensitive, is_listed, group_members = classes.merge_groups(
+        source.table, expression or (), data.groups, source.name
+    )
     if shared := set(target.columns) & set(sensitive.columns):
         raise UserError(f"data.target and data.sensitive are both {min(shared)!r}. Change one.")
     is_kept = is_listed
@@ -194,13 +198,10 @@ def extract_labels_and_groups(source: DatasetSource, data: DataConfig) -> Labele
 
     default_positive = source.positive if target.values.name == source.target else None
     positive = default_positive if data.positive is None else data.positive
-    labels, label_names = encode_target(
-        target,
-        positive,
-        source.name,
-        subject_ids=None if subject_ids is None else subject_ids[is_kept],
+    labels, label_names = classes.encode_target(
+        target, positive, source.name, None if subject_ids is None else subject_ids[is_kept]
     )
-    groups, group_names = encode_sensitive(sensitive, source.name)
+    groups, group_names = classes.encode_sensitive(sensitive, source.name)
     weights, baseline, extra_columns = _read_extra_columns(
         source, data, target, labels, label_names
     )

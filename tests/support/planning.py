@@ -6,7 +6,7 @@ from fairveil.core.system.resources import ComputeResources
 from fairveil.runner.cluster.session import RaySession
 from fairveil.runner.execution.image_source import BackboneRunner
 from fairveil.runner.execution.planning import TrialPlanner, needs_driver_node, validate_guarantees
-from fairveil.runner.execution.preparation import DatasetPreparer, SourceCatalog
+from fairveil.runner.execution.preparation import DatasetPreparer, SourceCatalog, SourceLoader
 from fairveil.tasks.splits.table import load_labeled_table
 
 LAPTOP = ComputeResources(core_count=2, memory_bytes=8 * 2**30)
@@ -14,7 +14,9 @@ LAPTOP = ComputeResources(core_count=2, memory_bytes=8 * 2**30)
 
 def create_catalog(study):
     load_table = partial(load_labeled_table, plugins=study.plugins, frames=study.frames)
-    return SourceCatalog(load_table, BackboneRunner(RaySession(), "cpu", print), study.privacy)
+    return SourceCatalog(
+        SourceLoader(load_table, BackboneRunner(RaySession(), "cpu", print), study.privacy)
+    )
 
 
 def create_planner(study, available=LAPTOP, schemas=None):

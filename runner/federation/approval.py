@@ -1,0 +1,59 @@
+"""What a site's operator reads before anything is sent."""
+
+from collections.abc import Iterator
+from textwrap import indent
+
+from fairveil.core.errors import format_names
+from fairveil.runner.config.study import Study
+from fairveil.runner.config.yaml_files import format_yaml
+from fairveil.runner.federation.invitation import Invitation
+from fairveil.tasks.federation.messages import SiteDescription
+from fairveil.tasks.federation.table_ledger import TableLedger
+from fairveil.tasks.splits.table import LabeledTable
+
+_MAX_LISTED_COUNT = 10_000  # the operator must see every name that is published
+
+
+def describe_study(invitation: Invitation, study: Study) -> Iterator[str]:
+    terms = invitation.terms
+    yield f"The host at {invitation.address} invites {invitation.site} to this study:\n"
+    yield indent(format_yaml(terms.study), "    ")
+    yield f"Sites:   {', '.join(terms.sites)}"
+    yield f"Trials:  {study.planned_trial_count}"
+
+
+def describe_cost(
+    epsilon: float, ledger: TableLedger, honest_count: int, trusted_count: int
+) -> Iterator[str]:
+    """Describe a study's total `epsilon`, which counts the noise of `trusted_count` sites."""
+    condition = "whatever the host and the other sites do"
+    if trusted_count > 1:
+        condition = f"if {trusted_count - 1} other site(s) add their noise and keep it secret"
+    yield f"Cost:    ε = {epsilon:.3g} at δ = {ledger.delta:.2g} in total, {condition}."
+    if trusted_count < honest_count:
+        yield (
+            f"         The report will state a smaller ε, which trusts {honest_count} sites. To be "
+            f"charged that, add --honest-sites {honest_count}."
+        )
+    earlier = ledger.list_earlier_charges()
+    for charge in earlier:
+        yield f"Earlier: ε = {charge.epsilon:.3g} on {charge.study!r}, {charge.date}"
+    total = epsilon + sum(charge.epsilon for charge in earlier)
+    yield f"Limit:   the table's total will be {total:.3g} of --max-epsilon {ledger.max_epsilon:g}."
+
+
+def describe_disclosure(description: SiteDescription, table: LabeledTable) -> Iterator[str]:
+    """Say what the site publishes outside of ε, and how the study reads its rows."""
+    row_count = sum(description.row_counts)
+    yield "Outside of ε, the host and the other sites will learn:"
+    yield f"  that you have {row_count:,} {'people' if description.has_subjects else 'rows'};"
+    names = {"labels": description.labels, "groups": sum(description.groups, ())}
+    for kind, values in names.items():
+        if values:
+            yield f"  that the {kind} {format_names(values, _MAX_LISTED_COUNT)} are common here;"
+    yield f"  the columns {format_names(description.columns, _MAX_LISTED_COUNT)}."
+    yield (
+        f"For you alone: {table.labels.sum():,} rows have the positive label, "
+        f"{table.metadata.label_names[1]!r}. {table.unlisted_row_count:,} are left out by "
+        f"data.groups, and {table.incomplete_row_count:,} as incomplete."
+    )

@@ -1,0 +1,1 @@
+"""What a site of a federated study does with its own table, and what it sends."""

@@ -1,0 +1,183 @@
+"""The labels and groups on which the sites agree, any of which one site may lack."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fairveil.core.errors import UserError, format_names
+from fairveil.core.parsing.values import count_labels, normalize_label, normalize_labels
+from fairveil.models.data import MAX_GROUP_COUNT
+from fairveil.models.goals import CROSS
+from fairveil.tasks.config import DataConfig, format_label
+from fairveil.tasks.splits.classes import EncodedClasses, MergedGroups
+from fairveil.tasks.splits.roles import (
+    MIN_LABEL_COUNT,
+    ColumnExpression,
+    encode_known_classes,
+    encode_target,
+    evaluate_expression,
+    find_common_spellings,
+    merge_groups,
+)
+
+_EMPTY_HINT = "To leave out rows where it is empty, the host sets data.drop_incomplete."
+
+
+@dataclass(frozen=True)
+class AgreedClasses:
+    """The `ClassEncoder` of a site. It takes the names of labels and groups from the study.
+
+    `labels` and `groups` supply the names that the study does not give. `groups` has the names for
+    each sensitive attribute.
+    """
+
+    data: DataConfig
+    labels: tuple[str, ...]
+    groups: tuple[tuple[str, ...], ...]
+    group_names: tuple[str, ...] = ()
+
+    @classmethod
+    def observe(
+        cls, table: pd.DataFrame, data: DataConfig, source: str, min_count: int
+    ) -> "AgreedClasses":
+        """Find the names that the study leaves open, and that at least `min_count` rows have."""
+
+        def list_names(expression: ColumnExpression, *, is_listed: bool) -> tuple[str, ...]:
+            if is_listed or expression.satisfied_label:
+                return ()
+            spellings, counts = (
+                find_common_spellings(expression.values),
+                count_labels(expression.values),
+            )
+            if len(spellings) > MAX_GROUP_COUNT:
+                raise UserError(
+                    f"{source}: {expression.values.name!r} has {len(spellings):,} values, and at "
+                    f"most {MAX_GROUP_COUNT} can be labels or groups."
+                )
+            return tuple(spellings[form] for form in sorted(spellings) if counts[form] >= min_count)
+
+        target = evaluate_expression(table, data.target or "", f"{source}, data.target")
+        return cls(
+            data,
+            list_names(target, is_listed=isinstance(data.positive, tuple)),
+            tuple(
+                list_names(attribute, is_listed=bool(mapping))
+                for attribute, mapping in _evaluate_attributes(table, data, source)
+            ),
+        )
+
+    def merge_groups(
+        self,
+        table: pd.DataFrame,
+        expression: str | Sequence[str],
+        groups: Mapping[str, Any],
+        source: str,
+    ) -> MergedGroups:
+        attributes = _evaluate_attributes(table, self.data, source)
+        is_listed, parts = np.ones(len(table), bool), []
+        for (attribute, mapping), shared in zip(attributes, self.groups, strict=True):
+            merged, is_member = merge_groups(attribute, mapping, source, is_strict=False)
+            names = {
+                normalize_label(name): name for name in _name_groups(attribute, mapping, shared)
+            }
+            spelled = normalize_labels(merged.values).map(names).astype("str")
+            parts.append(spelled.fillna(merged.values.astype("str")))
+            is_listed &= is_member
+        crossed = evaluate_expression(table, expression, source)
+        values = sum((CROSS + part for part in parts[1:]), parts[0]).rename(crossed.values.name)
+        return MergedGroups(replace(crossed, values=values), is_listed, {})
+
+    def encode_target(
+        self,
+        target: ColumnExpression,
+        positive: object,
+        source: str,
+        subject_ids: np.ndarray | None,
+    ) -> EncodedClasses:
+        if isinstance(positive, tuple) and not target.satisfied_label:
+            return _encode_listed_labels(target, list(map(format_label, positive)), source)
+        names = _list_threshold_labels(target) or unite_names(
+            [self.labels, [] if positive is None else [format_label(positive)]]
+        )
+        hint = f"Correct the row, or have the host list data.positive in brackets. {_EMPTY_HINT}"
+        indices = encode_known_classes(target, names, source, hint=hint)
+        # A column with each name decides which of them are positive, as a pooled table would.
+        pooled = pd.Series(names * MIN_LABEL_COUNT, name=target.values.name, dtype="str")
+        is_positive, label_names = encode_target(replace(target, values=pooled), positive, source)
+        return is_positive[indices], label_names
+
+    def encode_sensitive(self, sensitive: ColumnExpression, source: str) -> EncodedClasses:
+        hint = f"Correct the row, or have the host list the groups in data.groups. {_EMPTY_HINT}"
+        indices = encode_known_classes(sensitive, self.group_names, source, hint=hint)
+        return indices, self.group_names
+
+    def name_groups(self, table: pd.DataFrame, source: str) -> "AgreedClasses":
+        """Return a copy with `group_names`: every combination of the attributes' groups."""
+        attributes = _evaluate_attributes(table, self.data, source)
+        names = [
+            _name_groups(attribute, mapping, shared)
+            for (attribute, mapping), shared in zip(attributes, self.groups, strict=True)
+        ]
+        if (count := np.prod(list(map(len, names)), dtype=float)) > MAX_GROUP_COUNT:
+            raise UserError(
+                f"data.sensitive gives {count:.0f} groups, and the limit is {MAX_GROUP_COUNT}. The "
+                "host can merge values in data.groups."
+            )
+        return replace(self, group_names=tuple(map(CROSS.join, product(*names))))
+
+
+def unite_names(lists: Sequence[Sequence[str]]) -> tuple[str, ...]:
+    """Return the names in any of `lists`, in normalized order and each in its first spelling."""
+    spellings = {normalize_label(name): name for names in reversed(lists) for name in names}
+    return tuple(spellings[form] for form in sorted(spellings))
+
+
+def _evaluate_attributes(
+    table: pd.DataFrame, data: DataConfig, source: str
+) -> list[tuple[ColumnExpression, Mapping[str, Any]]]:
+    """Evaluate each sensitive attribute, and pair it with its mapping in `data.groups`, if any."""
+    sensitive, location = data.sensitive or "", f"{source}, data.sensitive"
+    nested: dict[str, Mapping[str, Any]] = {
+        normalize_label(k): v for k, v in data.groups.items() if isinstance(v, Mapping)
+    }
+    if data.groups and not nested:  # the mapping is of the crossed values
+        return [(evaluate_expression(table, sensitive, location), data.groups)]
+    names = sensitive.split(CROSS) if isinstance(sensitive, str) else sensitive
+    parts = [evaluate_expression(table, name, location) for name in names]
+    pairs = [(part, nested.pop(normalize_label(part.values.name), {})) for part in parts]
+    if nested:
+        raise UserError(
+            f"data.groups: {min(nested)!r} is not one of the sensitive attributes, "
+            f"{format_names(names)}."
+        )
+    return pairs
+
+
+def _list_threshold_labels(expression: ColumnExpression) -> tuple[str, ...]:
+    return tuple(filter(None, [expression.unsatisfied_label, expression.satisfied_label]))
+
+
+def _name_groups(
+    attribute: ColumnExpression, mapping: Mapping[str, Any], shared: Sequence[str]
+) -> tuple[str, ...]:
+    return unite_names([list(mapping) or _list_threshold_labels(attribute) or shared])
+
+
+def _encode_listed_labels(
+    target: ColumnExpression, positive: Sequence[str], source: str
+) -> EncodedClasses:
+    """Encode the labels in `positive` as 1, and every other label as 0."""
+    name, values = " or ".join(positive), target.values
+    if len(empty := values.index[values.isna()]):
+        raise UserError(f"{source}: {values.name!r} is empty in row {empty[0]}. {_EMPTY_HINT}")
+    labels = normalize_labels(values).isin(list(map(normalize_label, positive))).to_numpy(int)
+    if not labels.any():
+        raise UserError(
+            f"{source}: no row has {format_names(positive)} under {values.name!r}. Spell the "
+            "positive label as the study does."
+        )
+    return labels, (f"not {name}", name)
