@@ -1,17 +1,19 @@
 """Give every site the same model files, although their processors may round differently."""
 
 import json
+import math
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
 from fairveil.core.errors import UserError
-from fairveil.tasks.artifacts.saved_model import METADATA_FILE, WEIGHTS_FILE
+from fairveil.tasks.artifacts.saved_model import METADATA_FILE, WEIGHTS_FILE, load_model
 from fairveil.tasks.federation.lockstep import Lockstep
 from fairveil.tasks.federation.messages import SharedFiles, compute_digest
 
-TOLERANCE = 1e-3  # relative to a tensor's largest value, or to a number
+TOLERANCE, PROBE_ROW_COUNT = 1e-3, 1_000
 
 
 def agree_on_model(
@@ -31,31 +33,49 @@ def agree_on_model(
     first, *_ = lockstep.share_content("model", content)
     adopted = SharedFiles.from_bytes(first, "the first site's model").files
     try:
-        is_same_model = _are_close(_parse_model(own), _parse_model(adopted))
-    except (ValueError, KeyError, TypeError, RecursionError, safetensors.SafetensorError):
+        # The metadata is compared first, as it decides what loading a model does.
+        is_same_model = (
+            adopted.keys() == own.keys()
+            and _are_close(_parse_metadata(own), _parse_metadata(adopted))
+            and np.allclose(_compute_scores(own), _compute_scores(adopted), 0, TOLERANCE)
+        )
+    except (ValueError, KeyError, TypeError, RecursionError):
         is_same_model = False
     if not is_same_model:
         raise UserError(
             "the first site's model differs from this site's by more than rounding. Check that all "
             "sites have the same versions of fairveil's libraries."
         )
-    return files | {name: adopted[name] for name in own}
+    return files | adopted
 
 
-def _parse_model(files: dict[str, bytes]) -> list[Any]:
-    metadata = json.loads(files[METADATA_FILE]) | {"checksum": None}
-    return [metadata, safetensors.numpy.load(files[WEIGHTS_FILE])]
+def _parse_metadata(files: dict[str, bytes]) -> Any:
+    return json.loads(files[METADATA_FILE]) | {"checksum": None}
+
+
+def _compute_scores(files: dict[str, bytes]) -> Any:
+    """Score rows that are drawn from a fixed seed, so that the result depends on no person.
+
+    Weights cannot be compared, since equal models may have other signs or axes in a hidden layer.
+    """
+    with TemporaryDirectory() as directory:
+        for name, content in files.items():
+            Path(directory, name).write_bytes(content)
+        model = load_model(Path(directory))
+    uniform = np.random.default_rng(0).random(
+        (PROBE_ROW_COUNT, model.metadata.inputs.feature_count)
+    )
+    return model.predictor.predict((uniform**4).astype(np.float32)).scores  # real rows are sparse
 
 
 def _are_close(own: Any, other: Any) -> bool:
-    """Compare two trees of JSON values and arrays. Only floats may differ, by `TOLERANCE`."""
+    """Compare two trees of JSON values. Only floats may differ, by `TOLERANCE`."""
     if type(own) is not type(other):
         return False
     if isinstance(own, dict):
         return own.keys() == other.keys() and all(_are_close(own[k], other[k]) for k in own)
     if isinstance(own, list):
         return len(own) == len(other) and all(map(_are_close, own, other))
-    if isinstance(own, float | np.ndarray):
-        tolerance = TOLERANCE * np.abs(own).max(initial=1e-3)
-        return np.shape(own) == np.shape(other) and np.allclose(own, other, 0, tolerance)
+    if isinstance(own, float):
+        return math.isclose(own, other, rel_tol=TOLERANCE, abs_tol=TOLERANCE)
     return own == other

@@ -10,6 +10,7 @@ import pandas as pd
 
 from fairveil.core.errors import UserError, format_names
 from fairveil.core.parsing.columns import find_columns
+from fairveil.core.parsing.copies import validate_copies
 from fairveil.core.parsing.options import DEFAULT_OPTIONS, ParserOptions
 from fairveil.core.parsing.values import normalize_label
 from fairveil.models.disclosure import DisclosurePolicy
@@ -138,6 +139,9 @@ class SiteTable:
         table = extract_labels_and_groups(
             source, self.data, classes.name_groups(source.table, source.name)
         )
+        if table.copies and table.copies.is_inferred:
+            hint = "Add --copies or --no-copies, or name the person's column in --subject-id."
+            validate_copies(table.copies.record_ids, source.name, hint)
         Schema(columns=tuple(table.hints.declared)).validate_table(table.inputs, source.name)
         return table
 

@@ -1,10 +1,10 @@
-"""A site's guarantee, against a host and other sites that add no noise and see all that it sends."""
+"""A site's guarantee, against a host and other sites that add no noise and see its messages."""
 
 import numpy as np
 import pytest
+from epsilon_bound import estimate_epsilon_lower_bound
 from opacus.accountants import PRVAccountant
 
-from benchmarks.epsilon_bound import estimate_epsilon_lower_bound
 from fairveil import LAFTRClassifier
 from fairveil.core.errors import UserError
 from fairveil.models.data import EncodedDataset

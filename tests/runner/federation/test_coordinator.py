@@ -152,6 +152,15 @@ def fuzz(data, message):
     )
 
 
+def get_refusal(call, default):
+    """Return the message of the `UserError` of `call`, or `default`. Other errors propagate."""
+    try:
+        call()
+    except UserError as error:
+        return f" {error} "
+    return default
+
+
 @settings(max_examples=300)
 @given(st.data())
 def test_fuzzed_messages_are_accepted_or_refused_by_name(tmp_path_factory, data):
@@ -166,17 +175,14 @@ def test_fuzzed_messages_are_accepted_or_refused_by_name(tmp_path_factory, data)
         )
     )
     state = start_coordinator(tmp_path_factory.mktemp("host"))
-    try:
-        getattr(state, method)("b", fuzz(data, message))
-    except UserError as error:
-        assert " b " in f" {error} "
+    assert " b " in get_refusal(lambda: getattr(state, method)("b", fuzz(data, message)), " b ")
     reply = data.draw(
         st.sampled_from([RoundReply(total=bytes(8), shared=((b"",),)), RosterReply()])
     )
-    try:
-        assert isinstance(type(reply).from_bytes(fuzz(data, reply), "the reply"), type(reply))
-    except UserError as error:
-        assert str(error).startswith("the reply is malformed")
+    expected = " the reply is malformed"
+    assert expected in get_refusal(
+        lambda: reply.from_bytes(fuzz(data, reply), "the reply"), expected
+    )
 
 
 def test_oversized_message_and_uninvited_certificate_are_refused(federation, monkeypatch):

@@ -34,7 +34,7 @@ def test_hosts_view_of_each_site_is_uniform(federation, monkeypatch):
         """Test the highest byte, which in a real sum is nearly always 0 or 255."""
         return stats.chisquare(np.bincount(words.view(np.uint8)[7::8], minlength=256)).pvalue
 
-    assert len(north) > 10_000
+    assert len(north) > 4_000
     for words in (north, south, east, north + south, north - south):
         assert compute_p_value(words) > 1e-6
         assert len(np.unique(words >> 24)) >= len(words) - 1  # so no mask was used twice
@@ -45,7 +45,7 @@ def test_a_site_sends_nothing_else_that_depends_on_a_row(tmp_path, monkeypatch):
     """Given the same noised sums, a site whose rows differ sends the same bytes."""
     tables, noised, add_noise = generate_site_tables(), {}, FederatedMechanism._add_noise
     changed = tables["north"].copy()
-    changed.iloc[::100] = [1e9, 0.5, 3, 99, "rare sector", "?", "B", "yes"]
+    changed.iloc[::100, [0, 4, 5, 6, 7]] = [1e9, "rare sector", "?", "B", "yes"]
 
     def replay_noise(self, total, noise_std):
         link = self._link

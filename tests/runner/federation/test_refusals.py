@@ -70,7 +70,7 @@ def test_site_checks_the_study_itself(federation):
 
 
 def test_host_cannot_make_a_persons_row_the_header(federation):
-    table = pd.DataFrame({"name": list("abcdefgh"), "town": list("stuvwxyz")})
+    table = pd.DataFrame({"name": list("abcdefgh"), "town": list("stuvwxyz"), "age": range(30, 38)})
     federation.start_host(create_study({"target": "c", "sensitive": "u"}))
     assert_refused_in_silence(federation, federation.start_site("north", table), "no column 'c'")
 
@@ -83,8 +83,8 @@ def test_nothing_is_sent_before_approval_or_past_the_limit(federation):
     start = partial(federation.start_site, "north", TABLES["north"])
     assert_refused_in_silence(federation, start(confirm=decline), "not approved")
     shown = federation.logs["north"].getvalue()
-    assert all(text in shown for text in ("kind: encrypted", ", ".join(SITES), "ε = 4.4", "1,200"))
-    assert_refused_in_silence(federation, start(max_epsilon=4), r"ε = 4\.4.* past --max-epsilon 4")
+    assert all(text in shown for text in ("kind: encrypted", ", ".join(SITES), "ε = 4.3", "1,200"))
+    assert_refused_in_silence(federation, start(max_epsilon=4), r"ε = 4\.3.* past --max-epsilon 4")
 
 
 def test_host_cannot_lower_a_sites_noise_without_its_consent(federation):

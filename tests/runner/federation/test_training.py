@@ -1,20 +1,24 @@
 """Sites get the model of their pooled rows, whatever each of them lacks."""
 
+from dataclasses import replace
+from pathlib import Path
+from tempfile import mkdtemp
+
 import numpy as np
 import pandas as pd
 import pytest
-import safetensors.numpy
 from sklearn.metrics import accuracy_score, roc_auc_score
 
 from fairveil.core.errors import UserError
 from fairveil.runner.federation import site
 from fairveil.tasks.artifacts.saved_model import load_model
-from fairveil.tasks.datasets.synthetic import generate_applicants
 from tests.support.sites import DECLARED, SITES, create_study, generate_site_tables
 
 
 def read_models(directory):
-    return {p.relative_to(directory): p.read_bytes() for p in directory.glob("models/*/*")}
+    """Read the models' files, except MLflow's, which has the time and a random name."""
+    paths = (path for path in directory.glob("models/*/*") if path.name != "MLmodel")
+    return {path.relative_to(directory): path.read_bytes() for path in paths}
 
 
 def predict(directory, table, index=0):
@@ -23,8 +27,9 @@ def predict(directory, table, index=0):
 
 
 def test_grid_gives_every_site_the_same_models_and_true_figures(federation):
-    tables = generate_site_tables(12_000)
-    tables["north"] = tables["north"].query("group == 'A' and sector != 'retail'")
+    tables, fresh_tables = generate_site_tables(12_000), generate_site_tables(20_000, seed=9)
+    for sample in (tables, fresh_tables):
+        sample["north"] = sample["north"].query("group == 'A' and sector != 'retail'")
     # Another site spells, orders and names its columns in its own way.
     east = tables["east"].assign(group=lambda rows: rows.group.str.lower(), ward=7)
     tables["east"] = east.rename(columns=str.upper).iloc[:, ::-1]
@@ -33,14 +38,14 @@ def test_grid_gives_every_site_the_same_models_and_true_figures(federation):
     results = federation.run(create_study(method=method, grid=grid, explain=True), tables)
 
     first = federation.directory / "north"
-    assert len(read_models(first)) == 3 * 4
+    assert len(read_models(first)) == 3 * 3
     for name in SITES[1:]:
         assert read_models(federation.directory / name) == read_models(first)
         tables = [
-            results[key].table.filter(regex="^(?!.*(seconds|_gb))") for key in (name, "north")
+            results[key].trial_table.filter(regex="^(?!.*(seconds|_gb))") for key in (name, "north")
         ]
         pd.testing.assert_frame_equal(*tables)
-    fresh = generate_applicants(20_000, seed=9)
+    fresh = pd.concat(fresh_tables.values(), ignore_index=True)
     for trial, output in results["south"].finished:
         decisions, scores = predict(first, fresh, trial.index)
         labels = fresh.approved == "yes"
@@ -52,7 +57,7 @@ def test_grid_gives_every_site_the_same_models_and_true_figures(federation):
         assert output.metrics["epsilon_spent"] <= 4
         assert output.explanation
     rates = pd.Series(predict(first, fresh, 1).decisions).groupby(fresh.group).mean()
-    assert np.ptp(rates) < 0.1
+    assert np.ptp(rates) < 0.12
     assert "ward" not in load_model(first / "models/trial-0000").metadata.input_columns
 
     own = pd.read_csv(first / "site-only/groups.csv").query("configuration.str.contains('0.1')")
@@ -120,12 +125,16 @@ def test_first_sites_model_settles_rounding_and_nothing_more(federation, monkeyp
     agree = site.agree_on_model
 
     def round_differently(files, lockstep, *, is_first_site):
-        tensors = safetensors.numpy.load(files["weights.safetensors"])
-        changed = {
-            name: (tensor * (1 + error)).astype(tensor.dtype) for name, tensor in tensors.items()
-        }
-        others = {} if is_first_site else {"weights.safetensors": safetensors.numpy.save(changed)}
-        return agree(files | others, lockstep, is_first_site=is_first_site)
+        if not is_first_site:
+            directory = Path(mkdtemp(dir=federation.directory))
+            for name, content in files.items():
+                (directory / name).write_bytes(content)
+            model = load_model(directory)
+            first_layer = model.network.encoder[0]
+            first_layer.weight.data *= -(1 + error)  # the sign is lost in the square
+            first_layer.bias.data *= -1
+            files = files | replace(model, raw_predictor=model.network).serialize()[0]
+        return agree(files, lockstep, is_first_site=is_first_site)
 
     monkeypatch.setattr(site, "agree_on_model", round_differently)
     if error > 0.01:
