@@ -7,7 +7,7 @@ import pandas as pd
 
 from fairveil.models.config import DEFAULT_VALIDATION_SHARE
 from fairveil.models.data import Predictions
-from fairveil.tasks.artifacts.saved_model import load_model
+from fairveil.tasks.artifacts.saved_model import SavedModel, load_model
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.datasets.loading import load_source
 from fairveil.tasks.methods import create_method
@@ -34,12 +34,17 @@ def split_table(
     return encode_splits(table, partition, fit_training_schema(table, partition, policy), policy)
 
 
-def predict_test_rows(settings: dict, splits: DatasetSplits, seed: int) -> Predictions:
-    """By the model that the trial saves."""
+def fit_saved_model(settings: dict, splits: DatasetSplits, seed: int) -> SavedModel:
+    """Run a trial, and load the model that it saves."""
     files = run_trial(
         create_method(settings, PluginLoader()), splits, TrialOptions(seed)
     ).model_files
     with TemporaryDirectory() as directory:
         for name, content in files.items():
             Path(directory, name).write_bytes(content)
-        return load_model(Path(directory)).predictor.predict(splits.test.features)
+        return load_model(Path(directory))
+
+
+def predict_test_rows(settings: dict, splits: DatasetSplits, seed: int) -> Predictions:
+    """By the model that the trial saves."""
+    return fit_saved_model(settings, splits, seed).predictor.predict(splits.test.features)

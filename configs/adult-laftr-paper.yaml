@@ -18,6 +18,7 @@ method:
   adversary_clip: 10
   adequacy_tries: 3  # refit until the accuracy is over 0.5 and both gaps are within 0.02
   # These turn fairveil's additions off.
+  max_leak_auc: 1
   decision_weight: 0
   warmup: 0
   reversal_clip: 0

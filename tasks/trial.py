@@ -116,7 +116,7 @@ def run_trial(method: Method, splits: DatasetSplits, options: TrialOptions) -> T
         metrics |= explanation.distances if explanation else {}
     output = extend_output(
         output,
-        metrics | estimator.fit_metrics_ | validation | timings,
+        estimator.fit_metrics_ | metrics | validation | timings,
         settings=settings,
         guarantees=list_guarantees(method, ledger, model, metadata, estimator.fit_metrics_),
         explanation=explanation,

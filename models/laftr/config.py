@@ -9,7 +9,7 @@ from pydantic import Field
 
 from fairveil.core.settings import Count, NonNegative, Positive, declare_parameters
 from fairveil.models.config import AUTO, FairnessConfig, MethodTags, PrivacyConfig
-from fairveil.models.goals import PrivacyGoal
+from fairveil.models.goals import Limits, PrivacyGoal
 
 Architecture = Annotated[str, Field(pattern=r"^(none|[1-9]\d?x[1-9]\d{0,3})$")]  # layers × width
 
@@ -57,6 +57,8 @@ class LAFTRConfig(FairnessConfig, PrivacyConfig):
     warmup: Annotated[float, Field(ge=0, le=1)] = 0.4  # the fraction of the steps where γ rises
 
     latent: Annotated[Count, Field(le=1024)] = 8
+    # A limit on what the published representation reveals; 1 publishes the encoder's output.
+    max_leak_auc: Annotated[float, Field(ge=0.5, le=1)] = AUTO
     encoder: Architecture = AUTO
     classifier: Architecture = AUTO
     adversary: Architecture = "2x32"
@@ -98,6 +100,20 @@ class LAFTRConfig(FairnessConfig, PrivacyConfig):
 
     def reads_validation_rows(self) -> bool:
         return self.adequacy_tries is not None
+
+    def get_max_leak_auc(self) -> float:
+        """Return `max_leak_auc`, or its default, which falls as γ rises or a bound tightens.
+
+        Without fairness the default is 1.
+        """
+        if self.max_leak_auc is not AUTO:
+            return self.max_leak_auc
+        weight = self.apply_defaults().fairness_weight
+        # At a selection rate of a quarter, a ratio r is a gap of about (1 − r) / 4.
+        gaps = [*_list_limits(self.max_gap), *((1 - r) / 4 for r in _list_limits(self.min_ratio))]
+        limits = [min(0.53 + gap, 0.68) for gap in gaps]
+        limits += [0.5 + 0.18 / math.sqrt(1 + weight)] if weight else []
+        return round(min(limits, default=1.0), 3)
 
     def uses_moments_alone(self, row_count: int) -> bool:
         """Return whether to fit a linear model to the noised moments in place of DP-SGD.
@@ -186,6 +202,10 @@ def parse_architecture(architecture: str) -> list[int]:
     """Return the widths of the hidden layers: [32, 32] for `2x32`, and [] for `none`."""
     depth, _, width = architecture.partition("x")
     return [int(width)] * int(depth) if width else []
+
+
+def _list_limits(limits: Limits | None) -> list[float]:
+    return list(limits.values()) if isinstance(limits, dict) else [limits] if limits else []
 
 
 def _get_default_batch_size(row_count: int) -> int:

@@ -1,10 +1,11 @@
 """LAFTR as a scikit-learn classifier and transformer."""
 
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
+from fairveil.core.errors import UserError
 from fairveil.core.settings import declare_parameters
 from fairveil.models.base import FairClassifier
 from fairveil.models.data import EncodedDataset
@@ -13,6 +14,8 @@ from fairveil.models.fairness.metrics import compute_metrics, is_collapsed
 from fairveil.models.fairness.scorer import release_confusion_matrices
 from fairveil.models.fitting import FitContext, FitResult
 from fairveil.models.laftr.config import LAFTRConfig
+from fairveil.models.laftr.losses import LossMeter
+from fairveil.models.laftr.quantization import QuantizerReleases, fit_quantizer
 from fairveil.models.laftr.trainer import LAFTRMechanisms, LAFTRTrainer
 from fairveil.models.linear.networks import build_input_adjustment, build_linear_encoder
 from fairveil.models.linear.regression import MomentRegression
@@ -48,7 +51,10 @@ class LAFTRClassifier(
         reconstruction_weight: β, the weight of the reconstruction loss. 0 trains no decoder.
         decision_weight: The strength of the adversary on decisions, divided by γ. 0 omits it.
         warmup: The fraction of the steps over which γ rises from 0.
-        latent: The width of the representation that `transform` returns.
+        latent: The width of the representation that `transform` returns, and of the encoder's.
+        max_leak_auc: A limit on the AUC with which an attacker predicts the group from `transform`.
+            By default 0.58 at γ = 4, lower with more fairness, and 1 without fairness. With 1,
+            `transform` returns the encoder's output, as in the papers.
         encoder: The encoder's hidden layers, as depth and width such as "2x32", or "none".
         classifier: The classifier's hidden layers, in the same form.
         adversary: The adversary's hidden layers, in the same form.
@@ -94,6 +100,10 @@ class LAFTRClassifier(
         # Sparsity is decided from the schema, which is public under privacy. Each column has one or
         # two nonzero features.
         is_sparse = 0 < _MIN_SPARSE_RATIO * len(context.schema.columns) <= train.features.shape[1]
+        loss_rows = {
+            "train": budgets.training.filter_exact_rows(train),
+            "validation": budgets.validation.filter_exact_rows(context.validation),
+        }
         for attempt in range(attempt_count):
             seed = context.seed + _SEED_STRIDE * attempt
             trainer = LAFTRTrainer(
@@ -106,9 +116,10 @@ class LAFTRClassifier(
                 context.threshold,
                 is_sparse=is_sparse,
             )
+            meter = LossMeter(trainer, loss_rows if context.on_epoch else {})
             for _ in trainer.train_epochs():
                 if context.on_epoch:
-                    context.on_epoch({}, trainer.predict_decisions)
+                    context.on_epoch(meter.compute_losses(), trainer.predict_decisions)
             network = trainer.export_network()
             if config.adequacy_tries:
                 decisions = network.predict(context.validation.features).decisions
@@ -125,13 +136,16 @@ class LAFTRClassifier(
         return FitResult(network, adjustment, metrics, defaults)
 
     def transform(self, X: Any) -> np.ndarray:
-        """Compute each row's latent representation.
+        """Compute each row's latent representation, without reading its group.
+
+        With fairness on, column 0 is the level of the model's score, and the next columns are 0 or
+        1. As many of them are kept as `max_leak_auc` allows, and the others are all zero.
 
         Args:
             X: The rows, with the columns that `fit` received.
 
         Returns:
-            The encoder's output, as an array of shape [rows, `latent`].
+            An array of shape [rows, `latent`]. Without fairness, it is the encoder's output.
 
         Raises:
             NotFittedError: If the estimator is not fitted.
@@ -139,6 +153,26 @@ class LAFTRClassifier(
         """
         features = self._compute_features(X)
         return cast(Network, self.predictor_.base).compute_representation(features)
+
+    def _fit(self, config: Self, train: EncodedDataset, context: FitContext) -> None:
+        """Fit the model, and then its representation, which depends on the final decisions."""
+        limit = config.get_max_leak_auc()
+        if limit < 1 and train.group_count < 2:
+            raise UserError(f"max_leak_auc={limit:g} requires sensitive_features.")
+        releases = QuantizerReleases.reserve(context.budgets.training) if limit < 1 else None
+        super()._fit(config, train, context)
+        self.resolved_parameters_["max_leak_auc"] = limit
+        self.config_ = self.config_.copy_with(max_leak_auc=limit)
+        if limit < 1:
+            self.predictor_, leak_auc = fit_quantizer(
+                vars(self).pop("predictor_"),  # a failed fit must not leave the encoder's output
+                train,
+                context.schema,
+                releases,
+                max_leak_auc=limit,
+                width=config.latent,
+            )
+            self.fit_metrics_ |= {"leak_auc": leak_auc} if leak_auc else {}
 
     @property
     def _n_features_out(self) -> int:

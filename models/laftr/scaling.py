@@ -22,6 +22,9 @@ class FeatureScaling:
     center: torch.Tensor
     scale: torch.Tensor
 
+    def apply(self, x: torch.Tensor) -> torch.Tensor:
+        return ((x if self.basis is None else x @ self.basis) - self.center) * self.scale
+
     @torch.no_grad()
     def fold_into(self, layer: nn.Linear) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the weight and bias that apply this scaling and then `layer` in one step."""

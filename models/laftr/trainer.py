@@ -111,8 +111,8 @@ class LAFTRTrainer:
             raise ValueError("the mechanisms were reserved for another batch size or row count")
         row_count = mechanisms.gradients.row_count if mechanisms else len(train)
         self._expected_batch_size = row_count * self.schedule.sample_rate
-        self._temperature = 1 + _OVERCONFIDENCE / max(config.clip, 0.5) if mechanisms else 1.0
-        self._threshold = self._temperature * math.log(threshold / (1 - threshold))
+        self.temperature = 1 + _OVERCONFIDENCE / max(config.clip, 0.5) if mechanisms else 1.0
+        self._threshold = self.temperature * math.log(threshold / (1 - threshold))
         self._generator = torch.Generator().manual_seed(seed)
         self.scaling, features = scale_features(
             train.features, mechanisms.scaling if mechanisms else ExactSums(len(train)), ramps
@@ -231,7 +231,7 @@ class LAFTRTrainer:
         first = cast(nn.Linear, network.encoder[0])
         first.weight.data, first.bias.data = self.scaling.fold_into(first)
         for parameter in network.classifier[-1].parameters():
-            parameter.div_(self._temperature)
+            parameter.div_(self.temperature)
         return network
 
     def _release_sums(self, game_sums: GameSums, sums: RowSums) -> float:

@@ -8,7 +8,7 @@ import numpy as np
 from fairveil.core.system.threads import map_in_threads
 from fairveil.models.data import MIN_THRESHOLD, Predictions
 
-LayerName = Literal["linear", "leaky_relu", "square"]
+LayerName = Literal["linear", "leaky_relu", "square", "step"]
 NEGATIVE_SLOPE = 0.01  # PyTorch's default
 BATCH_SIZE = 1024
 

@@ -1,6 +1,7 @@
 """The form of every built-in method's fitted model: an encoder, then a classifier."""
 
-from typing import Self
+from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from fairveil.models.data import MIN_THRESHOLD, Predictions
 from fairveil.models.nn.array_network import BATCH_SIZE, ArrayNetwork, LayerName
 
-_PART_NAMES = ("encoder", "classifier", "shift")
+_PART_NAMES = ("encoder", "classifier", "shift", "quantizer")
 
 
 class Square(nn.Module):
@@ -17,10 +18,16 @@ class Square(nn.Module):
         return z.square()
 
 
+class Step(nn.Module):
+    def forward(self, z: Tensor) -> Tensor:
+        return (z > 0).to(z.dtype)
+
+
 _LAYERS: dict[LayerName, type[nn.Module]] = {
     "linear": nn.Linear,
     "leaky_relu": nn.LeakyReLU,
     "square": Square,
+    "step": Step,
 }
 
 
@@ -30,15 +37,28 @@ class Network(nn.Module):
     The classifier gives one logit, or two outputs that were fitted to one-hot labels. `shift` is
     empty, or is a linear function of the inputs by which `max_gap` lowers each row's threshold. The
     network computes in double precision, so that a decision does not depend on its batch.
+
+    `quantizer` is empty, or maps a row's output and inputs to the representation that is published
+    in place of the encoder's output. No prediction depends on it.
     """
 
     def __init__(
-        self, encoder: nn.Sequential, classifier: nn.Sequential, shift: nn.Sequential | None = None
+        self,
+        encoder: nn.Sequential,
+        classifier: nn.Sequential,
+        shift: nn.Sequential | None = None,
+        quantizer: nn.Sequential | None = None,
     ) -> None:
         super().__init__()
         self.encoder, self.classifier = encoder, classifier
         self.shift = shift or nn.Sequential()
+        self.quantizer = quantizer or nn.Sequential()
         self.to("cpu", torch.float64).requires_grad_(False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Restore a pickled network. One from release 0.2 has no `quantizer`."""
+        state["_modules"].setdefault("quantizer", nn.Sequential())
+        super().__setstate__(state)
 
     @classmethod
     def from_state(cls, layer_names: dict[str, list[LayerName]], state: dict[str, Tensor]) -> Self:
@@ -81,12 +101,19 @@ class Network(nn.Module):
         return ArrayNetwork(self.get_layer_names(), state)
 
     def compute_representation(self, features: np.ndarray) -> np.ndarray:
-        batches = np.split(features, range(BATCH_SIZE, len(features), BATCH_SIZE))
-        return torch.cat([self.encoder(torch.tensor(batch).double()) for batch in batches]).numpy()
+        if self.quantizer:
+            return map_batches(lambda x: self.quantizer(torch.hstack([self(x), x])), features)
+        return map_batches(self.encoder, features)
 
     def get_layer_names(self) -> dict[str, list[LayerName]]:
         names = {layer: name for name, layer in _LAYERS.items()}
         return {part: [names[type(layer)] for layer in getattr(self, part)] for part in _PART_NAMES}
+
+
+def map_batches(function: Callable[[Tensor], Tensor], features: np.ndarray) -> np.ndarray:
+    """Apply `function` to `features` in double precision, one batch of rows at a time."""
+    batches = np.split(features, range(BATCH_SIZE, len(features), BATCH_SIZE))
+    return torch.cat([function(torch.tensor(batch).double()) for batch in batches]).numpy()
 
 
 def create_linear(weight: np.ndarray | Tensor, bias: np.ndarray | Tensor) -> nn.Linear:
