@@ -117,7 +117,7 @@ def fit_quantizer(
         components, means = fit_erased_components(rows, schema, releases.moments)
         projection = np.vstack([projection, np.pad(components, ((0, 0), (1, 0)))])
         logits = map_batches(network, rows.features)[:, 0]
-        values = np.column_stack([logits, rows.features @ components.T])
+        values = np.vstack([logits, components @ rows.features.T])
         cumulative = release_cumulative_scores(expit(logits), releases.histograms)
         candidates = [
             *_list_score_cuts(cumulative, threshold, _COARSE_QUANTILES),
@@ -176,14 +176,16 @@ def release_leak(
 ) -> LeakEstimate:
     """Release the histogram [group, cell] that `cuts` make of `values`, and estimate its leak.
 
-    A row adds 1 to exactly one count, and the histogram's shape depends only on `cuts`.
+    `values` is [column, row]. A row adds 1 to exactly one count, and the histogram's shape depends
+    only on `cuts`.
     """
     cell_ids, size = rows.sensitive_features.astype(np.int64), rows.group_count
-    for column in {cut.column for cut in cuts}:
-        thresholds = sorted(cut.threshold for cut in cuts if cut.column == column)
-        level_count = len(thresholds) + 1
-        cell_ids = cell_ids * level_count + np.searchsorted(thresholds, values[:, column])
-        size *= level_count
+    for column in sorted({cut.column for cut in cuts}):
+        thresholds = [cut.threshold for cut in cuts if cut.column == column]
+        cell_ids *= len(thresholds) + 1
+        size *= len(thresholds) + 1
+        for threshold in thresholds:
+            cell_ids += values[column] > threshold
     counts = sums.release(np.bincount(cell_ids, minlength=size), sensitivity=1)
     return estimate_leak(counts.reshape(rows.group_count, -1), sums.noise_multiplier)
 

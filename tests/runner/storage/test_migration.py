@@ -201,7 +201,7 @@ models = [
     fairveil.LogisticClassifier(),
 ]
 fits = [(model.fit(X, y, sensitive_features=groups), model.predict_proba(X)) for model in models]
-pickle.dump(fits, open(sys.argv[2], "wb"))
+pickle.dump((fits, models[0].transform(X)), open(sys.argv[2], "wb"))
 """
 
 
@@ -214,9 +214,13 @@ def test_estimators_that_the_second_release_pickled_predict_unchanged(
     table.to_parquet(paths[0])
     (tmp_path / "pickling.py").write_text(PICKLING_SCRIPT)
     invoke_second_release(*paths, cwd=tmp_path, module="pickling")
-    for model, expected in pickle.loads(paths[1].read_bytes()):
-        actual = model.predict_proba(table.drop(columns=["approved", "group"]))
-        np.testing.assert_allclose(actual, expected, atol=1e-6)
+    (fits, latent), X = (
+        pickle.loads(paths[1].read_bytes()),
+        table.drop(columns=["approved", "group"]),
+    )
+    for model, expected in fits:
+        np.testing.assert_allclose(model.predict_proba(X), expected, atol=1e-6)
+    np.testing.assert_allclose(fits[0][0].transform(X), latent, atol=1e-6)
 
 
 def test_format_2_directory_gives_the_same_results_and_report(invoke_second_release, tmp_path):
