@@ -29,9 +29,9 @@ ADULT: Table = (None, DataConfig(dataset="adult"))
 WEIGHTS = [{"fairness_weight": weight} for weight in (0, 0.3, 1, 4, 20)]
 # A column that the model does not receive, and its categories that make the second label positive.
 SECOND_LABELS = {
-    "occupation": ["Exec-managerial", "Prof-specialty"],
-    "workclass": ["Private"],
-    "marital-status": ["Never-married"],
+    "occupation": ["exec-managerial", "prof-specialty"],
+    "workclass": ["private"],
+    "marital-status": ["never-married"],
 }
 Case = tuple[str, Table, dict]
 

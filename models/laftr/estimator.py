@@ -159,13 +159,15 @@ class LAFTRClassifier(
         limit = config.get_max_leak_auc()
         if limit < 1 and train.group_count < 2:
             raise UserError(f"max_leak_auc={limit:g} requires sensitive_features.")
-        releases = QuantizerReleases.reserve(context.budgets.training) if limit < 1 else None
+        releases = QuantizerReleases.reserve(context.budgets) if limit < 1 else None
         super()._fit(config, train, context)
         self.resolved_parameters_["max_leak_auc"] = limit
         self.config_ = self.config_.copy_with(max_leak_auc=limit)
         if limit < 1:
+            # A failed fit must not leave a model that publishes the encoder's output.
+            predictor = self.__dict__.pop("predictor_")
             self.predictor_, leak_auc = fit_quantizer(
-                vars(self).pop("predictor_"),  # a failed fit must not leave the encoder's output
+                predictor,
                 train,
                 context.schema,
                 releases,

@@ -31,7 +31,7 @@ from fairveil.models.linear.networks import convert_to_features
 from fairveil.models.linear.regression import MomentRegression
 from fairveil.models.nn.network import Network, Step, create_linear, map_batches
 from fairveil.models.preprocessing.schema import Schema
-from fairveil.models.privacy.budget import Budget
+from fairveil.models.privacy.fit_budgets import FitBudgets
 from fairveil.models.privacy.row_sums import RowSums
 from fairveil.models.target import BINARY_TARGET
 
@@ -74,8 +74,9 @@ class QuantizerReleases:
     sample_size: int
 
     @classmethod
-    def reserve(cls, budget: Budget) -> Self | None:
+    def reserve(cls, budgets: FitBudgets) -> Self | None:
         """Reserve the releases, or return None and spend nothing if noise would dominate them."""
+        budget = budgets.training
         noise_std = budget.estimate_noise_multiplier(HISTOGRAM_FRACTION / _HISTOGRAM_COUNT)
         if budget.row_count < _MIN_ROWS_PER_NOISE_STD * noise_std:
             return None
@@ -227,7 +228,7 @@ def _convert_to_logit(score: float) -> float:
 
 
 def _select_narrow_columns(schema: Schema) -> tuple[Schema, np.ndarray]:
-    """Return the columns with the fewest features, up to `_MAX_FEATURE_COUNT`, and their indices."""
+    """Return the narrowest columns that fit in `_MAX_FEATURE_COUNT`, and their feature indices."""
     widths = np.array([len(column.feature_names) for column in schema.columns], int)
     order = np.argsort(widths, kind="stable")
     is_kept = np.isin(np.arange(len(widths)), order[widths[order].cumsum() <= _MAX_FEATURE_COUNT])

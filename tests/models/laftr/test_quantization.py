@@ -1,5 +1,6 @@
 """The representation that LAFTR publishes with fairness on."""
 
+from dataclasses import replace
 from itertools import permutations
 
 import numpy as np
@@ -224,6 +225,14 @@ def test_saved_model_keeps_the_latent_that_was_measured(tmp_path):
         latent, train.sensitive_features, test_latent, test.sensitive_features
     )
     assert result.output.metrics["leak_auc"] == expected
+
+
+def test_trial_with_private_held_out_rows_reports_the_estimate():
+    splits = load_splits("synthetic")
+    splits = replace(splits, metadata=replace(splits.metadata, public_rows="none"))
+    metrics = run_method(splits, "laftr", epsilon=10).output.metrics
+    assert 0.5 < metrics["leak_auc"] <= 0.58
+    assert "probe_accuracy" not in metrics
 
 
 def test_papers_configuration_publishes_the_encoders_output():

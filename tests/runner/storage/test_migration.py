@@ -75,9 +75,8 @@ def invoke_second_release(tmp_path_factory):
 def directory(invoke_first_release, tmp_path_factory):
     directory = write_loans(tmp_path_factory.mktemp("format-1"), GRID, row_count=600)
     invoke_first_release("run", "study.yaml", "--out", "out", cwd=directory)
-    invoke_first_release(
-        "predict", "out/models/trial-0001", "loans.csv", "--out", "old.csv", cwd=directory
-    )
+    options = "--latent", "--out", "old.csv"
+    invoke_first_release("predict", "out/models/trial-0001", "loans.csv", *options, cwd=directory)
     return directory
 
 
@@ -95,6 +94,7 @@ def test_format_1_models_predict_unchanged(directory, tmp_path):
         "predict",
         directory / "out/models/trial-0001",
         directory / "loans.csv",
+        "--latent",
         "--out",
         tmp_path / "new.csv",
     )
