@@ -1,7 +1,7 @@
 """A representation with few distinct values, so that counts measure what it reveals of the group.
 
 An encoder learns to defeat its own adversary, and a new attacker still predicts the group from its
-output. So the published representation is quantized, as in FARE (Jovanović et al., 2023). Each
+output. So the published representation is quantized. Each
 combination of its columns' levels is a cell. The best attacker can only rank the cells, so a
 histogram of group × cell gives that attacker's AUC, with or without noise.
 
