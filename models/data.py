@@ -58,13 +58,16 @@ class EncodedDataset:
 
         If other sites hold some of the rows, this site draws its share of `max_count`.
         """
-        max_count = math.ceil(max_count * self.local_row_count / max(1, self.public_row_count))
+        total_count = min(max_count, self.public_row_count)
+        count = math.ceil(total_count * self.local_row_count / max(1, self.public_row_count))
         is_drawn = np.zeros(self.local_row_count, bool)
-        is_drawn[np.random.default_rng(0).permutation(len(is_drawn))[:max_count]] = True
-        if self.is_included is None:
-            return self[np.flatnonzero(is_drawn)]
-        sample = self[np.flatnonzero(is_drawn[self.is_included])]
-        return replace(sample, is_included=self.is_included[is_drawn])
+        is_drawn[np.random.default_rng(0).permutation(len(is_drawn))[:count]] = True
+        mask = self.is_included
+        return replace(
+            self[np.flatnonzero(is_drawn if mask is None else is_drawn[mask])],
+            is_included=None if mask is None else mask[is_drawn],
+            remote_row_count=total_count - count,
+        )
 
     def concatenate(self, other: "EncodedDataset") -> "EncodedDataset":
         """Return these rows and then those of `other`. Neither may have null rows."""

@@ -10,6 +10,7 @@ import pytest
 from sklearn.metrics import accuracy_score, roc_auc_score
 
 from fairveil.core.errors import UserError
+from fairveil.models.laftr import quantization
 from fairveil.runner.federation import site
 from fairveil.tasks.artifacts.saved_model import load_model
 from tests.support.sites import DECLARED, SITES, create_study, generate_site_tables
@@ -106,6 +107,16 @@ def test_sites_may_name_people_and_copies_in_their_own_ways(federation):
     }
     dataset = federation.wait_for_sites(futures)["east"].trials[0].dataset
     assert dataset.train_count + dataset.validation_count + dataset.test_count == 6000
+
+
+def test_sites_publish_the_same_representation_from_a_sample_of_their_rows(federation, monkeypatch):
+    monkeypatch.setattr(quantization, "_SAMPLE_SIZE", 2_000)
+    monkeypatch.setattr(quantization, "_SAMPLE_SIZE_PER_NOISE_STD", 1)
+    monkeypatch.setattr(site, "agree_on_model", lambda files, *_, **__: files)
+    method = {"kind": "laftr", "epsilon": 30, "epochs": 2, "max_leak_auc": 0.9}
+    results = federation.run(create_study(DECLARED, method=method), generate_site_tables())
+    assert 0.5 < results["north"].finished[0][1].metrics["leak_auc"] <= 0.9
+    assert read_models(federation.directory / "north") == read_models(federation.directory / "east")
 
 
 def test_a_column_of_scores_is_made_fair_across_sites(federation):
