@@ -113,9 +113,9 @@ def test_sites_publish_the_same_representation_from_a_sample_of_their_rows(feder
     monkeypatch.setattr(quantization, "_SAMPLE_SIZE", 2_000)
     monkeypatch.setattr(quantization, "_SAMPLE_SIZE_PER_NOISE_STD", 1)
     monkeypatch.setattr(site, "agree_on_model", lambda files, *_, **__: files)
-    method = {"kind": "laftr", "epsilon": 30, "epochs": 2, "max_leak_auc": 0.9}
+    method = {"kind": "laftr", "epsilon": 30, "epochs": 2, "max_leak_auc": 0.62}
     results = federation.run(create_study(DECLARED, method=method), generate_site_tables())
-    assert 0.5 < results["north"].finished[0][1].metrics["leak_auc"] <= 0.9
+    assert 0.5 < results["north"].finished[0][1].metrics["leak_auc"] <= 0.7
     assert read_models(federation.directory / "north") == read_models(federation.directory / "east")
 
 
