@@ -20,7 +20,12 @@ from fairveil.tasks.multiparty.key_files import (
     compute_key_fingerprint,
     read_public_bundle,
 )
-from fairveil.tasks.multiparty.owner_table import OwnerTable, RowOrder, compute_table_digest
+from fairveil.tasks.multiparty.owner_table import (
+    OwnerTable,
+    RowOrder,
+    compute_people_keys,
+    compute_table_digest,
+)
 from fairveil.tasks.multiparty.owner_writer import OutputFile, OwnerWriter
 from fairveil.tasks.multiparty.scoring_requests import read_scoring_request
 from fairveil.tasks.splits.extra_columns import OutputColumns
@@ -103,8 +108,9 @@ class OwnerInput:
 
     def _create_table(self, bundle: PublicKeyBundle, file: TableFile) -> OwnerTable:
         rows = file.convert_categories()
-        digest = compute_table_digest(rows, bundle, load_fingerprint_key())
-        return OwnerTable(bundle, rows, str(self.table), print, digest)
+        digest = compute_table_digest(rows, bundle, key := load_fingerprint_key())
+        people_keys = compute_people_keys(rows, bundle, key, self.id_column or self.subject_id)
+        return OwnerTable(bundle, rows, str(self.table), print, digest, people_keys)
 
 
 type OrderedTable = tuple[OwnerTable, RowOrder]
@@ -219,7 +225,7 @@ def encrypt_scores(
 ) -> None:
     """Apply the models in `request` to the rows that `index` holds out, and encrypt the result."""
     owner = source.read(needs_inputs=True)
-    trials = read_scoring_request(request, owner.public_bundle)
+    scoring_request = read_scoring_request(request, owner.public_bundle)
     people = read_index(index.path, owner.public_bundle)
     with index.order_rows(owner, source.subject_id) as ordered:
-        OwnerWriter(*ordered, output).encrypt_scores(trials, people)
+        OwnerWriter(*ordered, output).encrypt_scores(scoring_request, people)

@@ -8,9 +8,18 @@ import numpy as np
 from fairveil.models.ckks.errors import MalformedDataError
 from fairveil.models.ckks.messages import Reply
 from fairveil.models.ckks.packing import MAX_PACKING_FACTOR, unpack_slots
-from fairveil.models.ckks.parameters import HIDDEN_LEVEL, NOISE_SCALE, PRIMES, SLOT_COUNT, SUM_LEVEL
+from fairveil.models.ckks.parameters import (
+    COUNT_SCALE,
+    HIDDEN_LEVEL,
+    MOMENT_SCALE,
+    NOISE_SCALE,
+    PRIMES,
+    SLOT_COUNT,
+    SUM_LEVEL,
+)
 from fairveil.models.ckks.secret_key import SecretKey
 from fairveil.models.ckks.serialization import parse_ciphertexts
+from fairveil.models.quadratic.weights import HIDDEN_SIZE
 
 _REPLY_NAME = "the workers' reply"
 
@@ -25,6 +34,17 @@ def decrypt_sums(secret_key: SecretKey, reply: bytes, count: int) -> np.ndarray:
     """The `count` packed sums of a `Reply`: [count, lane]."""
     slots = decrypt_slots(secret_key, reply, ceil(count / MAX_PACKING_FACTOR), SUM_LEVEL)
     return unpack_slots(slots)[:count]
+
+
+def decrypt_section(secret_key: SecretKey, reply: bytes, value_count: int) -> np.ndarray:
+    """Decrypt a sum of the results of `encrypt_section`, which have `value_count` values each."""
+    sums = decrypt_sums(secret_key, reply, ceil(value_count / HIDDEN_SIZE))
+    return sums.ravel()[:value_count] / MOMENT_SCALE
+
+
+def decrypt_lane_means(secret_key: SecretKey, reply: bytes, count: int) -> np.ndarray:
+    """Decrypt the `count` sums of a `GroupCounter`, each as the mean of its lanes."""
+    return decrypt_sums(secret_key, reply, count).mean(axis=1) / COUNT_SCALE
 
 
 def decrypt_slots(secret_key: SecretKey, reply: bytes, count: int, level: int) -> np.ndarray:

@@ -9,6 +9,7 @@ from fairveil.models.ckks.errors import MalformedDataError
 
 type Index = Annotated[int, Field(ge=0)]
 type PackingFactor = Literal[1, 2, 4, 8, 16]
+MAX_NOISE_STD = 1e5
 
 
 class _Message(BaseModel, frozen=True, strict=True, extra="forbid", validate_by_name=True):
@@ -47,24 +48,38 @@ class Request(_Message, frozen=True):
     noise_scales: list[bytes] = []  # of the noise that the cluster adds to its total
 
 
-class CountRequest(_Message, frozen=True):
-    """Key holder to cluster: which columns of which owners' files to sum by group."""
-
-    digests: list[str]
-    column_set: str
-    parts: list[Literal["training", "validation", "test"]]  # empty for all
-    columns: Annotated[list[Index], Field(min_length=1)]
-    noise_scales: list[bytes]
-
-
-class MomentRequest(_Message, frozen=True):
-    """Key holder to cluster: which of the moments in which owners' files to add up."""
+class SumRequest(_Message, frozen=True):
+    """Key holder to cluster: a sum that takes no weights, over the owners' files with `digests`."""
 
     digests: Annotated[list[str], Field(min_length=1)]
     parts: list[Literal["training", "validation", "test"]]  # empty for all
+    # Of the noise in each value. A server that has a limit raises it to its own minimum.
+    noise_std: Annotated[float, Field(ge=0, le=MAX_NOISE_STD)]
+
+
+class CountRequest(SumRequest, frozen=True):
+    """A request for the sums of `columns` by group."""
+
+    column_set: str
+    columns: Annotated[list[Index], Field(min_length=1)]
+
+
+class HistogramRequest(SumRequest, frozen=True):
+    """A request for the histogram of one candidate's scores, which the owners have stored."""
+
+    column_set: str
+    candidate: Index
+
+
+class MomentRequest(SumRequest, frozen=True):
+    """A request for the sum of the moments that the files store."""
+
     order: Literal[1, 2]  # each group's Σ x, or Σ x·xᵀ
     group: Index | None = None  # whose Σ x·xᵀ to add; with None, that of all rows together
-    noise_scales: list[bytes]
+
+
+class StratumRequest(SumRequest, frozen=True):
+    """A request for Σ x by group and label, from rows whose groups may be in another file."""
 
 
 class Reply(_Message, frozen=True):

@@ -7,10 +7,16 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from fairveil.models.ckks.decryption import decrypt_sums, encrypt_noise_scales, split_complex
+from fairveil.models.ckks.decryption import (
+    decrypt_lane_means,
+    decrypt_section,
+    decrypt_sums,
+    encrypt_noise_scales,
+    split_complex,
+)
 from fairveil.models.ckks.layout import Layout
-from fairveil.models.ckks.messages import MomentRequest, Request, WorkerPool
-from fairveil.models.ckks.parameters import MOMENT_SCALE, ROW_SCALE
+from fairveil.models.ckks.messages import MomentRequest, Request, StratumRequest, WorkerPool
+from fairveil.models.ckks.parameters import GROUP_SCALE, ROW_SCALE
 from fairveil.models.ckks.scales import (
     compute_max_term,
     compute_sum_scale,
@@ -25,12 +31,19 @@ from fairveil.models.target import BINARY_TARGET
 GROUPS_PER_REQUEST = 2  # they share a forward pass, and each needs a worker's memory for its sums
 
 
-class MomentSource(Protocol):
-    """The moments of some of the training rows.
+class StratumSource(Protocol):
+    """The first moments of some of the training rows.
 
     Each method takes the `secret_key` to decrypt with. `noise_std` is the standard deviation of the
     noise that the cluster adds to every value. A malformed reply raises `MalformedDataError`.
     """
+
+    def request_stratum_sums(self, secret_key: SecretKey, noise_std: float) -> np.ndarray:
+        """Return Σ x as [stratum, width]."""
+
+
+class MomentSource(StratumSource, Protocol):
+    """The first and second moments of some of the training rows."""
 
     def request_stratum_moments(self, secret_key: SecretKey) -> np.ndarray:
         """Return the exact Σ x·xᵀ as [stratum, width, width]."""
@@ -38,15 +51,12 @@ class MomentSource(Protocol):
     def request_total_moments(self, secret_key: SecretKey, noise_std: float) -> np.ndarray:
         """Return Σ x·xᵀ over all groups as [label, width, width]."""
 
-    def request_stratum_sums(self, secret_key: SecretKey, noise_std: float) -> np.ndarray:
-        """Return Σ x as [stratum, width]."""
-
 
 class MomentSources(NamedTuple):
     """The sources of each order of moments. Those of one order cover disjoint rows."""
 
     second: tuple[MomentSource, ...]
-    first: tuple[MomentSource, ...]
+    first: tuple[StratumSource, ...]
 
 
 @dataclass(frozen=True)
@@ -98,10 +108,9 @@ class StoredMoments:
             parts=list(self.parts),
             order=order,
             group=group,
-            noise_scales=_encrypt_noise_scale(secret_key, MOMENT_SCALE * noise_std),
+            noise_std=noise_std,
         )
-        sums = decrypt_sums(secret_key, self.send(request.to_bytes()), -(-count // HIDDEN_SIZE))
-        return sums.ravel()[:count] / MOMENT_SCALE
+        return decrypt_section(secret_key, self.send(request.to_bytes()), count)
 
     def _pad_strata(self, values: np.ndarray) -> np.ndarray:
         missing_count = BINARY_TARGET.count_strata(self.layout.group_count) - len(values)
@@ -109,10 +118,32 @@ class StoredMoments:
 
 
 @dataclass(frozen=True)
+class JoinedSums:
+    """A `StratumSource` that has the cluster multiply the rows by the attribute owner's groups.
+
+    It sends no weights, so the cluster can bound what one row adds. `send` takes a
+    `StratumRequest` for the files with `digests`.
+    """
+
+    layout: Layout
+    send: Callable[[bytes], bytes]
+    digests: tuple[str, ...]
+    parts: tuple[RowPart, ...]
+
+    def request_stratum_sums(self, secret_key: SecretKey, noise_std: float) -> np.ndarray:
+        request = StratumRequest(
+            digests=list(self.digests), parts=list(self.parts), noise_std=noise_std
+        )
+        width, group_count = self.layout.width, self.layout.group_count
+        sums = decrypt_lane_means(secret_key, self.send(request.to_bytes()), width * group_count)
+        return _split_labels(sums.reshape(width, group_count).T * GROUP_SCALE / ROW_SCALE)
+
+
+@dataclass(frozen=True)
 class RowMoments:
     """A `MomentSource` that has `workers` multiply the encrypted rows, which end in `constant`.
 
-    It serves files that store no moments, and groups that another party holds.
+    It serves files that store no moments, and the exact second moments of another party's groups.
     """
 
     layout: Layout

@@ -6,13 +6,14 @@ A section has the form of a `Reply`, so the cluster's noise and the decryption a
 """
 
 from collections.abc import Iterable, Iterator
+from itertools import starmap
 
 import numpy as np
 
 from fairveil.models.ckks.errors import MalformedDataError
 from fairveil.models.ckks.messages import Reply
 from fairveil.models.ckks.packing import MAX_PACKING_FACTOR, pack_slots
-from fairveil.models.ckks.parameters import DEGREE, MOMENT_SCALE, SLOT_COUNT, SUM_LEVEL
+from fairveil.models.ckks.parameters import MOMENT_SCALE, SLOT_COUNT, SUM_LEVEL
 from fairveil.models.ckks.public_keys import Encryptor
 from fairveil.models.ckks.ring import MODULI, center_residues
 from fairveil.models.ckks.serialization import parse_ciphertexts, serialize_ciphertext
@@ -26,9 +27,14 @@ def encrypt_moments(moments: np.ndarray, constant: float, encrypt: Encryptor) ->
     by_group = by_label[:, 0] + 1j * by_label[:, 1]
     triangles = (matrix[np.tril_indices(len(matrix))] for matrix in by_group)
     for values in (*triangles, by_group[:, -1].ravel() / constant):
-        vectors = np.pad(values, (0, -len(values) % HIDDEN_SIZE)).reshape(-1, HIDDEN_SIZE)
-        slots = pack_slots(vectors, MAX_PACKING_FACTOR) * MAX_PACKING_FACTOR * MOMENT_SCALE
-        yield Reply(ciphertexts=list(map(encrypt, slots))).to_bytes()
+        yield encrypt_section(values, encrypt)
+
+
+def encrypt_section(values: np.ndarray, encrypt: Encryptor) -> bytes:
+    """Encrypt complex `values`, one in each lane, by an encryptor at `SUM_LEVEL`."""
+    vectors = np.pad(values, (0, -len(values) % HIDDEN_SIZE)).reshape(-1, HIDDEN_SIZE)
+    slots = pack_slots(vectors, MAX_PACKING_FACTOR) * MAX_PACKING_FACTOR * MOMENT_SCALE
+    return Reply(ciphertexts=list(map(encrypt, slots))).to_bytes()
 
 
 def add_sections(sections: Iterable[tuple[str, bytes]], value_count: int) -> bytes:
@@ -37,11 +43,24 @@ def add_sections(sections: Iterable[tuple[str, bytes]], value_count: int) -> byt
     Raises:
         MalformedDataError: If a section is invalid. The message has the name that came with it.
     """
-    total = np.zeros((-(-value_count // SLOT_COUNT), 2, SUM_LEVEL, DEGREE))
-    for name, section in sections:
+    expected_count = -(-value_count // SLOT_COUNT)
+
+    def parse_section(name: str, section: bytes) -> tuple[str, list[bytes]]:
         ciphertexts = Reply.from_bytes(section, name).ciphertexts
-        if len(ciphertexts) != len(total):
-            reason = f"its sums have {len(ciphertexts)} ciphertexts in place of {len(total)}"
+        if len(ciphertexts) != expected_count:
+            reason = f"its sums have {len(ciphertexts)} ciphertexts in place of {expected_count}"
             raise MalformedDataError.describe(name, reason)
-        total = (total + parse_ciphertexts(ciphertexts, SUM_LEVEL, name)) % MODULI[:SUM_LEVEL, None]
+        return name, ciphertexts
+
+    return add_ciphertexts(starmap(parse_section, sections))
+
+
+def add_ciphertexts(terms: Iterable[tuple[str, list[bytes]]]) -> bytes:
+    """Add up named, equally long lists of ciphertexts at `SUM_LEVEL`, and return a `Reply`."""
+    total = None
+    for name, ciphertexts in terms:
+        residues = parse_ciphertexts(ciphertexts, SUM_LEVEL, name)
+        total = (residues if total is None else total + residues) % MODULI[:SUM_LEVEL, None]
+    if total is None:
+        raise MalformedDataError.describe("the request", "it names no rows")
     return Reply(ciphertexts=list(map(serialize_ciphertext, center_residues(total)))).to_bytes()

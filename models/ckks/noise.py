@@ -1,14 +1,14 @@
 """The cluster's part in the guarantee against the key holder: add Gaussian noise under encryption.
 
-The cluster draws standard normal numbers, and multiplies them by scales that the key holder has
-encrypted. So the cluster does not learn the scales, which follow the weights, and the key holder
-does not learn the numbers. Every slot of the reply gets noise, those that hold no sum included.
+The noise of a sum that takes no weights has a public scale, and is one fresh encryption. For the
+other sums, the cluster multiplies standard normal numbers by scales that the key holder has
+encrypted. So the cluster does not learn those scales, which follow the weights. Every slot of a
+reply gets noise, those that hold no sum included.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -16,12 +16,44 @@ import numpy as np
 from fairveil.models.ckks.errors import MalformedDataError
 from fairveil.models.ckks.evaluator import Evaluator, mod_switch_to
 from fairveil.models.ckks.messages import Reply, Request, WorkerPool
+from fairveil.models.ckks.moment_sums import add_ciphertexts
 from fairveil.models.ckks.packing import MAX_PACKING_FACTOR, pack_slots
 from fairveil.models.ckks.parameters import HIDDEN_LEVEL, NOISE_SCALE, SUM_LEVEL
 from fairveil.models.ckks.public_keys import EvaluationKeys, PublicKey
 from fairveil.models.ckks.serialization import parse_ciphertexts, serialize_ciphertext
 from fairveil.models.privacy.mechanisms import SecureRandom
 from fairveil.models.quadratic.weights import HIDDEN_SIZE
+
+# A double has 53 bits and the noise may have 80, so its low bits come from a second, smaller draw.
+_DITHER_FRACTION = 2.0**-35
+
+
+def sample_complex_normal(*shape: int) -> np.ndarray:
+    """Draw complex numbers whose real and imaginary parts are standard normal."""
+    return SecureRandom().sample_normal(2 * int(np.prod(shape))).view(complex).reshape(shape)
+
+
+def sample_packed_noise(ciphertext_count: int) -> np.ndarray:
+    """Draw slots [ciphertext, slot] that unpack to standard normal noise in every lane."""
+    normal = sample_complex_normal(ciphertext_count * MAX_PACKING_FACTOR, HIDDEN_SIZE)
+    return pack_slots(normal, MAX_PACKING_FACTOR) * MAX_PACKING_FACTOR
+
+
+def add_public_noise(public_key: PublicKey, reply: bytes, scaled_std: float) -> bytes:
+    """Add noise of `scaled_std`, which includes the sums' scale, to every lane of a `Reply`.
+
+    It uses no evaluation key and no ciphertext of the key holder's. Encryption adds its plaintext
+    to an encryption of zero, so the noise is in the reply whatever `public_key` is.
+    """
+    if not scaled_std:
+        return reply
+    ciphertexts = Reply.from_bytes(reply, "a sum").ciphertexts
+    encrypt = public_key.create_encryptor(SUM_LEVEL)
+    terms = [
+        list(map(encrypt, std * sample_packed_noise(len(ciphertexts))))
+        for std in (scaled_std, scaled_std * _DITHER_FRACTION)
+    ]
+    return add_ciphertexts(("a sum", term) for term in (ciphertexts, *terms))
 
 
 @dataclass(frozen=True)
@@ -48,12 +80,12 @@ class NoiseAdder:
         if not (ciphertexts and 1 <= len(scales) <= 2):
             raise MalformedDataError.describe(name, "it needs a sum, and one or two scales")
         shape = len(ciphertexts) * MAX_PACKING_FACTOR, HIDDEN_SIZE
-        normal = SecureRandom().sample_normal(2 * prod(shape)).view(complex)
+        normal = sample_complex_normal(*shape)
         scale_indices = (np.arange(shape[0]) == last_index)[:, None] * (len(scales) - 1)
         encrypt = self.public_key.create_encryptor(HIDDEN_LEVEL)
         terms = []
         for index in range(len(scales)):
-            slots = pack_slots(normal.reshape(shape) * (scale_indices == index), MAX_PACKING_FACTOR)
+            slots = pack_slots(normal * (scale_indices == index), MAX_PACKING_FACTOR)
             encrypted = list(map(encrypt, slots * MAX_PACKING_FACTOR * NOISE_SCALE))
             terms.append(parse_ciphertexts(encrypted, HIDDEN_LEVEL, name))
         products = evaluator.multiply_matrices(

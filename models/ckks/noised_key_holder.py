@@ -85,10 +85,11 @@ class NoisedKeyHolder(KeyHolder):
         return self.request_batch(weights, batch_index, noise)
 
     def compute_moments(self) -> np.ndarray:
+        multiplier = self.noise.compute_noise_multiplier(self._moments_fraction)
+        return self.noise.request_logged(self._request_moments, "training", multiplier)
+
+    def _request_moments(self) -> np.ndarray:
         (second_std, first_std), width = self._get_moment_stds(), self.width
-        self.noise.record_draw(
-            "training", self.noise.compute_noise_multiplier(self._moments_fraction)
-        )
         sources, key = self._get_moment_sources(), self.secret_key
         totals = [source.request_total_moments(key, second_std) for source in sources.second]
         second = np.sum(totals, axis=(0, 1))

@@ -30,20 +30,26 @@ def encrypt_block(
     With one group, the only indicator is the label.
 
     Raises:
-        ValueError: If a row could overflow the sums. Its norm must be at most 1, and no entry may
-            exceed the constant in the last column.
+        ValueError: If a row fails `validate_rows`.
     """
-    x = rows.x[indices]
-    if not (np.linalg.norm(x, axis=1) <= _TOLERANCE).all():
-        raise ValueError("a row's norm exceeds 1, so the sums could overflow the ciphertext")
-    if (np.abs(x) > _TOLERANCE * x[:, -1:]).any():
-        raise ValueError("an entry exceeds the constant, so the sums could overflow the ciphertext")
+    validate_rows(x := rows.x[indices])
     groups = _encode_groups(rows.sensitive_features[indices], rows.group_count)
     indicators = _encode_labels(rows.labels[indices]) * groups * (x[:, -1] > 0)  # 0 for a null row
     return Block(
         features=_encrypt_columns(ROW_SCALE * x.T, encrypt, replica_count),
         indicators=_encrypt_columns(ROW_SCALE * indicators, encrypt, replica_count),
     ).to_bytes()
+
+
+def validate_rows(x: np.ndarray) -> None:
+    """Raise `ValueError` if a row's norm exceeds 1, or an entry exceeds its last, constant one.
+
+    The scales and the noise's sensitivity rest on those bounds.
+    """
+    if not (np.linalg.norm(x, axis=1) <= _TOLERANCE).all():
+        raise ValueError("a row's norm exceeds 1, so the sums could overflow the ciphertext")
+    if (np.abs(x) > _TOLERANCE * x[:, -1:]).any():
+        raise ValueError("an entry exceeds the constant, so the sums could overflow the ciphertext")
 
 
 def encrypt_groups(groups: np.ndarray, group_count: int, encrypt: Encryptor) -> list[bytes]:

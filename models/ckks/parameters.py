@@ -17,6 +17,7 @@ SPECIAL_PRIME_INDEX = len(PRIMES) - 1
 FRESH_LEVEL, HIDDEN_LEVEL, SUM_LEVEL = 4, 3, 2
 ROW_SCALE = 2.0**31
 GROUP_SCALE = float(PRIMES[FRESH_LEVEL - 1])  # so a label times a group, rescaled, has ROW_SCALE
+COUNT_SCALE = ROW_SCALE * GROUP_SCALE  # of a sum of values times their groups' indicators
 MOMENT_SCALE = 2.0**50  # of the moments that owners store
 NOISE_SCALE = 2.0**50  # of the cluster's standard normal numbers
 ROTATION_STEPS = (*range(-15, 0), *range(1, 16), *(2**power for power in range(4, 12)))

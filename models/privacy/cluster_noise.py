@@ -1,16 +1,21 @@
 """The budget that holds against the key holder, and the log of every draw that is charged to it.
 
 A draw is logged before it is requested. So a request that is repeated after a fault is charged
-again, whether or not its first reply was decrypted.
+again, whether or not its first reply was decrypted. A server that has a limit repeats its first
+reply and may refuse a request, so there each distinct reply is logged once it has arrived.
 """
 
 import json
 import math
 import os
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
+
+import numpy as np
 
 from fairveil.models.goals import get_default_delta
 from fairveil.models.privacy.accounting import (
@@ -34,6 +39,7 @@ class ClusterNoise:
     delta: float
     log_path: Path
     split_id: str = ""  # equal wherever the same rows are in the same parts
+    is_enforced: bool = False  # whether the server keeps a ledger, and replays its replies
 
     @classmethod
     def create(
@@ -60,9 +66,26 @@ class ClusterNoise:
         draw = _Draw(part, batch_count, batch_index, multiplier, self.delta, self.split_id)
         _append_draw(self.log_path, draw)
 
+    def request_logged(
+        self,
+        request: Callable[[], np.ndarray],
+        part: RowPart,
+        multiplier: float,
+        batch: tuple[int, int] = (1, 0),
+    ) -> np.ndarray:
+        """Return the sums of `request()`, and log their draw. `batch` is as in `record_draw`."""
+        if not self.is_enforced:
+            self.record_draw(part, multiplier, *batch)
+            return request()
+        sums = request()
+        reply_id = sha256(sums.tobytes()).hexdigest()[:32]
+        draw = _Draw(part, *batch, multiplier, self.delta, self.split_id, reply_id)
+        _append_draw(self.log_path, draw)
+        return sums
+
 
 class _Draw(NamedTuple):
-    """A line of the log. Format 2 has no `split_id`, and no `multiplier` of 0."""
+    """A line of the log. Format 2 has no `split_id`, no `reply_id`, and no `multiplier` of 0."""
 
     part: str
     batch_count: int
@@ -70,6 +93,7 @@ class _Draw(NamedTuple):
     multiplier: float
     delta: float
     split_id: str = ""
+    reply_id: str = ""  # equal in the draws that got one and the same reply
 
 
 def record_exact_decryption(log_path: Path) -> None:
@@ -86,6 +110,7 @@ def compute_logged_epsilon(log_path: Path, *, has_one_split: bool) -> tuple[floa
     if not log_path.exists():
         return None
     draws = [_Draw(*json.loads(line)) for line in log_path.read_text().splitlines()]
+    draws = list({draw.reply_id or index: draw for index, draw in enumerate(draws)}.values())
     if not all(draw.multiplier for draw in draws):
         return math.inf, 0.0
     by_batch: dict[tuple[str, str, int], dict[int, float]] = defaultdict(lambda: defaultdict(float))

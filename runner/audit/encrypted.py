@@ -11,7 +11,7 @@ from fairveil.core.errors import UserError
 from fairveil.models.fairness.attributes import list_attributes
 from fairveil.models.fairness.bounds import resolve_bounds
 from fairveil.models.fairness.checks import WeightedCounts
-from fairveil.models.privacy.cluster_noise import ClusterNoise, compute_logged_epsilon
+from fairveil.models.privacy.cluster_noise import compute_logged_epsilon
 from fairveil.runner.audit.figures import measure_gaps
 from fairveil.runner.audit.result import (
     AuditResult,
@@ -55,7 +55,7 @@ def run_encrypted_audit(
     bounds = resolve_bounds(bound_options.get_goal(), attributes)  # before any ε is spent
     row_count = sum(file.row_count for file in files)
     log_path.parent.mkdir(parents=True, exist_ok=True)
-    noise = ClusterNoise.create(data.get_key_holder_epsilon(), row_count, log_path, "audit")
+    noise = location.create_noise(data, row_count, log_path, "audit")
     client = CountClient(
         location.keys.secret_key, len(schema.groups), location.get_count_service(), noise
     )
@@ -90,6 +90,8 @@ def run_encrypted_audit(
         )
         if math.isinf(cost[0]):
             total = "No ε holds for this directory: an earlier audit decrypted exact counts."
+        if limit := location.limit:
+            total += f" The server holds all its replies to ε = {limit.max_epsilon:g} in total."
         privacy = f"Each count of decisions has noise of standard deviation {std:.2g}. {total}"
     matrices = overall_measurement.counts
     counts = WeightedCounts(matrices, matrices, overall_measurement.count_noise)

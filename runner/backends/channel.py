@@ -7,7 +7,7 @@ import json
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Annotated
 
 import grpc
@@ -18,7 +18,8 @@ from fairveil.core.errors import UserError, WorkersLostError
 from fairveil.core.system.resources import ComputeResources
 from fairveil.models.ckks.sharding import ShardingPlan
 from fairveil.models.privacy.cluster_noise import RowPart
-from fairveil.tasks.multiparty.count_service import CountService
+from fairveil.models.privacy.server_ledger import RefusedRequestError, ServerLimit
+from fairveil.tasks.multiparty.count_service import COUNT_METHODS, CountService
 from fairveil.tasks.multiparty.identity import TlsIdentity
 from fairveil.tasks.multiparty.row_files import RowFile
 
@@ -27,10 +28,7 @@ SERVER_NAME = "fairveil-workers"  # the pinned certificate is the identity, what
 _MAX_REQUEST_BYTES, _MAX_REPLY_BYTES = 2**31 - 1, 2**28
 # A cluster that has replied before may be restarting. The four backoffs sum to two minutes.
 _RETRY_CONFIG = {
-    "name": [
-        {"service": SERVICE, "method": name}
-        for name in ("execute_request", "count_columns", "sum_moments")
-    ],
+    "name": [{"service": SERVICE, "method": name} for name in ("execute_request", *COUNT_METHODS)],
     "retryPolicy": {
         "maxAttempts": 5,
         "initialBackoff": "8s",
@@ -46,6 +44,7 @@ class ClusterInfo(BaseModel, frozen=True, extra="forbid"):
 
     files: Annotated[list[RowFile], Field(min_length=1)]
     resources: ComputeResources
+    limit: ServerLimit | None = None  # that of `--max-epsilon`
 
 
 class ShardingRequest(BaseModel, frozen=True, extra="forbid"):
@@ -77,14 +76,22 @@ class ClusterClient:
     def count_columns(self, request: bytes) -> bytes:
         return self.call("count_columns", request)
 
+    def sum_histograms(self, request: bytes) -> bytes:
+        return self.call("sum_histograms", request)
+
     def sum_moments(self, request: bytes) -> bytes:
         return self.call("sum_moments", request)
+
+    def sum_strata(self, request: bytes) -> bytes:
+        return self.call("sum_strata", request)
 
     def call(self, method: str, message: bytes) -> bytes:
         try:
             return _open_channel(self).unary_unary(f"/{SERVICE}/{method}")(message)
         except grpc.RpcError as error:
-            reason = f"the cluster at {self.address} failed: {error.details()!r:.500}"
+            # A study can resume after a refusal too, once the operator has raised the limit.
+            outcome = "refused" if error.code() == grpc.StatusCode.PERMISSION_DENIED else "failed"
+            reason = f"the cluster at {self.address} {outcome}: {error.details()!r:.500}"
             raise WorkersLostError(reason) from None
 
 
@@ -132,17 +139,22 @@ def start_server(
 ) -> grpc.Server:
     """Start serving only the holder of the private key of `client_certificate`."""
 
-    def handle_request(message: bytes, _: object) -> bytes:
+    def handle_request(message: bytes) -> bytes:
         sharding, request = msgpack.unpackb(message)
         return execute_request(ShardingRequest.model_validate_json(sharding), request)
 
-    methods: Mapping[str, Callable[[bytes, object], bytes]] = {
-        "get_cluster_info": lambda *_: get_cluster_info().model_dump_json().encode(),
+    def handle_sum(name: str, message: bytes) -> bytes:
+        return getattr(count_service, name)(message)
+
+    methods: Mapping[str, Callable[[bytes], bytes]] = {
+        "get_cluster_info": lambda _: get_cluster_info().model_dump_json().encode(),
         "execute_request": handle_request,
-        "count_columns": lambda message, _: count_service.count_columns(message),
-        "sum_moments": lambda message, _: count_service.sum_moments(message),
+        **{name: partial(handle_sum, name) for name in COUNT_METHODS},
     }
-    handlers = {name: grpc.unary_unary_rpc_method_handler(call) for name, call in methods.items()}
+    handlers = {
+        name: grpc.unary_unary_rpc_method_handler(partial(_report_refusal, method))
+        for name, method in methods.items()
+    }
     options = [
         ("grpc.max_receive_message_length", _MAX_REQUEST_BYTES),
         ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
@@ -156,6 +168,17 @@ def start_server(
     try:
         server.add_secure_port(address, credentials)
     except RuntimeError:
-        raise UserError(f"cannot listen on {address}. Choose another --port.") from None
+        raise UserError(
+            f"cannot listen on {address}. Choose another --address or --port."
+        ) from None
     server.start()
     return server
+
+
+def _report_refusal(
+    method: Callable[[bytes], bytes], message: bytes, context: grpc.ServicerContext
+) -> bytes:
+    try:
+        return method(message)
+    except RefusedRequestError as error:
+        return context.abort(grpc.StatusCode.PERMISSION_DENIED, str(error))

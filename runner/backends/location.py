@@ -1,11 +1,14 @@
 """Find the owners' encrypted files: on this machine, or on someone else's cluster."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
 
+from fairveil.core.errors import UserError
 from fairveil.core.system.resources import ComputeResources
+from fairveil.models.privacy.cluster_noise import ClusterNoise
+from fairveil.models.privacy.server_ledger import ServerLimit
 from fairveil.runner.backends.channel import ClusterClient
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.multiparty.count_service import CountService, LocalCountService
@@ -23,6 +26,21 @@ class OwnerLocation:
     files: Sequence[RowFile]
     store: OwnerFiles | ClusterClient
     remote_resources: ComputeResources | None = None
+    limit: ServerLimit | None = None  # of a server under `--max-epsilon`
+
+    def resolve_epsilon(self, data: DataConfig) -> float | None:
+        """Return the ε against the key holder: that of `data`, or the server's if that is less."""
+        requested = data.get_key_holder_epsilon()
+        return min(requested, self.limit.study_epsilon) if requested and self.limit else requested
+
+    def create_noise(
+        self, data: DataConfig, row_count: int, log_path: Path, split_id: str
+    ) -> ClusterNoise | None:
+        """Return the noise that requests will get. The arguments are as for `ClusterNoise`."""
+        noise = ClusterNoise.create(self.resolve_epsilon(data), row_count, log_path, split_id)
+        if noise and self.limit:
+            return replace(noise, delta=self.limit.delta, is_enforced=True)
+        return noise
 
     def get_count_service(self) -> CountService:
         if isinstance(self.store, ClusterClient):
@@ -39,4 +57,9 @@ def open_owner_location(data: DataConfig, *, verify: bool = True) -> OwnerLocati
     client = ClusterClient(data.cluster, read_certificate(data.certificate), keys.identity)
     info = client.get_cluster_info()
     validate_row_files(info.files, keys.public_bundle, needs_labels=True)
-    return OwnerLocation(keys, info.files, client, info.resources)
+    if info.limit and not data.get_key_holder_epsilon():
+        raise UserError(
+            f"{data.cluster} runs under --max-epsilon {info.limit.max_epsilon:g}, and returns no "
+            "exact sums. Remove data.key_holder_epsilon (--key-holder-epsilon), or give a number."
+        )
+    return OwnerLocation(keys, info.files, client, info.resources, info.limit)

@@ -12,7 +12,7 @@ from fairveil.models.ckks.key_holder import KeyHolder
 from fairveil.models.ckks.layout import Layout
 from fairveil.models.ckks.messages import EmptyPool, WorkerPool
 from fairveil.models.ckks.moment_sources import (
-    MomentSource,
+    JoinedSums,
     MomentSources,
     RowMoments,
     StoredMoments,
@@ -68,7 +68,13 @@ class OwnerRows:
         return sum(file.count_rows(*parts) for file in self.training_files)
 
     def validate_for_steps(self, epoch_count: int) -> None:
-        """Refuse a file that has no rows to take gradient steps on."""
+        """Refuse a server that takes no gradient steps, or a file without rows to take them on."""
+        if limit := self.location.limit:
+            raise UserError(
+                f"the server runs under --max-epsilon {limit.max_epsilon:g}, and so takes no "
+                f"gradient steps. This study takes {epoch_count} epoch(s). Remove method.epochs, "
+                "method.optimizer and method.precondition."
+            )
         for file in self.training_files:
             if file.content == "sums":
                 raise UserError(
@@ -77,10 +83,9 @@ class OwnerRows:
                     "--sums-only, or set method.epochs to 0."
                 )
 
-    @property
-    def needs_rows_for_moments(self) -> bool:
-        """Whether workers must multiply the rows, as a file lacks its groups or its sums."""
-        return not all(file.has_moments and file.has_groups for file in self.row_files)
+    def needs_workers_for_moments(self, *, is_noised: bool) -> bool:
+        """Tell whether a file stores too few second moments. Under noise, groups share theirs."""
+        return not all(f.has_moments and (f.has_groups or is_noised) for f in self.row_files)
 
     def create_layout(self, batch_count: int) -> Layout:
         """Lay out the files' rows. Whole blocks go to the batches in turn, to mix the owners."""
@@ -146,28 +151,26 @@ class OwnerRows:
     def _select_moment_sources(self, from_rows: RowMoments, is_noised: bool) -> MomentSources:
         """Read the files' stored moments, and multiply their rows only where those do not serve.
 
-        The workers sum over all the files that have rows, so then none of those adds its own sums.
+        A sum over rows covers all the files that have rows, so then none of those adds its own.
         """
+        layout, parts = from_rows.layout, self.training_parts
+        service = self.location.get_count_service()
+        group_count = len(self.keys.public_bundle.schema.groups)
 
-        def select(*, needs_groups: bool) -> tuple[MomentSource, ...]:
-            is_stored = all(
-                file.has_moments and (file.has_groups or not needs_groups)
-                for file in self.row_files
-            )
-            files = [f for f in self.training_files if is_stored or f.content == "sums"]
-            stored = StoredMoments(
-                from_rows.layout,
-                len(self.keys.public_bundle.schema.groups),
-                self.location.get_count_service().sum_moments,
-                tuple(file.digest for file in files),
-                self.training_parts,
-            )
-            return (*([stored] if files else []), *([] if is_stored else [from_rows]))
+        def select_stored(*contents: str) -> tuple[StoredMoments, ...]:
+            digests = tuple(file.digest for file in self.files if file.content in contents)
+            stored = StoredMoments(layout, group_count, service.sum_moments, digests, parts)
+            return (stored,) if digests else ()
 
-        # Under noise, the groups share their second moments.
-        return MomentSources(
-            second=select(needs_groups=not is_noised), first=select(needs_groups=True)
-        )
+        if self.needs_workers_for_moments(is_noised=is_noised):
+            sources = (*select_stored("sums"), from_rows)
+            return MomentSources(sources, sources)
+        second = select_stored(*TRAINING_CONTENTS)
+        if not layout.has_ungrouped:
+            return MomentSources(second, second)
+        digests = tuple(file.digest for file in self.row_files)
+        joined = JoinedSums(layout, service.sum_strata, digests, parts)
+        return MomentSources(second, (*select_stored("sums"), joined))
 
 
 def open_owner_rows(data: DataConfig) -> OwnerRows:

@@ -1,16 +1,20 @@
-"""The gradient workers as a service: all that runs on someone else's cluster."""
+"""`fairveil serve`: a feature owner's sums within a limit, or a cluster's gradient workers."""
 
 import signal
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import ray
+from platformdirs import user_state_path
 
 from fairveil.core.errors import WorkersLostError
+from fairveil.core.system.resources import ComputeResources
 from fairveil.models.ckks.messages import Request
 from fairveil.models.ckks.noise import NoisedPool
 from fairveil.models.ckks.planning import validate_resources
+from fairveil.models.privacy.server_ledger import STUDY_COUNT, RefusedRequestError
 from fairveil.runner.backends.actors import ActorPool
 from fairveil.runner.backends.channel import SERVER_NAME, ClusterInfo, ShardingRequest, start_server
 from fairveil.runner.cluster.session import RaySession
@@ -18,11 +22,13 @@ from fairveil.tasks.io.container import spool_parts
 from fairveil.tasks.multiparty.count_service import LocalCountService
 from fairveil.tasks.multiparty.identity import load_or_generate_identity
 from fairveil.tasks.multiparty.key_files import PublicKeyBundle, read_public_bundle
+from fairveil.tasks.multiparty.limited_service import LimitedCountService
 from fairveil.tasks.multiparty.owner_files import OwnerFiles
 from fairveil.tasks.multiparty.row_files import (
     compute_fingerprint,
 )
 
+LEDGER_FILE, LOOPBACK = "served.sqlite", "127.0.0.1"
 MAX_POOL_COUNT = 2  # so that two concurrent studies do not evict each other's shards
 
 
@@ -78,34 +84,96 @@ class WorkerService:
         return pool
 
 
+class LimitedService:
+    """Answers a key holder's requests within `max_epsilon`, in this process and without workers."""
+
+    def __init__(
+        self,
+        public_bundle: PublicKeyBundle,
+        paths: Sequence[Path],
+        max_epsilon: float,
+        ledger_path: Path,
+        log: Callable[[str], None],
+    ) -> None:
+        owner_files = OwnerFiles.read([path.resolve() for path in paths], public_bundle)
+        self.files = owner_files.files
+        self.count_service = LimitedCountService.open(
+            public_bundle, owner_files, max_epsilon, ledger_path, log
+        )
+
+    def get_cluster_info(self) -> ClusterInfo:
+        """Describe the files without their `people_keys`.
+
+        Those then salt each file's digest, which under a malformed public key would otherwise
+        confirm a guess about the rows.
+        """
+        files = [file.model_copy(update={"people_keys": ()}) for file in self.files]
+        limit = self.count_service.ledger.limit
+        return ClusterInfo(files=files, resources=ComputeResources(0, 0), limit=limit)
+
+    def execute_request(self, sharding: ShardingRequest, request: bytes) -> bytes:
+        task = Request.from_bytes(request, "the request").task
+        raise RefusedRequestError(
+            f"under --max-epsilon it refuses a request for {task!r}, as it cannot bound what one "
+            "row adds under the key holder's encrypted weights."
+        )
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    """The options of `fairveil serve`. Without a `host`, it listens on the node's own address."""
+
+    host: str | None
+    port: int
+    certificate: Path
+    max_epsilon: float | None = None
+    ledger_path: Path | None = None
+
+
 def serve_rows(
-    public_key: Path,
-    paths: Sequence[Path],
-    port: int,
-    certificate: Path,
-    log: Callable[[str], None],
+    public_key: Path, paths: Sequence[Path], options: ServerOptions, log: Callable[[str], None]
 ) -> None:
     """Serve the key holder until interrupted."""
     public_bundle = read_public_bundle(public_key)
+    service: WorkerService | LimitedService
     with RaySession() as session:
-        service = WorkerService(public_bundle, paths, session)
-        identity = load_or_generate_identity(certificate, SERVER_NAME)
-        session.start()
-        address = f"{ray.util.get_node_ip_address()}:{port}"
+        if options.max_epsilon is None:
+            service = WorkerService(public_bundle, paths, session)
+            session.start()
+            notes = [
+                "Without --max-epsilon, the key holder chooses the noise, and may choose none."
+            ]
+        else:
+            ledger_path = options.ledger_path or user_state_path("fairveil") / LEDGER_FILE
+            service = LimitedService(public_bundle, paths, options.max_epsilon, ledger_path, log)
+            notes = _describe_limit(service.count_service)
+        host = options.host or (LOOPBACK if session.is_local else ray.util.get_node_ip_address())
+        address = f"{host}:{options.port}"
         server = start_server(
             address,
-            identity,
+            load_or_generate_identity(options.certificate, SERVER_NAME),
             public_bundle.certificate,
             service.get_cluster_info,
             service.execute_request,
             service.count_service,
         )
-        for file in service.files:
-            log(file.describe())
-        log(f"Serving them at {address}. Ctrl-C stops it.")
-        log(f"The key holder needs that address and a copy of {certificate}.")
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # replaces Ray's abort
         try:
+            for line in (*(file.describe() for file in service.files), *notes):
+                log(line)
+            log(f"Serving them at {address}. Ctrl-C stops it.")
+            if host == LOOPBACK:
+                log("Only this machine can connect. For any other, add --address 0.0.0.0.")
+            log(f"The key holder needs that address and a copy of {options.certificate}.")
             server.wait_for_termination()
         finally:
             server.stop(None)
+
+
+def _describe_limit(service: LimitedCountService) -> list[str]:
+    ledger = service.ledger
+    return [
+        f"{service.describe_spending()} The ledger is {ledger.path}.",
+        f"A study or an audit takes at most ε = {ledger.limit.study_epsilon:.3g}, and "
+        f"{STUDY_COUNT} of those stay within the limit.",
+    ]

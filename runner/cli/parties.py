@@ -1,5 +1,6 @@
 """The commands of the key holder and of whoever runs the cluster."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -32,8 +33,8 @@ def keys(
         raise UserError(f"{schema}: {error}") from None
     write_key_files(public_schema, encoder_weights, out)
     print(
-        f"Keep {out / SECRET_KEY_FILE}. Give {out / PUBLIC_KEY_FILE} to the owners and to the "
-        "cluster."
+        f"Keep {out / SECRET_KEY_FILE}. Give {out / PUBLIC_KEY_FILE} to the owners and to "
+        "whoever runs `fairveil serve`."
     )
     print(f"Its fingerprint is {compute_key_fingerprint(out / PUBLIC_KEY_FILE)}.")
     print(f"Columns: {', '.join(public_schema.input_columns) or 'none, so it serves audits only'}")
@@ -46,13 +47,41 @@ def keys(
 def serve(
     public_key: PublicKeyPath,
     files: Annotated[list[Path], typer.Argument(help="The owners' encrypted files.")],
+    max_epsilon: Annotated[
+        float | None,
+        typer.Option(help="The ε of all that the key holder may ever learn about these people."),
+    ] = None,
+    ledger: Annotated[
+        Path | None,
+        typer.Option(help="The file of what was spent. By default it is in your state directory."),
+    ] = None,
+    address: Annotated[
+        str | None,
+        typer.Option(metavar="HOST[:PORT]", help="Where to listen. 0.0.0.0 is every interface."),
+    ] = None,
     port: Annotated[int, typer.Option(min=1, max=65535)] = 7443,
     certificate: Annotated[Path, typer.Option(help="Made if it is missing.")] = Path("cluster.pem"),
 ) -> None:
-    """Cluster: run only the gradient workers, for a key holder who stays outside."""
-    from fairveil.runner.backends.server import serve_rows
+    """Feature owner or cluster: compute on encrypted files, for a key holder who stays outside."""
+    from fairveil.models.privacy.server_ledger import MAX_LIMIT, MIN_LIMIT
 
-    serve_rows(public_key, files, port, certificate, partial(print, flush=True))
+    if max_epsilon is not None and not MIN_LIMIT <= max_epsilon <= MAX_LIMIT:
+        raise UserError(f"--max-epsilon is {max_epsilon:g}. Give {MIN_LIMIT} to {MAX_LIMIT}.")
+    if ledger and max_epsilon is None:
+        raise UserError("--ledger requires --max-epsilon.")
+    host, port = (None, port) if address is None else _parse_address(address, port)
+
+    from fairveil.runner.backends.server import ServerOptions, serve_rows
+
+    options = ServerOptions(host, port, certificate, max_epsilon, ledger)
+    serve_rows(public_key, files, options, partial(print, flush=True))
+
+
+def _parse_address(address: str, default_port: int) -> tuple[str, int]:
+    match = re.fullmatch(r"([\w.-]+|\[[\w:.%]+\])(?::([0-9]{1,5}))?", address)
+    if not match or not 0 < (port := int(match[2] or default_port)) < 2**16:
+        raise UserError(f"--address is {address!r}. Give HOST or HOST:PORT, such as 0.0.0.0:7443.")
+    return match[1], port
 
 
 COMMANDS: list[Callable[..., None]] = [keys, serve]

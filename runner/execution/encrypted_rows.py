@@ -15,7 +15,6 @@ from fairveil.models.ckks.owning_key_holder import OwnedRows
 from fairveil.models.ckks.planning import WorkerRequest, plan_workers
 from fairveil.models.ckks.sharding import ShardingPlan
 from fairveil.models.config import EncryptionOptions, MethodConfig
-from fairveil.models.privacy.cluster_noise import ClusterNoise
 from fairveil.models.privacy.recorder import StepRecorder
 from fairveil.models.quadratic.aggregator import create_plaintext_aggregator
 from fairveil.models.target import BINARY_TARGET
@@ -134,7 +133,7 @@ class OwnerEncryptedRows:
         options = self._get_options(config)
         if options.epoch_count:
             self.rows.validate_for_steps(options.epoch_count)
-        elif not self.rows.needs_rows_for_moments:
+        elif not self.rows.needs_workers_for_moments(is_noised=self._is_noised):
             return EncryptionPlan(None)
         layout = self.rows.create_layout(options.batch_count if options.epoch_count else 1)
         request = WorkerRequest(options.epoch_count, options.workers, config.device)
@@ -146,8 +145,8 @@ class OwnerEncryptedRows:
     ) -> AbstractContextManager[KeyHolder]:
         if plan.sharding and not self.data.cluster:
             setup.session.start()
-        noise = ClusterNoise.create(
-            self.data.get_key_holder_epsilon(),
+        noise = self.rows.location.create_noise(
+            self.data,
             self.rows.count_rows(),
             setup.steps_root.parent / NOISE_LOG_FILE,
             split_id=f"{compute_fingerprint(self.rows.files)[:16]} {self.rows.training_parts}",

@@ -102,7 +102,8 @@ def _describe_dataset(source: DataSource, partition: Partition) -> DatasetRecord
         has_public_holdout=metadata.public_rows != "none",
         is_public=metadata.public_rows == "all",
         has_subjects=metadata.has_subjects,
-        key_holder_epsilon=source.data.get_key_holder_epsilon(),
+        key_holder_epsilon=metadata.key_holder_epsilon,
+        server_max_epsilon=metadata.server_max_epsilon,
         is_remote=bool(source.data.cluster),
     )
 

@@ -41,7 +41,8 @@ class OwnerSource:
         metadata = replace(
             table.metadata,
             name=rows.name,
-            key_holder_epsilon=data.get_key_holder_epsilon(),
+            key_holder_epsilon=rows.location.resolve_epsilon(data),
+            server_max_epsilon=limit.max_epsilon if (limit := rows.location.limit) else None,
             is_remote=bool(data.cluster),
             encrypted_files=tuple(file.describe() for file in rows.files),
             encrypted_fingerprint=compute_fingerprint(rows.files),

@@ -30,19 +30,17 @@ def update_scoring_request(trials: Sequence[Trial], checkpoint: StudyCheckpoint)
         return []
     data = waiting[0].configuration.data
     assert data.secret_key
-    contents = dict.fromkeys(
+    contents = [
         (get_steps_directory(checkpoint.steps_root, trial.index) / CANDIDATES_FILE).read_bytes()
         for trial in waiting
-    )
-    write_scoring_request(
-        path, read_secret_bundle(data.secret_key).public_bundle.key_id, list(contents)
-    )
+    ]
+    write_scoring_request(path, read_secret_bundle(data.secret_key).public_bundle.key_id, contents)
     directory = checkpoint.directory
     display_path = (
         directory.relative_to(Path.cwd()) if directory.is_relative_to(Path.cwd()) else directory
     )
     last_step = (
-        "Once the cluster serves their files too, run this study again with"
+        "Once `fairveil serve` is restarted with those files added, run this study again with"
         if data.cluster
         else "Then run this study again with 'data.scores=[OWNER.scores, ...]'"
     )

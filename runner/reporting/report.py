@@ -129,7 +129,9 @@ def render_report(results: StudyResults) -> tuple[str, list[Plot]]:
 def _describe_encryption(
     configuration: ConfigurationRecord, output: TrialOutput, dataset: DatasetRecord
 ) -> str:
-    key_holder = describe_key_holder(dataset.key_holder_epsilon, is_remote=dataset.is_remote)
+    key_holder = describe_key_holder(
+        dataset.key_holder_epsilon, dataset.server_max_epsilon, is_remote=dataset.is_remote
+    )
     if (step_count := output.metrics.get("encrypted_steps")) is None:  # format 2 has no count
         return f"its workers saw only encrypted rows. {key_holder}"
     has_owners = bool(configuration.data["secret_key"])

@@ -102,6 +102,7 @@ class DatasetRecord(StoredModel):
     is_public: bool
     has_subjects: bool  # whether `data.subject_id` or `data.copies` groups rows into people
     key_holder_epsilon: float | None = None
+    server_max_epsilon: float | None = None
     is_remote: bool = False
 
 

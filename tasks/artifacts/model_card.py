@@ -47,7 +47,9 @@ def list_guarantees(
                 "Against workers that follow the protocol: all that they got of features, labels, "
                 "groups and weights were CKKS ciphertexts (IND-CPA, 128 bits). Workers learn "
                 f"shapes and row counts. {work} "
-            ) + describe_key_holder(data.key_holder_epsilon, is_remote=data.is_remote)
+            ) + describe_key_holder(
+                data.key_holder_epsilon, data.server_max_epsilon, is_remote=data.is_remote
+            )
     if ledger and method.privacy.epsilon:
         recipients = _describe_privacy(
             method.privacy.epsilon, ledger, data, has_images=bool(model.image_encoder)
@@ -95,9 +97,17 @@ def describe_encrypted_work(metrics: Mapping[str, float], *, has_owners: bool) -
     )
 
 
-def describe_key_holder(epsilon: float | None, *, is_remote: bool) -> str:
+def describe_key_holder(
+    epsilon: float | None, max_epsilon: float | None, *, is_remote: bool
+) -> str:
     if not epsilon:
         return "The key holder is trusted."
+    if max_epsilon:
+        return (
+            "The key holder decrypted only sums that the server had noised, with "
+            f"ε = {epsilon:.3g} for each of the owners' rows. The server holds all its replies to "
+            f"ε = {max_epsilon:g} in total, if fairveil wrote the keys and any file of groups."
+        )
     if not is_remote:
         return (
             f"The key holder is trusted: its sums for one trial were noised, with ε = {epsilon:g} "

@@ -69,6 +69,7 @@ class Measurement:
     count_noise: float = 0  # the noise multiplier of `counts`
     score_noise: float = 0  # the noise multiplier of the scores' histogram
     is_synthetic: bool = False
+    has_pooled_scores: bool = False  # whether the scores are known only for all groups together
 
     def get_weighted_counts(self) -> WeightedCounts:
         squares = self.counts
@@ -80,7 +81,9 @@ class Measurement:
     def select_grouped(self, group_count: int) -> tuple[Predictions, EncodedDataset]:
         """Return the predictions and the rows, without the people who have no group."""
         (decisions, scores), is_kept = self.predictions, self.rows.sensitive_features < group_count
-        if is_kept.all():
+        if self.has_pooled_scores:
+            scores = None
+        elif is_kept.all():
             return self.predictions, self.rows
         return Predictions(
             decisions[is_kept], None if scores is None else scores[is_kept]
@@ -134,8 +137,9 @@ def evaluate_measurement(
     curves: dict[str, np.ndarray] = {}
     if measurement.predictions.scores is not None and len(measurement.rows):
         table, rows = _ScoreTable(measurement), measurement.rows
-        metrics |= table.measure(slice(None), len(counts))[0]
-        for index, group in enumerate(group_names):
+        is_pooled = measurement.has_pooled_scores
+        metrics |= table.measure(slice(None), 1 if is_pooled else len(counts))[0]
+        for index, group in enumerate(() if is_pooled else group_names):
             figures, curve = table.measure(rows.sensitive_features == index, 1)
             groups[group] |= figures
             curves |= {group: curve} if len(curve) else {}

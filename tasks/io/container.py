@@ -22,13 +22,13 @@ from fairveil.core.system.scratch import open_scratch_path
 
 # Format 2 of keys adds knots to a schema, and that of rows adds indices and files to count.
 # Format 3 of keys adds the reader keys `percent` and `duration` to a schema. Format 3 of rows
-# and format 2 of indices add null rows.
+# and format 2 of indices add null rows. Format 2 of scoring requests adds the number of trials.
 FORMAT_VERSIONS = {
     "secret-key": 3,
     "public-key": 3,
     "encrypted-rows": 3,
     "index": 2,
-    "scoring-request": 1,
+    "scoring-request": 2,
 }
 Kind = Literal["secret-key", "public-key", "encrypted-rows", "index", "scoring-request"]
 _PRIVATE_KINDS = {

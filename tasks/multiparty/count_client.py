@@ -1,35 +1,29 @@
 """The key holder's side of counting: request noised totals, and turn them into figures."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from fairveil.models.ckks.decryption import (
-    decrypt_sums,
-    encrypt_noise_scales,
-    split_complex,
-)
-from fairveil.models.ckks.messages import CountRequest
-from fairveil.models.ckks.parameters import GROUP_SCALE, ROW_SCALE
+from fairveil.models.ckks.decryption import decrypt_lane_means, decrypt_section, split_complex
+from fairveil.models.ckks.messages import CountRequest, HistogramRequest
 from fairveil.models.ckks.secret_key import SecretKey
 from fairveil.models.privacy.cluster_noise import ClusterNoise, RowPart
 from fairveil.models.privacy.grid import round_to_grid
 from fairveil.models.privacy.row_sums import ExactSums, RowSums
-from fairveil.models.quadratic.weights import HIDDEN_SIZE
 from fairveil.tasks.multiparty.count_service import CountService
 from fairveil.tasks.multiparty.counted_columns import (
+    ALLOWANCE,
     SCORE_COLUMNS,
     SIZE_COLUMN,
     NoisedSums,
-    compute_sensitivity,
+    compute_column_sensitivity,
 )
 from fairveil.tasks.multiparty.row_files import RowFile
 
-ALLOWANCE = 1.02  # for CKKS error, which is about 1e-5 of a row's values
 HISTOGRAM_FRACTION = 0.25  # of a part's budget; the decisions get the rest
 NO_FURTHER_NOISE = ExactSums(row_count=0)
-SUM_SCALE = ROW_SCALE * GROUP_SCALE
 
 
 @dataclass(frozen=True)
@@ -40,6 +34,17 @@ class Selection:
     column_set: str
     part: RowPart | None = None
     batch: tuple[int, int] = (1, 0)  # how many disjoint selections there are, and this one's index
+
+    @property
+    def digests(self) -> list[str]:
+        return [file.digest for file in self.files]
+
+    @property
+    def trial_count(self) -> int:
+        """The number of trials whose requests for these rows may differ from each other."""
+        if self.part == "validation":  # trials with equal candidates make the same request
+            return max(len(file.column_sets) for file in self.files)
+        return max(file.trial_count for file in self.files)
 
 
 @dataclass(frozen=True)
@@ -63,40 +68,70 @@ class CountClient:
         """
         columns = [SIZE_COLUMN, *(1 + index for index in model_indices)]
         fraction = 1 - has_scores * HISTOGRAM_FRACTION
-        sensitivity = compute_sensitivity(len(model_indices))
-        return self._request(selection, columns, sensitivity, fraction, mechanism)
+        sensitivity = compute_column_sensitivity(columns, has_scores=False)
+        request = partial(self._request_columns, selection, columns)
+        return self._release(request, selection, sensitivity, fraction, mechanism)
 
     def count_scores(
         self, selection: Selection, mechanism: RowSums = NO_FURTHER_NOISE
     ) -> NoisedSums:
-        return self._request(selection, SCORE_COLUMNS, 1, HISTOGRAM_FRACTION, mechanism)
+        """Count the scores of a column set's only model, by bin, group and label."""
+        request = partial(self._request_columns, selection, SCORE_COLUMNS)
+        return self._release(request, selection, 1, HISTOGRAM_FRACTION, mechanism)
 
-    def _request(
+    def count_pooled_scores(
+        self, selection: Selection, candidate: int, mechanism: RowSums
+    ) -> NoisedSums:
+        """Count one of several candidates' scores by bin and label, with everybody in one group."""
+
+        def request(noise_std: float) -> np.ndarray:
+            message = HistogramRequest(
+                digests=selection.digests,
+                parts=["test"],
+                column_set=selection.column_set,
+                candidate=candidate,
+                noise_std=noise_std,
+            )
+            reply = self.service.sum_histograms(message.to_bytes())
+            return decrypt_section(self.secret_key, reply, len(SCORE_COLUMNS))[:, None]
+
+        return self._release(request, selection, 1, HISTOGRAM_FRACTION, mechanism)
+
+    def _request_columns(
+        self, selection: Selection, columns: list[int], noise_std: float
+    ) -> np.ndarray:
+        request = CountRequest(
+            digests=selection.digests,
+            column_set=selection.column_set,
+            parts=[selection.part] if selection.part else [],
+            columns=columns,
+            noise_std=noise_std,
+        )
+        reply, shape = self.service.count_columns(request.to_bytes()), (len(columns), -1)
+        count = len(columns) * (self.group_count + 1)
+        return decrypt_lane_means(self.secret_key, reply, count).reshape(shape)
+
+    def _release(
         self,
+        request: Callable[[float], np.ndarray],
         selection: Selection,
-        columns: list[int],
         sensitivity: float,
         fraction: float,
         mechanism: RowSums,
     ) -> NoisedSums:
+        """Call `request` with the noise's standard deviation, for complex sums [column, group].
+
+        Under a server's limit, a study's trials divide one budget, so a grid costs no more of it.
+        """
         sensitivity, std = ALLOWANCE * sensitivity, 0.0
-        if self.noise:
-            multiplier = self.noise.compute_noise_multiplier(fraction)
-            self.noise.record_draw(selection.part or "test", multiplier, *selection.batch)
-            std = multiplier * sensitivity
-        # Each sum is repeated in all lanes, whose mean then has `std`.
-        lane_stds = [std * HIDDEN_SIZE**0.5 * SUM_SCALE] if std else []
-        request = CountRequest(
-            digests=[file.digest for file in selection.files],
-            column_set=selection.column_set,
-            parts=[selection.part] if selection.part else [],
-            columns=columns,
-            noise_scales=encrypt_noise_scales(self.secret_key, lane_stds),
-        )
-        reply = self.service.count_columns(request.to_bytes())
-        shape = (len(columns), self.group_count + 1)
-        totals = decrypt_sums(self.secret_key, reply, shape[0] * shape[1]).mean(axis=1) / SUM_SCALE
-        sums = np.ascontiguousarray(np.moveaxis(split_complex(totals.reshape(shape)), 0, -1))
+        if noise := self.noise:
+            trial_count = selection.trial_count if noise.is_enforced else 1
+            multiplier = noise.compute_noise_multiplier(fraction / trial_count)
+            std, part = multiplier * sensitivity, selection.part or "test"
+            totals = noise.request_logged(partial(request, std), part, multiplier, selection.batch)
+        else:
+            totals = request(0.0)
+        sums = np.ascontiguousarray(np.moveaxis(split_complex(totals), 0, -1))
         if std and not mechanism.noise_multiplier:  # a further release rounds to its own grid
             sums = round_to_grid(sums, std)
         sums = mechanism.release(sums, sensitivity=sensitivity)

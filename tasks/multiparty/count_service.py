@@ -1,5 +1,6 @@
-"""The cluster's sums that need no workers: owners' columns by group, and their stored moments."""
+"""The cluster's sums that need no workers and no weights: counts, moments and histograms."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -8,15 +9,28 @@ import joblib
 from fairveil.models.ckks.counting import COUNTING_STEPS, GroupCounter
 from fairveil.models.ckks.errors import MalformedDataError
 from fairveil.models.ckks.evaluator import Evaluator
-from fairveil.models.ckks.messages import CountRequest, MomentRequest
+from fairveil.models.ckks.indicator_guard import mask_invalid_indicators
+from fairveil.models.ckks.messages import (
+    CountRequest,
+    HistogramRequest,
+    MomentRequest,
+    StratumRequest,
+    SumRequest,
+)
 from fairveil.models.ckks.moment_sums import add_sections
+from fairveil.models.ckks.noise import add_public_noise
+from fairveil.models.ckks.parameters import COUNT_SCALE, MOMENT_SCALE, ROW_SCALE
+from fairveil.models.ckks.shards import BlockSource
+from fairveil.models.quadratic.weights import HIDDEN_SIZE
+from fairveil.tasks.multiparty.counted_columns import SCORE_COLUMNS
 from fairveil.tasks.multiparty.key_files import PublicKeyBundle
 from fairveil.tasks.multiparty.owner_files import OwnerFiles
-from fairveil.tasks.multiparty.row_files import RowFile
+
+COUNT_METHODS = ("count_columns", "sum_histograms", "sum_moments", "sum_strata")
 
 
 class CountService(Protocol):
-    """Adds up what the owners' files hold, and adds the requested noise to the total.
+    """Adds up what the owners' files hold, and adds noise to the total.
 
     Each method takes a serialized request, returns the serialized `Reply`, and raises
     `MalformedDataError` if the request or a file is invalid.
@@ -25,41 +39,61 @@ class CountService(Protocol):
     def count_columns(self, request: bytes) -> bytes:
         """Answer a `CountRequest`."""
 
+    def sum_histograms(self, request: bytes) -> bytes:
+        """Answer a `HistogramRequest`."""
+
     def sum_moments(self, request: bytes) -> bytes:
         """Answer a `MomentRequest`."""
+
+    def sum_strata(self, request: bytes) -> bytes:
+        """Answer a `StratumRequest`."""
 
 
 @dataclass(frozen=True)
 class LocalCountService:
-    """A `CountService` that streams this machine's files through all its cores."""
+    """A `CountService` that streams this machine's files through all its cores.
+
+    It adds the noise that a request names. With `guards_indicators`, it also applies
+    `mask_invalid_indicators` to every sum by an attribute owner's groups.
+    """
 
     public_bundle: PublicKeyBundle
     owner_files: OwnerFiles
+    guards_indicators: bool = False
 
     def count_columns(self, request: bytes) -> bytes:
-        from fairveil.models.ckks.backends.cpu import CpuBackend  # Numba is slow to import
+        message = CountRequest.from_bytes(request, "the count request")
+        return self._sum_by_group(
+            message,
+            message.column_set,
+            COUNT_SCALE,
+            lambda counter, sources: counter.count_columns(sources, message.columns),
+        )
 
-        message, bundle = CountRequest.from_bytes(request, "the count request"), self.public_bundle
-        files = self._find_files(message.digests)
-        backend = CpuBackend(joblib.cpu_count(), row_memory_bytes=0)
-        evaluator = Evaluator(backend, bundle.evaluation_keys, COUNTING_STEPS)
-        sources = (
-            block.to_source()
-            for file in files
-            for block in self.owner_files.list_blocks(file, message.column_set, message.parts)
+    def sum_strata(self, request: bytes) -> bytes:
+        message = StratumRequest.from_bytes(request, "the stratum request")
+        width = self.public_bundle.schema.inputs.feature_count + 1
+        return self._sum_by_group(
+            message, "", ROW_SCALE**2, lambda counter, sources: counter.sum_features(sources, width)
         )
-        counter = GroupCounter(evaluator, len(bundle.schema.groups) + 1)
-        return self._add_noise(
-            counter.count_columns(sources, message.columns), message.noise_scales
+
+    def sum_histograms(self, request: bytes) -> bytes:
+        message = HistogramRequest.from_bytes(request, "the histogram request")
+        sections = (
+            (
+                file.name,
+                self.owner_files.find_histogram(file, message.column_set, message.candidate),
+            )
+            for file in self.owner_files.find_files(message.digests)
         )
+        total = add_sections(((name, part.read()) for name, part in sections), len(SCORE_COLUMNS))
+        return self._add_noise(total, message.noise_std * MOMENT_SCALE)
 
     def sum_moments(self, request: bytes) -> bytes:
-        message, schema = (
-            MomentRequest.from_bytes(request, "the moment request"),
-            self.public_bundle.schema,
-        )
+        message = MomentRequest.from_bytes(request, "the moment request")
+        schema = self.public_bundle.schema
         width, group_count = schema.inputs.feature_count + 1, len(schema.groups)
-        files, selection = self._find_files(message.digests), slice(-1)
+        files, selection = self.owner_files.find_files(message.digests), slice(-1)
         if message.order == 1:
             selection = slice(-1, None)
         elif message.group is not None:
@@ -78,13 +112,32 @@ class LocalCountService:
             for section in sections[selection]
         )
         value_count = group_count * width if message.order == 1 else width * (width + 1) // 2
-        return self._add_noise(add_sections(sections, value_count), message.noise_scales)
+        total = add_sections(sections, value_count)
+        return self._add_noise(total, message.noise_std * MOMENT_SCALE)
 
-    def _find_files(self, digests: list[str]) -> list[RowFile]:
-        files = [file for file in self.owner_files.files if file.digest in digests]
-        if len(files) != len(digests):
-            raise MalformedDataError.describe("the request", "it names an unknown file")
-        return files
+    def _sum_by_group(
+        self,
+        message: SumRequest,
+        column_set: str,
+        scale: float,
+        compute_sums: Callable[[GroupCounter, list[BlockSource]], bytes],
+    ) -> bytes:
+        from fairveil.models.ckks.backends.cpu import CpuBackend  # Numba is slow to import
 
-    def _add_noise(self, reply: bytes, scales: list[bytes]) -> bytes:
-        return self.public_bundle.noise_adder.add_noise(reply, scales, 0) if scales else reply
+        bundle = self.public_bundle
+        sources = [
+            block.to_source()
+            for file in self.owner_files.find_files(message.digests)
+            for block in self.owner_files.list_blocks(file, column_set, message.parts)
+        ]
+        backend = CpuBackend(joblib.cpu_count(), row_memory_bytes=0)
+        evaluator = Evaluator(backend, bundle.evaluation_keys, COUNTING_STEPS)
+        reply = compute_sums(GroupCounter(evaluator, len(bundle.schema.groups) + 1), sources)
+        # Each sum is repeated in all lanes, whose mean then has `noise_std`.
+        lane_std = message.noise_std * HIDDEN_SIZE**0.5 * scale
+        if self.guards_indicators:
+            reply = mask_invalid_indicators(evaluator, bundle.public_key, sources, reply, lane_std)
+        return self._add_noise(reply, lane_std)
+
+    def _add_noise(self, reply: bytes, scaled_std: float) -> bytes:
+        return add_public_noise(self.public_bundle.public_key, reply, scaled_std)

@@ -5,6 +5,7 @@ a row of `COUNT_ENCODING`. A single model's scores may follow, with a column for
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from fairveil.models.fairness.metrics import COUNT_ENCODING
 from fairveil.tasks.evaluation.scoring import Measurement
 from fairveil.tasks.evaluation.synthesis import synthesize_measurement
 
+ALLOWANCE = 1.02  # by which sensitivities are widened for CKKS error, about 1e-5 of a value
 SIZE_COLUMN = 0
 MIN_MEASURED_GROUP_SIZE = 10
 SCORE_COLUMNS = list(range(2, 1 + len(SCORE_EDGES)))
@@ -39,10 +41,25 @@ def encode_columns(decisions: np.ndarray, scores: np.ndarray | None) -> np.ndarr
     return np.vstack(columns)
 
 
-def compute_sensitivity(model_count: int) -> float:
-    """Of the size column together with those of `model_count` models' decisions."""
+def count_score_bins(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Return each bin's number of negative rows, plus i times its number of positive rows."""
+    negatives, positives = (
+        np.bincount(bin_scores(scores[labels == label]), minlength=len(SCORE_COLUMNS))
+        for label in (0, 1)
+    )
+    return negatives + 1j * positives
+
+
+def compute_column_sensitivity(columns: Sequence[int], *, has_scores: bool) -> float:
+    """Return the largest norm of one row of these distinct `columns` of a column set.
+
+    With `has_scores`, the set has one model, and a row is in one of the bins that follow it.
+    """
+    bin_count = len(set(columns) & set(SCORE_COLUMNS)) if has_scores else 0
+    size_count = int(SIZE_COLUMN in columns)
     size, decision = COUNT_ENCODING[1]
-    return float(np.sqrt(size**2 + model_count * decision**2))
+    decision_count = len(columns) - size_count - bin_count
+    return float(np.sqrt(size_count * size**2 + decision_count * decision**2 + min(bin_count, 1)))
 
 
 def decode_counts(sums: np.ndarray, noise_std: float) -> np.ndarray:
@@ -63,11 +80,14 @@ def validate_group_sizes(measurement: Measurement, names: Sequence[str], subject
 
 
 def decode_measurement(decisions: NoisedSums, scores: NoisedSums | None) -> Measurement:
-    """Of one model."""
-    histogram, score_std = None, 0.0
-    if scores:
-        histogram = scores.sums.reshape(len(SCORE_COLUMNS), -1).T.copy()
-        score_std = scores.noise_std
-        histogram = histogram if score_std else histogram.round()
+    """Return one model's measurement. `scores` may have a single group, of all people together."""
     (counts,) = decode_counts(*decisions)
-    return synthesize_measurement(counts, histogram, decisions.noise_std, score_std)
+    if not scores:
+        return synthesize_measurement(counts, None, decisions.noise_std, 0)
+    sums = scores.sums if scores.noise_std else scores.sums.round()
+    if is_pooled := sums.shape[1] == 1:  # each group gets its fraction of each label's scores
+        sizes = counts.sum(axis=-1)
+        sums = sums * sizes / sizes.sum(axis=0).clip(1)
+    histogram = sums.reshape(len(SCORE_COLUMNS), -1).T.copy()
+    measurement = synthesize_measurement(counts, histogram, decisions.noise_std, scores.noise_std)
+    return replace(measurement, has_pooled_scores=is_pooled)

@@ -6,6 +6,7 @@ from itertools import batched
 from pathlib import Path
 from typing import Self
 
+from fairveil.models.ckks.errors import MalformedDataError
 from fairveil.models.privacy.cluster_noise import RowPart
 from fairveil.tasks.io.container import Part
 from fairveil.tasks.io.stored_blocks import StoredBlock
@@ -27,6 +28,17 @@ class OwnerFiles:
         validate_row_files(files, public_bundle, needs_labels=True)
         return cls(files, {file.digest: parts for file, parts in pairs})
 
+    def find_files(self, digests: Sequence[str]) -> list[RowFile]:
+        files = [file for file in self.files if file.digest in digests]
+        if len(files) != len(digests):
+            reason = "it names an unknown file, or one file twice"
+            raise MalformedDataError.describe("the request", reason)
+        return files
+
+    def find_groups(self, file: RowFile) -> RowFile:
+        """Return the attribute owner's file for the index of `file`, which has no groups."""
+        return next(f for f in self.files if f.index_id == file.index_id and f.content == "groups")
+
     def list_training_blocks(self, parts: Sequence[RowPart]) -> list[StoredBlock]:
         rows = (file for file in self.files if file.content == "rows")
         return [block for file in rows for block in self.list_blocks(file, "", parts)]
@@ -35,10 +47,7 @@ class OwnerFiles:
         self, file: RowFile, column_set: str, parts: Sequence[RowPart]
     ) -> list[StoredBlock]:
         """List the blocks of `file` that are in `parts`, or in any part if there are none."""
-        groups = None
-        if not file.has_groups:
-            partners = (f for f in self.files if f.index_id == file.index_id)
-            groups = next(self.parts[f.digest] for f in partners if f.content == "groups")
+        groups = None if file.has_groups else self.parts[self.find_groups(file).digest]
         selected = set(file.list_blocks(*parts))
         stored = zip(file.list_stored_blocks(), self.parts[file.digest], strict=False)
         return [
@@ -46,6 +55,13 @@ class OwnerFiles:
             for (name, block), part in stored
             if name == column_set and block in selected
         ]
+
+    def find_histogram(self, file: RowFile, column_set: str, candidate: int) -> Part:
+        """Locate the histogram of a candidate's scores on the test rows of `file`."""
+        if (column_set, candidate) not in (histograms := file.list_histograms()):
+            reason = f"{file.name} has no histogram for that candidate"
+            raise MalformedDataError.describe("the request", reason)
+        return self.parts[file.digest][histograms.index((column_set, candidate)) - len(histograms)]
 
     def list_moment_sections(self, file: RowFile, parts: Sequence[RowPart]) -> list[list[Part]]:
         """List the sections of moments in `file` for each of `parts`, or else for every part."""

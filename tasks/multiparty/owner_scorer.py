@@ -68,18 +68,24 @@ class OwnerScorer:
     def measure_test_rows(
         self, predictor: ThresholdedPredictor, releases: HoldoutReleases
     ) -> Measurement:
-        """Decrypt only the chosen candidate's counts, and its scores' too if it is the only one."""
+        """Decrypt only the chosen candidate's counts, and the histogram of its scores."""
         selection, networks = self._select("test"), self._candidates.networks
-        has_scores = len(networks) == 1
-        index = 0 if has_scores else networks.index(cast(Network, predictor.base))
+        is_single = len(networks) == 1
+        index = 0 if is_single else networks.index(cast(Network, predictor.base))
+        # Scores in format 2 have no histograms.
+        has_scores = is_single or all(file.histogram_counts for file in selection.files)
         decisions = self._replay(
             lambda: self.client.count_decisions(
                 selection, [index], has_scores=has_scores, mechanism=releases.test
             )
         )
         scores = None
-        if has_scores:
+        if is_single:
             scores = self._replay(lambda: self.client.count_scores(selection, releases.scores))
+        elif has_scores:
+            scores = self._replay(
+                lambda: self.client.count_pooled_scores(selection, index, releases.scores)
+            )
         measurement = decode_measurement(decisions, scores)
         validate_group_sizes(measurement, self.group_names, "the test rows")
         return measurement

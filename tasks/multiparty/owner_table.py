@@ -50,6 +50,7 @@ class OwnerTable:
     source: str
     log: Callable[[str], None]
     table_digest: str = ""  # see `compute_table_digest`
+    people_keys: tuple[str, ...] = ()  # see `compute_people_keys`
     # The rows that `--groups` or `--copies` leaves out. As null rows, they change no count.
     excluded: pd.DataFrame | None = None
 
@@ -223,18 +224,48 @@ def compute_table_digest(rows: pd.DataFrame, public_bundle: PublicKeyBundle, key
     If it has the schema's inputs, its other columns do not count. `key` is the owner's secret,
     without which the digest would confirm a guess about a row.
     """
-    columns = {normalize_label(name): values for name, values in rows.items()}
+    content = public_bundle.key_id.encode() + _hash_rows(_select_used_columns(rows, public_bundle))
+    return hmac.new(key, content, "sha256").hexdigest()
+
+
+def compute_people_keys(
+    rows: pd.DataFrame, public_bundle: PublicKeyBundle, key: bytes, id_column: str | None
+) -> tuple[str, ...]:
+    """Return digests by which a server's ledger recognizes these people in a later file.
+
+    They cover the columns that the schema reads, all the columns, and the identifiers alone. None
+    depends on the public key, and only the first on the schema, as the key holder can replace both.
+    """
+    columns = _name_columns(rows)
+    selections = [_select_used_columns(rows, public_bundle), columns]
+    if (id_form := normalize_label(id_column or "")) in columns:
+        selections.append({id_form: columns[id_form]})
+    digests = (hmac.new(key, _hash_rows(selection), "sha256") for selection in selections)
+    return tuple(dict.fromkeys(digest.hexdigest() for digest in digests))
+
+
+def _name_columns(rows: pd.DataFrame) -> dict[str, pd.Series]:
+    return {normalize_label(name): values for name, values in rows.items()}
+
+
+def _select_used_columns(
+    rows: pd.DataFrame, public_bundle: PublicKeyBundle
+) -> dict[str, pd.Series]:
+    columns = _name_columns(rows)
     inputs = set(map(normalize_label, public_bundle.schema.input_columns))
     if inputs and inputs <= columns.keys():
         targets = map(normalize_label, list_expression_columns(public_bundle.schema.target))
         columns = {name: columns[name] for name in columns.keys() & {*inputs, *targets}}
-    hashes = np.zeros(len(rows), np.uint64)
+    return columns
+
+
+def _hash_rows(columns: dict[str, pd.Series]) -> bytes:
+    """Return a hash of each row of `columns`, in ascending order."""
+    hashes = np.zeros(1, np.uint64)
     for _, values in sorted(columns.items()):
         numbers = parse_numeric(values)
         texts = normalize_labels(values.where(np.isnan(numbers)))
         hashes = (
             31 * hashes + pd.util.hash_array(numbers) + pd.util.hash_array(texts.to_numpy(object))
         )
-    return hmac.new(
-        key, public_bundle.key_id.encode() + np.sort(hashes).tobytes(), "sha256"
-    ).hexdigest()
+    return np.sort(hashes).tobytes()

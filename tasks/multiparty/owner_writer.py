@@ -11,18 +11,23 @@ import numpy as np
 from fairveil.core.errors import UserError
 from fairveil.core.system.progress import create_progress_bar
 from fairveil.models.ckks.messages import Block
-from fairveil.models.ckks.moment_sums import encrypt_moments
-from fairveil.models.ckks.owner import encrypt_counted_columns, encrypt_groups, encrypt_rows
+from fairveil.models.ckks.moment_sums import encrypt_moments, encrypt_section
+from fairveil.models.ckks.owner import (
+    encrypt_counted_columns,
+    encrypt_groups,
+    encrypt_rows,
+    validate_rows,
+)
 from fairveil.models.ckks.parameters import SUM_LEVEL
 from fairveil.models.data import EncodedDataset
 from fairveil.models.encrypted.config import MIN_BATCH_SIZE
 from fairveil.models.privacy.cluster_noise import RowPart
 from fairveil.models.quadratic.aggregator import PlaintextAggregator, create_plaintext_aggregator
-from fairveil.tasks.multiparty.counted_columns import encode_columns
+from fairveil.tasks.multiparty.counted_columns import count_score_bins, encode_columns
 from fairveil.tasks.multiparty.index_files import PersonIndex
 from fairveil.tasks.multiparty.owner_table import OwnerTable, RowOrder
 from fairveil.tasks.multiparty.row_files import create_row_file, read_row_file, write_row_file
-from fairveil.tasks.multiparty.scoring_requests import CandidateModels
+from fairveil.tasks.multiparty.scoring_requests import CandidateModels, ScoringRequest
 from fairveil.tasks.splits.extra_columns import OutputColumns
 from fairveil.tasks.splits.roles import evaluate_expression
 
@@ -51,7 +56,9 @@ class OwnerWriter:
                 f"{self.table.source} has no groups, so the cluster needs its rows to sum them by "
                 "the attribute owner's groups. Leave out --sums-only."
             )
-        self._write_with_moments([], self._encode_training_rows(as_is=as_is), content="sums")
+        rows = self._encode_training_rows(as_is=as_is)
+        validate_rows(rows.x)
+        self._write_with_moments([], rows, content="sums")
 
     def encrypt_rows_to_score(self, is_record: np.ndarray, *, as_is: bool) -> None:
         """Write the rows' features, with label 0 and group 0 for every row.
@@ -109,8 +116,12 @@ class OwnerWriter:
         blocks = self._encrypt_counted(self.order.layout.list_blocks(), [get_columns])
         self._write_counted(blocks, content="audit", has_scores=scores is not None)
 
-    def encrypt_scores(self, trials: Sequence[CandidateModels], index: PersonIndex) -> None:
-        """Write each candidate's decisions on the held-out rows."""
+    def encrypt_scores(self, request: ScoringRequest, index: PersonIndex) -> None:
+        """Write each candidate's decisions on the held-out rows, and its scores on the test rows.
+
+        The scores of a trial's only candidate are columns, which the cluster counts by group.
+        Several candidates would take too many, so each has one histogram of all groups together.
+        """
         if not (held_out := self.order.layout.list_blocks("validation", "test")):
             raise UserError("that index holds no rows out. Give the one that came with your rows.")
         start = self.order.layout.count_rows("training")
@@ -135,9 +146,26 @@ class OwnerWriter:
 
             return get_columns
 
-        blocks = self._encrypt_counted(held_out, list(map(create_getter, trials)))
-        column_sets = [candidates.digest for candidates in trials]
-        self._write_counted(blocks, content="scores", column_sets=column_sets)
+        test_rows = self.order.rows[self.order.layout.count_rows("training", "validation") :]
+        test_rows = test_rows[np.isin(test_rows, rows)]
+        test_features, labels = features[np.searchsorted(rows, test_rows)], self.table.labels
+        encrypt = self.table.public_bundle.public_key.create_encryptor(SUM_LEVEL)
+        candidate_sets = request.candidate_sets
+        binned = [item.networks if len(item.networks) > 1 else [] for item in candidate_sets]
+        histograms = (
+            count_score_bins(network.predict(test_features).scores, labels[test_rows])
+            for network in chain.from_iterable(binned)
+        )
+        self._write_counted(
+            chain(
+                self._encrypt_counted(held_out, list(map(create_getter, candidate_sets))),
+                (encrypt_section(histogram, encrypt) for histogram in histograms),
+            ),
+            content="scores",
+            column_sets=[candidates.digest for candidates in candidate_sets],
+            histogram_counts=list(map(len, binned)),
+            trial_count=request.trial_count,
+        )
 
     def _encode_training_rows(self, *, as_is: bool) -> PlaintextAggregator:
         table, training_rows = (
@@ -219,7 +247,11 @@ class OwnerWriter:
     def _write(self, parts: Iterable[bytes], **fields: Any) -> None:
         bundle = self.table.public_bundle
         header = create_row_file(
-            bundle, self.order.layout, table_digest=self.table.table_digest, **fields
+            bundle,
+            self.order.layout,
+            table_digest=self.table.table_digest,
+            people_keys=self.table.people_keys,
+            **fields,
         )
         with create_progress_bar("Encrypting", header.part_count, "part") as progress:
 

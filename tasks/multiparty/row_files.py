@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from fairveil.core.errors import UserError
 from fairveil.models.ckks.parameters import SLOT_COUNT
@@ -63,7 +63,7 @@ class RowFile(BlockLayout, frozen=True):
 
     A file of scores has, for each of `column_sets` in turn, its held-out blocks. The blocks are
     followed by `moment_section_count` sections of moments for each of `row_parts`. A file of sums
-    has those alone.
+    has those alone. A file of scores ends with the histograms of each column set in turn.
     """
 
     name: str
@@ -77,6 +77,12 @@ class RowFile(BlockLayout, frozen=True):
     column_sets: tuple[str, ...] = ()
     has_null_rows: bool = False  # from format 3: `--groups` may have replaced rows by zeros
     table_digest: str = ""  # from format 3: equal if one owner encrypts one table again
+    # From format 3: see `compute_people_keys`. A server that has a limit keeps them to itself.
+    people_keys: tuple[str, ...] = ()
+    # From format 3, in scores: the number of each column set's histograms, one for each candidate
+    # if it has several, and the number of the trials that asked.
+    histogram_counts: tuple[NonNegativeInt, ...] = ()
+    trial_count: PositiveInt = 1
     moment_section_count: Annotated[int, Field(ge=0)] = 0  # from format 3: see `encrypt_moments`
     # From format 3, in rows to score: the start and stop index of each run of the table's rows that
     # are no records, and so are not in the file.
@@ -89,7 +95,8 @@ class RowFile(BlockLayout, frozen=True):
     @property
     def part_count(self) -> int:
         """The number of the container's parts."""
-        return len(self.list_stored_blocks()) + self.moment_section_count * len(self.row_parts)
+        section_count = self.moment_section_count * len(self.row_parts) + sum(self.histogram_counts)
+        return len(self.list_stored_blocks()) + section_count
 
     @property
     def table_row_count(self) -> int:
@@ -112,6 +119,11 @@ class RowFile(BlockLayout, frozen=True):
             return [(name, block) for name in self.column_sets for block in blocks]
         column_set = AUDIT_COLUMN_SET if self.content == "audit" else ""
         return [(column_set, block) for block in self.list_blocks()]
+
+    def list_histograms(self) -> list[tuple[str, int]]:
+        """List the column set and the candidate of each histogram that the file holds."""
+        pairs = zip(self.column_sets, self.histogram_counts, strict=False)
+        return [(name, candidate) for name, count in pairs for candidate in range(count)]
 
     def describe(self) -> str:
         subject = "decisions" if self.content == "audit" else self.content
@@ -155,6 +167,7 @@ def read_row_file(path: Path, *, verify: bool = True) -> tuple[RowFile, list[Par
     except (ValidationError, TypeError):
         raise create_corruption_error(path) from None
     is_consistent = len(file.block_parts) in (0, len(file.block_sizes))
+    is_consistent &= len(file.histogram_counts) in (0, len(file.column_sets))
     is_consistent &= file.content != "sums" or (file.has_moments and file.has_groups)
     if edges := list(chain.from_iterable(file.omitted_ranges)):
         is_consistent &= edges == sorted(edges) and edges[-1] <= file.table_row_count <= MAX_ROWS

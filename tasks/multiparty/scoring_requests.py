@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import safetensors.torch
 import torch
@@ -53,21 +53,32 @@ class CandidateModels:
         return safetensors.torch.load(self.content)
 
 
+class ScoringRequest(NamedTuple):
+    candidate_sets: list[CandidateModels]  # each once, however many trials have it
+    trial_count: int
+
+
 def write_scoring_request(path: Path, key_id: str, contents: Sequence[bytes]) -> None:
-    write_container(path, "scoring-request", {"key_id": key_id}, contents, overwrite=True)
+    """Write the request for trials whose `CandidateModels` have `contents`, which may repeat."""
+    header = {"key_id": key_id, "trial_count": len(contents)}
+    write_container(path, "scoring-request", header, dict.fromkeys(contents), overwrite=True)
 
 
-def read_scoring_request(path: Path, public_bundle: PublicKeyBundle) -> list[CandidateModels]:
+def read_scoring_request(path: Path, public_bundle: PublicKeyBundle) -> ScoringRequest:
     container = read_container(path, "scoring-request", verify=False)
     if container.header.get("key_id") != public_bundle.key_id:
         raise UserError(
             f"{path} comes from a study under another key than {public_bundle.path}. Use the "
             "public key with which you encrypted your rows."
         )
-    candidates = [CandidateModels(part.read()) for part in container.parts]
+    # A set that was scored twice would count each person twice in one reply.
+    candidates = list(map(CandidateModels, dict.fromkeys(part.read() for part in container.parts)))
     try:
         for each in candidates:
             each.networks[0](torch.zeros(1, public_bundle.schema.inputs.feature_count))
     except (LookupError, RuntimeError, safetensors.SafetensorError):
         raise create_corruption_error(path) from None
-    return candidates
+    trial_count = container.header.get("trial_count", len(candidates))  # format 1 has none
+    if not (isinstance(trial_count, int) and trial_count > 0):
+        raise create_corruption_error(path)
+    return ScoringRequest(candidates, trial_count)

@@ -64,6 +64,7 @@ class DatasetMetadata:
     has_subjects: bool = False  # the study declares which rows are one person's
     public_rows: PublicRows = "none"
     key_holder_epsilon: float | None = None
+    server_max_epsilon: float | None = None  # the limit of `fairveil serve --max-epsilon`
     is_remote: bool = False  # the owners' files are on a cluster, and not with the key holder
     encrypted_files: tuple[str, ...] = ()  # a description of each of the owners' files
     encrypted_fingerprint: str = ""  # a digest of those ciphertexts

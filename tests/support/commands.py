@@ -55,6 +55,23 @@ def start_ui(directory):
             process.kill()
 
 
+@contextmanager
+def run_server(directory, *arguments):
+    """Run a `serve` command in the context. Yields a list that gets its output, in full on exit."""
+    command, lines = [FAIRVEIL, *arguments], []
+    with subprocess.Popen(
+        command, cwd=directory, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as process:
+        try:
+            while not (lines and "needs that address" in lines[-1]):
+                lines.append(process.stdout.readline())
+                assert lines[-1], lines
+            yield lines
+        finally:
+            process.terminate()
+            lines += process.stdout.readlines()
+
+
 def run_python(directory, script, *, prefix=(), python=sys.executable):
     """Run `script` as a file in `directory`, and return its output."""
     (directory / "script.py").write_text(script)

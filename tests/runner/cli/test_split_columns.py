@@ -18,17 +18,26 @@ from fairveil.runner.config.study import load_study
 from fairveil.tasks.multiparty.index_files import read_index
 from fairveil.tasks.multiparty.key_files import read_public_bundle
 from fairveil.tasks.splits.identifiers import normalize_identifiers
-from tests.support.commands import ROOT, get_mlflow_runs, invoke_fairveil, run_fairveil
+from tests.support.commands import (
+    ROOT,
+    find_free_port,
+    get_mlflow_runs,
+    invoke_fairveil,
+    run_fairveil,
+    run_server,
+)
 from tests.support.parties import write_split_tables
 from tests.support.planning import plan_groups
 
-PAGE = (ROOT / "docs/parties.md").read_text()
+ADDRESS = f"127.0.0.1:{find_free_port()}"
+PAGE = (ROOT / "docs/parties.md").read_text().replace("employer.example.org:7443", ADDRESS)
 COMMANDS = [
     shlex.split(line)[1:]
     for block in re.findall(r"^```sh\n(.*?)^```", PAGE, re.S | re.M)
     for line in block.splitlines()
 ]
 ENCRYPT = "encrypt keys/public.key"
+LOCAL_AUDIT = "audit employer.audit hr.rows --key keys/secret.key --out local-audit"
 
 
 def invoke(directory, command):
@@ -49,31 +58,42 @@ def table(directory):
     """The truth, after the first three steps and the encryption of the decisions to audit."""
     table = write_split_tables(directory)
     outputs = [invoke(directory, command) for command in COMMANDS[:3]]
-    invoke(directory, COMMANDS[6])
+    invoke(directory, COMMANDS[8])
     assert "4,800 of the 4,800 people in hr.csv are among the index's 6,000" in outputs[2]
     return table
 
 
-@pytest.mark.ray
 @pytest.mark.slow
-def test_walk_through_meets_the_bound_and_reports_the_held_out_rows(directory, table):
-    first = run_fairveil(directory, *COMMANDS[3])
+def test_walk_through_meets_the_bound_and_reports_the_held_out_rows(
+    directory, table, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    with run_server(directory, *COMMANDS[3]) as log:
+        first = run_fairveil(directory, *COMMANDS[4])
     assert (first.returncode, "scoring.request" in first.stdout) == (0, True), first.stderr
+    assert re.findall(r"Spent: ε = (\S+) of 8", "".join(log))[::2] == ["0", "4.18"]
     assert list(pd.read_csv(directory / "out/results.csv")["status"]) == ["waiting"]
     table.drop(columns="group")[:3000].to_csv(directory / "part.csv", index=False)
     with pytest.raises(UserError, match=r"part\.csv lacks .* whom the index holds out"):
-        invoke(directory, [word.replace("employer.csv", "part.csv") for word in COMMANDS[4]])
-    invoke(directory, COMMANDS[4])
-    second = run_fairveil(directory, *COMMANDS[5])
+        invoke(directory, [word.replace("employer.csv", "part.csv") for word in COMMANDS[5]])
+    invoke(directory, COMMANDS[5])
+    with run_server(directory, *COMMANDS[6]) as log:
+        second = run_fairveil(directory, *COMMANDS[7])
     assert second.returncode == 0, second.stderr
+    assert re.findall(r"Spent: ε = (\S+) of 8", "".join(log)) == ["4.18"] * 4
+    with run_server(directory, *COMMANDS[9]) as log:
+        audits = [invoke(directory, [*COMMANDS[10], "--overwrite"]) for _ in range(2)]
+    assert audits[0] == audits[1]
+    assert "ε = 4.18 at" in " ".join(audits[0].split())
+    assert re.findall(r"Spent: ε = (\S+) of 8", "".join(log))[2:] == ["6.28"] * 3
     report = (directory / "out/report.html").read_text()
-    assert "repeated requests included, has ε = 8 at" in report
-    assert "it had their files and could decrypt them" in report
+    assert "repeated requests included, has ε = 4.18 at" in report
+    assert "holds all its replies to ε = 8 in total" in report
     assert not any(
         (directory / "out" / name).exists() for name in ("scoring.request", ".unfinished")
     )
     _, parent, (_,) = get_mlflow_runs(directory, "study")
-    assert parent.data.metrics["total_key_holder_epsilon"] == pytest.approx(8)
+    assert parent.data.metrics["total_key_holder_epsilon"] == pytest.approx(4.18, abs=0.01)
 
     results = pd.read_csv(directory / "out/results.csv")
     result = results.iloc[0]
@@ -81,24 +101,27 @@ def test_walk_through_meets_the_bound_and_reports_the_held_out_rows(directory, t
         directory / "people.index", read_public_bundle(directory / "keys/public.key")
     )
     test = table.iloc[index.find_rows(normalize_identifiers(table["id"], ""))[-1800:]]
-    predictions = fairveil.predict(directory / "out" / result["model"], test)["prediction"]
+    outputs = fairveil.predict(directory / "out" / result["model"], test)
+    predictions, auc = outputs["prediction"], roc_auc_score(test["approved"], outputs["score"])
+    assert result["auc"] == pytest.approx(auc, abs=0.04)
     gap = np.ptp(predictions.eq("yes").groupby(test["group"]).mean())
-    assert result["accuracy"] == pytest.approx((predictions == test["approved"]).mean(), abs=0.005)
-    assert result["dp_gap"] == pytest.approx(gap, abs=0.008)
+    assert result["accuracy"] == pytest.approx((predictions == test["approved"]).mean(), abs=0.01)
+    assert result["dp_gap"] == pytest.approx(gap, abs=0.02)
     assert (result["accuracy"] > 0.7, result["validation_dp_gap"] <= 0.1) == (True, True)
     assert np.isnan(result["lost_starts"])
     card = (directory / "out" / result["model"] / "model-card.txt").read_text()
-    assert "repeated requests included, has ε = 8 at" in card
+    assert "repeated requests included, has ε = 4.18 at" in card
+    assert "holds all its replies to ε = 8 in total" in card
 
 
-def test_documented_audit_is_noised_and_each_run_is_charged(directory, table):
-    stdout = invoke(directory, COMMANDS[7])
+def test_local_audit_is_noised_and_each_run_is_charged(directory, table):
+    stdout = invoke(directory, LOCAL_AUDIT)
     assert "ε = 8 at" in stdout
-    groups = pd.read_csv(directory / "audit/groups.csv")
+    groups = pd.read_csv(directory / "local-audit/groups.csv")
     expected = table["old_score"].gt(0.5).groupby(table["group"]).mean()
     errors = abs(groups["positive_rate"] - expected.to_numpy())
     assert 1e-7 < errors.max() < 0.003
-    again = [*COMMANDS[7], "--overwrite"]
+    again = [*LOCAL_AUDIT.split(), "--overwrite"]
     assert "ε = 12.3 at" in invoke(directory, again)
     invoke(directory, [*again, "--key-holder-epsilon", "none"])
     assert "No ε holds for this directory" in invoke(directory, again)
@@ -155,8 +178,10 @@ def test_files_that_do_not_belong_together_are_refused(directory, table, files, 
             directory, f"{ENCRYPT} employer.csv --id id --index-out other.index --out other.rows"
         )
         invoke(directory, f"{ENCRYPT} hr.csv --id id --index people.index --out again.rows")
+    data = f"data: {{encrypted: [{files}], secret_key: keys/secret.key}}"
+    (directory / "local.yaml").write_text(f"{data}\nmethod: {{kind: encrypted}}")
     with chdir(directory), pytest.raises(UserError, match=expected):
-        plan_groups(load_study(directory / "study.yaml", [f"data.encrypted=[{files}]"]))
+        plan_groups(load_study(directory / "local.yaml"))
 
 
 @pytest.mark.parametrize(

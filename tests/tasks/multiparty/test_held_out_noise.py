@@ -15,7 +15,7 @@ from scipy.optimize import brentq
 
 from fairveil.core.errors import UserError
 from fairveil.models.ckks.packing import unpack_slots
-from fairveil.models.ckks.parameters import MOMENT_SCALE
+from fairveil.models.ckks.parameters import COUNT_SCALE, MOMENT_SCALE
 from fairveil.models.ckks.secret_key import SecretKey
 from fairveil.models.privacy.cluster_noise import ClusterNoise, compute_logged_epsilon
 from fairveil.models.privacy.mechanisms import GaussianMechanism
@@ -28,7 +28,7 @@ from fairveil.runner.execution.groups import open_group
 from fairveil.runner.storage.directory import NOISE_LOG_FILE, UNFINISHED_DIRECTORY
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.datasets.synthetic import generate_applicants
-from fairveil.tasks.multiparty.count_client import SUM_SCALE, CountClient, Selection
+from fairveil.tasks.multiparty.count_client import CountClient, Selection
 from fairveil.tasks.multiparty.counted_columns import encode_columns
 from fairveil.tasks.multiparty.key_files import read_public_bundle
 from fairveil.tasks.multiparty.owner_scorer import CANDIDATES_FILE
@@ -151,7 +151,7 @@ def create_client(location, noise):
 def test_held_out_counts_get_the_cluster_noise_that_is_logged(scored_directory, tmp_path, replies):
     resume_trial(scored_directory, tmp_path / "out")
     expected = MULTIPLIER / np.sqrt([1, 0.75, 0.25])  # validation, test, and the test scores
-    actual = [measure_noise_std(reply) / SUM_SCALE / 4 for reply in replies]  # a mean of 16 lanes
+    actual = [measure_noise_std(reply) / COUNT_SCALE / 4 for reply in replies]  # a mean of 16 lanes
     np.testing.assert_allclose(actual, ALLOWANCE * expected, rtol=0.04)
     draws = list(map(json.loads, (tmp_path / "out" / NOISE_LOG_FILE).read_text().splitlines()))
     assert [draw[0] for draw in draws] == ["training", "validation", "test", "test"]
@@ -219,7 +219,7 @@ def test_all_lanes_hold_the_total_of_the_rows_that_are_not_null(audit_location, 
     client, selection = create_client(audit_location, None)
     sums, _ = client.count_decisions(selection, [0])
     assert 2 * sums[0].sum() == pytest.approx(1400, abs=0.01)
-    assert np.abs(replies[0] - replies[0][:, :1]).max() < 0.01 * SUM_SCALE
+    assert np.abs(replies[0] - replies[0][:, :1]).max() < 0.01 * COUNT_SCALE
 
 
 def test_table_with_too_few_rows_is_refused(directory):
