@@ -13,6 +13,7 @@ from fairveil.models.ckks.layout import Layout
 from fairveil.models.ckks.messages import EmptyPool, WorkerPool
 from fairveil.models.ckks.moment_sources import (
     JoinedSums,
+    MomentSource,
     MomentSources,
     RowMoments,
     StoredMoments,
@@ -163,7 +164,7 @@ class OwnerRows:
             return (stored,) if digests else ()
 
         if self.needs_workers_for_moments(is_noised=is_noised):
-            sources = (*select_stored("sums"), from_rows)
+            sources: tuple[MomentSource, ...] = (*select_stored("sums"), from_rows)
             return MomentSources(sources, sources)
         second = select_stored(*TRAINING_CONTENTS)
         if not layout.has_ungrouped:

@@ -153,7 +153,7 @@ class OwnerWriter:
         candidate_sets = request.candidate_sets
         binned = [item.networks if len(item.networks) > 1 else [] for item in candidate_sets]
         histograms = (
-            count_score_bins(network.predict(test_features).scores, labels[test_rows])
+            count_score_bins(np.asarray(network.predict(test_features).scores), labels[test_rows])
             for network in chain.from_iterable(binned)
         )
         self._write_counted(
