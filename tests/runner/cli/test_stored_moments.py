@@ -107,6 +107,36 @@ def test_each_source_of_moments_gets_the_whole_noise(directory, tmp_path, files,
     assert errors.std() == pytest.approx(first_std * source_count**0.5, rel=0.4)
 
 
+@pytest.mark.parametrize(
+    ("south", "epsilon", "tolerance"),
+    [
+        ("south.rows", 100, 3),
+        ("south.sums", 100, 3),
+        pytest.param("south.rows", "null", 0.02, marks=[pytest.mark.ray, pytest.mark.slow]),
+    ],
+)
+def test_split_columns_beside_a_whole_file_give_the_plaintext_sums(
+    directory, tmp_path, south, epsilon, tolerance
+):
+    """Only exact moments need workers, as each group then has its own second moments."""
+    if not (directory / "split.rows").exists():
+        table = pd.read_csv(directory / "north.csv")
+        table.drop(columns="group").to_csv(directory / "split.csv", index_label="id")
+        table["group"].to_csv(directory / "groups.csv", index_label="id")
+        with chdir(directory):
+            for options in (
+                "split.csv --index-out split.index --test-share 0 --out split.rows",
+                "groups.csv --index split.index --out groups.rows",
+            ):
+                invoke_fairveil("encrypt", "keys/public.key", "--id", "id", *options.split())
+    overrides = "method.epochs=0", f"data.key_holder_epsilon={epsilon}"
+    encryption = plan_study(directory, f"split.rows, groups.rows, {south}", *overrides)
+    key_holder, actual, is_ray_started = compute_moments(encryption, tmp_path)
+    expected = np.pad(compute_plaintext_moments(directory)[:, -1], [(0, 2), (0, 0)])
+    np.testing.assert_allclose(actual[:, -1], expected, atol=tolerance * key_holder.constant)
+    assert is_ray_started == (epsilon == "null")
+
+
 def test_sums_alone_train_the_default_private_fit_and_the_card_says_so(directory):
     assert (directory / "north.sums").stat().st_size < 1e6
     with chdir(directory):
