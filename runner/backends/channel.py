@@ -5,9 +5,8 @@ Messages are MessagePack and JSON around ciphertexts. The key holder unpickles n
 
 import json
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Annotated
 
 import grpc
@@ -18,19 +17,17 @@ from fairveil.core.errors import UserError, WorkersLostError
 from fairveil.core.system.resources import ComputeResources
 from fairveil.models.ckks.sharding import ShardingPlan
 from fairveil.models.privacy.cluster_noise import RowPart
-from fairveil.tasks.multiparty.count_service import CountService
+from fairveil.models.privacy.server_ledger import RefusedRequestError, ServerLimit
+from fairveil.runner.backends import transport
+from fairveil.tasks.multiparty.count_service import COUNT_METHODS, CountService
 from fairveil.tasks.multiparty.identity import TlsIdentity
 from fairveil.tasks.multiparty.row_files import RowFile
 
 SERVICE = "fairveil.v3.Workers"
-SERVER_NAME = "fairveil-workers"  # the pinned certificate is the identity, whatever the address
 _MAX_REQUEST_BYTES, _MAX_REPLY_BYTES = 2**31 - 1, 2**28
 # A cluster that has replied before may be restarting. The four backoffs sum to two minutes.
 _RETRY_CONFIG = {
-    "name": [
-        {"service": SERVICE, "method": name}
-        for name in ("execute_request", "count_columns", "sum_moments")
-    ],
+    "name": [{"service": SERVICE, "method": name} for name in ("execute_request", *COUNT_METHODS)],
     "retryPolicy": {
         "maxAttempts": 5,
         "initialBackoff": "8s",
@@ -46,6 +43,7 @@ class ClusterInfo(BaseModel, frozen=True, extra="forbid"):
 
     files: Annotated[list[RowFile], Field(min_length=1)]
     resources: ComputeResources
+    limit: ServerLimit | None = None  # that of `--max-epsilon`
 
 
 class ShardingRequest(BaseModel, frozen=True, extra="forbid"):
@@ -77,34 +75,34 @@ class ClusterClient:
     def count_columns(self, request: bytes) -> bytes:
         return self.call("count_columns", request)
 
+    def sum_histograms(self, request: bytes) -> bytes:
+        return self.call("sum_histograms", request)
+
     def sum_moments(self, request: bytes) -> bytes:
         return self.call("sum_moments", request)
+
+    def sum_strata(self, request: bytes) -> bytes:
+        return self.call("sum_strata", request)
 
     def call(self, method: str, message: bytes) -> bytes:
         try:
             return _open_channel(self).unary_unary(f"/{SERVICE}/{method}")(message)
         except grpc.RpcError as error:
-            reason = f"the cluster at {self.address} failed: {error.details()!r:.500}"
+            # A study can resume after a refusal too, once the operator has raised the limit.
+            outcome = "refused" if error.code() == grpc.StatusCode.PERMISSION_DENIED else "failed"
+            reason = f"the cluster at {self.address} {outcome}: {error.details()!r:.500}"
             raise WorkersLostError(reason) from None
 
 
 @lru_cache(maxsize=1)
 def _open_channel(client: ClusterClient) -> grpc.Channel:
-    credentials = grpc.ssl_channel_credentials(
-        client.certificate, client.identity.private_key, client.identity.certificate
-    )
-    options = [
-        ("grpc.ssl_target_name_override", SERVER_NAME),
-        ("grpc.max_receive_message_length", _MAX_REPLY_BYTES),
-        ("grpc.keepalive_time_ms", 60_000),  # notices a machine that vanished in a long step
-        ("grpc.http2.max_pings_without_data", 0),
-        ("grpc.enable_http_proxy", 0),
-        ("grpc.service_config", json.dumps({"methodConfig": [_RETRY_CONFIG]})),
-        ("grpc.service_config_disable_resolution", 1),
-        ("grpc.per_rpc_retry_buffer_size", _MAX_REQUEST_BYTES),  # a larger request is not retried
-        ("grpc.max_reconnect_backoff_ms", 1_000),
-    ]
-    return grpc.secure_channel(client.address, credentials, options)
+    options = {
+        "grpc.max_receive_message_length": _MAX_REPLY_BYTES,
+        "grpc.keepalive_time_ms": 60_000,  # notices a machine that vanished in a long step
+        "grpc.service_config": json.dumps({"methodConfig": [_RETRY_CONFIG]}),
+        "grpc.per_rpc_retry_buffer_size": _MAX_REQUEST_BYTES,  # a larger request is not retried
+    }
+    return transport.open_channel(client.address, client.certificate, client.identity, options)
 
 
 @dataclass(frozen=True)
@@ -132,30 +130,33 @@ def start_server(
 ) -> grpc.Server:
     """Start serving only the holder of the private key of `client_certificate`."""
 
-    def handle_request(message: bytes, _: object) -> bytes:
+    def handle_request(message: bytes) -> bytes:
         sharding, request = msgpack.unpackb(message)
         return execute_request(ShardingRequest.model_validate_json(sharding), request)
 
-    methods: Mapping[str, Callable[[bytes, object], bytes]] = {
-        "get_cluster_info": lambda *_: get_cluster_info().model_dump_json().encode(),
+    def handle_sum(name: str, message: bytes) -> bytes:
+        return getattr(count_service, name)(message)
+
+    methods: Mapping[str, Callable[[bytes], bytes]] = {
+        "get_cluster_info": lambda _: get_cluster_info().model_dump_json().encode(),
         "execute_request": handle_request,
-        "count_columns": lambda message, _: count_service.count_columns(message),
-        "sum_moments": lambda message, _: count_service.sum_moments(message),
+        **{name: partial(handle_sum, name) for name in COUNT_METHODS},
     }
-    handlers = {name: grpc.unary_unary_rpc_method_handler(call) for name, call in methods.items()}
-    options = [
-        ("grpc.max_receive_message_length", _MAX_REQUEST_BYTES),
-        ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
-        ("grpc.so_reuseport", 0),
-    ]
-    routes = [grpc.method_handlers_generic_handler(SERVICE, handlers)]
-    server = grpc.server(ThreadPoolExecutor(4), routes, options=options)
-    credentials = grpc.ssl_server_credentials(
-        [(identity.private_key, identity.certificate)], client_certificate, require_client_auth=True
+    return transport.start_server(
+        address,
+        identity,
+        [client_certificate],
+        {name: partial(_report_refusal, method) for name, method in methods.items()},
+        service=SERVICE,
+        thread_count=4,
+        max_request_bytes=_MAX_REQUEST_BYTES,
     )
+
+
+def _report_refusal(
+    method: Callable[[bytes], bytes], message: bytes, context: grpc.ServicerContext
+) -> bytes:
     try:
-        server.add_secure_port(address, credentials)
-    except RuntimeError:
-        raise UserError(f"cannot listen on {address}. Choose another --port.") from None
-    server.start()
-    return server
+        return method(message)
+    except RefusedRequestError as error:
+        return context.abort(grpc.StatusCode.PERMISSION_DENIED, str(error))

@@ -104,7 +104,8 @@ def _describe_dataset(source: DataSource, partition: Partition) -> DatasetRecord
         has_subjects=metadata.has_subjects,
         sites=metadata.sites,
         honest_site_count=metadata.honest_site_count,
-        key_holder_epsilon=source.data.get_key_holder_epsilon(),
+        key_holder_epsilon=metadata.key_holder_epsilon,
+        server_max_epsilon=metadata.server_max_epsilon,
         is_remote=bool(source.data.cluster),
     )
 

@@ -7,8 +7,9 @@ import pytest
 
 from fairveil.models.ckks.key_holder import KeyHolder
 from fairveil.models.ckks.moment_sources import RowMoments
-from fairveil.runner.backends.channel import SERVER_NAME, start_server
+from fairveil.runner.backends.channel import start_server
 from fairveil.runner.backends.server import WorkerService
+from fairveil.runner.backends.transport import SERVER_NAME
 from fairveil.runner.cluster.session import RaySession
 from fairveil.runner.config.study import load_study
 from fairveil.runner.execution.encrypted_rows import GroupSetup

@@ -27,6 +27,7 @@ from fairveil.models.vision.feature_cache import fill_chunk, list_missing_chunks
 from fairveil.models.vision.network import ImageNetwork
 from fairveil.runner.backends import channel
 from fairveil.runner.backends.server import WorkerService
+from fairveil.runner.backends.transport import SERVER_NAME
 from fairveil.runner.cluster.session import RaySession
 from fairveil.runner.config.study import load_study
 from fairveil.runner.storage.model_flavor import save_model
@@ -141,7 +142,7 @@ def test_figures_stay_empty_if_no_row_is_held_out(directory):
 
 def test_channel_retries_large_request_until_cluster_restarts(monkeypatch):
     monkeypatch.setitem(channel._RETRY_CONFIG["retryPolicy"], "initialBackoff", "1s")
-    address, server = f"127.0.0.1:{find_free_port()}", generate_identity(channel.SERVER_NAME)
+    address, server = f"127.0.0.1:{find_free_port()}", generate_identity(SERVER_NAME)
     own, request = generate_identity("fairveil-key-holder"), bytes(2**23)
     client = channel.ClusterClient(address, server.certificate, own)
     with ThreadPoolExecutor() as executor:
@@ -157,7 +158,7 @@ def test_channel_retries_large_request_until_cluster_restarts(monkeypatch):
 
 
 def test_channel_needs_both_pinned_identities(directory):
-    address, server = f"127.0.0.1:{find_free_port()}", generate_identity(channel.SERVER_NAME)
+    address, server = f"127.0.0.1:{find_free_port()}", generate_identity(SERVER_NAME)
     own = read_secret_bundle(directory / "keys/secret.key").identity
     info = channel.ClusterInfo(files=[read_row_file(directory / "north.rows")[0]], resources=LAPTOP)
     listening = channel.start_server(address, server, own.certificate, lambda: info, None, None)
@@ -165,7 +166,7 @@ def test_channel_needs_both_pinned_identities(directory):
         assert channel.ClusterClient(address, server.certificate, own).get_cluster_info() == info
         mismatches = [
             (server.certificate, generate_identity("fairveil-key-holder")),
-            (generate_identity(channel.SERVER_NAME).certificate, own),
+            (generate_identity(SERVER_NAME).certificate, own),
         ]
         for certificate, identity in mismatches:
             with pytest.raises(UserError, match=r"data\.certificate"):
