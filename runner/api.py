@@ -14,6 +14,7 @@ from fairveil.core.parsing.options import ParserOptions
 from fairveil.core.settings import Label, validate_settings
 from fairveil.models.ckks.errors import MalformedDataError
 from fairveil.models.goals import Criterion
+from fairveil.runner.analysis.wording import PositiveEffect
 from fairveil.runner.config.study import Study, create_study, read_study_file
 from fairveil.runner.config.yaml_files import convert_to_plain
 from fairveil.runner.environment import disable_telemetry
@@ -141,6 +142,7 @@ def audit(
     score: str | None = None,
     target: str | None = None,
     positive: Label | Sequence[Label] | None = None,
+    positive_is: PositiveEffect | None = None,
     threshold: float | None = None,
     selection_rate: float | None = None,
     max_gap: float | Mapping[str, float] | None = None,
@@ -166,6 +168,8 @@ def audit(
         score: The column of scores, where higher is positive.
         target: The column of true labels. It may be None, or empty where outcomes are pending.
         positive: The positive label or labels. Without `target`, the positive decision.
+        positive_is: What a positive decision is for whoever gets it: "harmful" or "favorable". If
+            None, the worst-off group is named for both cases.
         threshold: The score over which a decision is positive; 0.5 by default.
         selection_rate: The top fraction of the scores that is positive, in place of `threshold`.
         max_gap: The largest gap among the crossed groups, or one for each column of `sensitive`.
@@ -207,7 +211,9 @@ def audit(
         sample_weight=sample_weight,
         drop_incomplete=drop_incomplete,
     )
-    bound_options = BoundOptions.parse(fairness=fairness, max_gap=max_gap, min_ratio=min_ratio)
+    bound_options = BoundOptions.parse(
+        fairness=fairness, max_gap=max_gap, min_ratio=min_ratio, positive_is=positive_is
+    )
     parser_options = validate_settings(ParserOptions, reader_options or {}, "reader_options.")
     directory = None if out is None else Path(out)
     with _convert_errors():

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from rich.console import Console
 
-from fairveil.runner.analysis.requirements import Recommendation
 from fairveil.runner.analysis.results import StudyResults
 from fairveil.runner.analysis.selection import list_recommendations
+from fairveil.runner.analysis.summary import summarize_recommendation
 from fairveil.runner.cluster.session import RaySession
 from fairveil.runner.config.study import Study, Trial
 from fairveil.runner.execution.attempts import TrialAttempt, TrialCallbacks, TrialSettings
@@ -163,7 +163,11 @@ def _render_figures(name: str, explanation: Explanation) -> dict[str, bytes]:
 
 def _summarize_study(results: StudyResults) -> StudySummary:
     total, recommendations = results.total_privacy, list_recommendations(results)
-    paragraphs = map(_format_recommendation, recommendations)
+    summaries = [summarize_recommendation(results, item) for item in recommendations]
+    # MLflow hides all but the first lines of a description, so the warnings come first.
+    paragraphs = [" ".join(line for item in summaries for line in (item.headline, *item.warnings))]
+    for summary, recommendation in zip(summaries, recommendations, strict=True):
+        paragraphs += [f"For {summary.subject}", *summary.list_lines(), *recommendation.cost_hints]
     first_indices = {trial.configuration.name: trial.index for trial in reversed(results.trials)}
     metrics = {"total_epsilon": total.epsilon, "total_delta": total.delta} if total else {}
     if key_holder_cost := results.key_holder_cost:
@@ -177,17 +181,6 @@ def _summarize_study(results: StudyResults) -> StudySummary:
             if recommendation.name
         ],
     )
-
-
-def _format_recommendation(recommendation: Recommendation) -> str:
-    sentences = [
-        f"For {recommendation.subject}:",
-        recommendation.headline,
-        *recommendation.reasons,
-        recommendation.privacy,
-        *recommendation.warnings,
-    ]
-    return " ".join(sentences).strip()
 
 
 def _write_outputs(results: StudyResults) -> None:

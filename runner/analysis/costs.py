@@ -1,10 +1,12 @@
 """The cost of a recommended model's protections, measured on the test rows."""
 
+import json
 from collections.abc import Callable
 from typing import Any
 
 import pandas as pd
 
+from fairveil.runner.analysis.wording import join_phrases
 from fairveil.runner.storage.records import ConfigurationRecord
 
 GAP_METRICS = ["dp_gap", "tpr_gap", "fpr_gap"]
@@ -17,10 +19,16 @@ _PROTECTIONS: dict[str, tuple[Callable[[ConfigurationRecord], object], set[str]]
     "differential privacy": (lambda record: record.privacy.covers_model, {"epsilon", "delta"}),
     "encryption": (lambda record: record.tags.is_encrypted, {"encryption", "workers"}),
 }
+# Maps each `method` key that turns a protection on to the value that turns it off.
+_OFF_VALUES = {
+    "fairness_weight": 0,
+    "encryption": "none",
+    **dict.fromkeys(["max_gap", "min_ratio", "epsilon", "delta"]),
+}
 _REFERENCE_NAMES = {
     "existing": "your existing model",
-    "reference": "plaintext boosting",
-    "baseline": "the logistic baseline",
+    "reference": "boosted trees",
+    "baseline": "plain logistic regression",
 }
 
 
@@ -30,15 +38,20 @@ def compare_costs(
     means: pd.DataFrame,
     metric: str,
     gap: str,
-) -> tuple[pd.DataFrame, tuple[str, ...]]:
-    """Return a table of the test metrics of `chosen` and its counterparts, and a sentence on each.
+) -> tuple[pd.DataFrame, tuple[str, ...], tuple[str, ...]]:
+    """Compare `chosen` with its counterparts among `others`.
 
-    `means` has the mean test metrics, indexed by configuration name. The sentences compare its
-    columns `metric` and `gap`.
+    `means` has the mean test metrics, indexed by configuration name.
+
+    Returns:
+        A table of the test metrics, sentences on the columns `metric` and `gap`, and a hint on what
+        to run for each cost that is not measured.
     """
     counterparts = _find_counterparts(
         chosen, [record for record in others if record.data == chosen.data and record is not chosen]
     )
+    if chosen.data["secret_key"] or means.loc[chosen.name].get("encrypted_steps") == 0:
+        counterparts.pop("encryption", None)  # it cannot be turned off, or nothing was encrypted
     rows = {"the choice": chosen.name} | {
         f"without {key}" if key in _PROTECTIONS else key: other
         for key, other in counterparts.items()
@@ -51,10 +64,37 @@ def compare_costs(
     )
     comparison = means.loc[list(rows.values()), columns].dropna(axis=1, how="all").reset_index()
     comparison.insert(0, "role", list(rows))
-    return comparison, tuple(
-        _describe_cost(key, other, chosen.name, means, metric, gap)
+    sentences = [
+        _describe_cost(key, means.loc[other], means.loc[chosen.name], metric, gap)
         for key, other in counterparts.items()
+        if other
+    ]
+    if unmeasured := [key for key, other in counterparts.items() if not other]:
+        sentences.append(f"The cost of {join_phrases(unmeasured)} is not measured: see below.")
+    hints = tuple(_describe_measuring_grid(chosen, protection) for protection in unmeasured)
+    return comparison, tuple(sentences), hints
+
+
+def build_measuring_grid(chosen: ConfigurationRecord, protection: str) -> list[dict[str, list]]:
+    """Return a study's `grid` that has `chosen`, and its counterpart without `protection`."""
+    keys = [
+        key
+        for key in _OFF_VALUES
+        if key in _PROTECTIONS[protection][1] and chosen.method.get(key) is not None
+    ]
+    return [
+        {key: [value] for key, value in chosen.varied.items()}
+        | {f"method.{key}": [values[key]] for key in keys}
+        for values in (chosen.method, _OFF_VALUES)
+    ]
+
+
+def _describe_measuring_grid(chosen: ConfigurationRecord, protection: str) -> str:
+    grid = json.dumps(build_measuring_grid(chosen, protection), ensure_ascii=False)
+    text = (
+        f"To measure the cost of {protection}, run the study into a new --out with `grid: {grid}`."
     )
+    return text + (" That run spends its own ε." if chosen.privacy.covers_model else "")
 
 
 def _find_counterparts(
@@ -94,30 +134,14 @@ def _find_counterparts(
     return counterparts
 
 
-def _describe_cost(
-    key: str,
-    counterpart_name: str | None,
-    chosen_name: str,
-    means: pd.DataFrame,
-    metric: str,
-    gap: str,
-) -> str:
-    if counterpart_name is None:
-        return f"The cost of {key} is not measured: no configuration differs only in that."
-    before, after = means.loc[counterpart_name], means.loc[chosen_name]
+def _describe_cost(key: str, before: pd.Series, after: pd.Series, metric: str, gap: str) -> str:
+    """Return a sentence on the protection or the reference `key`, whose metrics are `before`."""
     change = 100 * (after[metric] - before[metric])
     subject = key.capitalize() if key in _PROTECTIONS else f"Against {key}, it"
-    text = (
-        f"{subject} {'gains' if change > 0 else 'costs'} {abs(change):.1f} points of "
-        f"{metric.replace('_', ' ')}, and takes {gap} from {before[gap]:.3f} to {after[gap]:.3f}."
-    )
-    widened_gaps = [
-        gap_name
-        for gap_name in GAP_METRICS
-        if gap_name != gap and after[gap_name] > before[gap_name] + 0.01
-    ]
-    changes = (
-        f"{gap_name} from {before[gap_name]:.3f} to {after[gap_name]:.3f}"
-        for gap_name in widened_gaps
-    )
-    return text + (f" It widens {' and '.join(changes)}." if widened_gaps else "")
+    amount = f"{'gains' if change > 0 else 'costs'} {abs(change):.1f} points of"
+    text = f"{subject} {amount if round(change, 1) else 'costs no'} {metric.replace('_', ' ')}"
+    if key == "fairness":
+        return f"{text}, and without it the gap is {100 * before[gap]:.1f} points."
+    if key in _PROTECTIONS:
+        return f"{text}."
+    return f"{text}; that has a gap of {100 * before[gap]:.1f} points."

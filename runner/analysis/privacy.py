@@ -1,13 +1,13 @@
 """The privacy cost of a whole study. Every attempt that started is charged in full."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from fairveil.models.goals import DEFAULT_DELTA
 from fairveil.models.privacy.ledger import PrivacyLedger, compose_ledgers
 from fairveil.runner.storage.directory import UNFINISHED_DIRECTORY
-from fairveil.runner.storage.records import StudyManifest, TrialRecord
+from fairveil.runner.storage.records import DatasetRecord, StudyManifest, TrialRecord
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,11 @@ def compute_total_privacy(
     )
 
 
+def get_privacy_unit(datasets: Iterable[DatasetRecord]) -> str:
+    """Return what ε protects in all of `datasets`: "person" or "row"."""
+    return "person" if all(dataset.has_subjects for dataset in datasets) else "row"
+
+
 def describe_coverage(
     total: TotalPrivacy | None, manifest: StudyManifest, *, is_complete: bool
 ) -> str:
@@ -89,7 +94,7 @@ def describe_coverage(
             "Each private model's directory, with its card, is covered."
         )
     datasets = manifest.datasets.values()
-    unit = "person" if all(dataset.has_subjects for dataset in datasets) else "row"
+    unit = get_privacy_unit(datasets)
     if any(dataset.is_public for dataset in datasets):
         return (
             "The data set is public, so this report shows exact figures and real rows. "

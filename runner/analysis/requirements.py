@@ -12,6 +12,8 @@ from fairveil.models.fairness.bounds import RATIO_NAME, Bound, MaxGap, MinRatio,
 from fairveil.models.fairness.criteria import GAP_NAMES
 from fairveil.models.fairness.decision_rule import DEFAULT_THRESHOLD
 from fairveil.models.goals import Criterion, FairnessGoal
+from fairveil.runner.analysis.privacy import TotalPrivacy
+from fairveil.runner.analysis.wording import describe_limit
 from fairveil.runner.storage.records import ConfigurationRecord, TrialStatus
 from fairveil.tasks.output import ConstraintStatus
 
@@ -27,6 +29,7 @@ class Recommendation:
     metric: str  # accuracy, or balanced accuracy where a threshold is not 0.5
     gap: str
     bounds: tuple[Bound, ...]  # that the recommended model must meet
+    candidate_names: tuple[str, ...] = ()
     headline: str = NO_RECOMMENDATION
     reasons: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -35,11 +38,13 @@ class Recommendation:
     model: str | None = None
     comparison: pd.DataFrame | None = None  # test metrics of the choice and of its counterparts
     costs: tuple[str, ...] = ()
+    cost_hints: tuple[str, ...] = ()  # what to run for each cost that is not measured
+    publishing_cost: TotalPrivacy | None = None  # of `model` with its selection, if an ε covers it
     privacy: str = ""  # a sentence on the privacy cost of publishing `model`, if it is private
 
     @property
     def condition(self) -> str:
-        return " and ".join(bound.format_condition() for bound in self.bounds)
+        return " and ".join(map(describe_limit, self.bounds))
 
     @property
     def limits(self) -> dict[str, float]:
@@ -66,20 +71,12 @@ def is_contradicted(recommendation: Recommendation, trial: pd.Series, goal: Fair
     return is_missed or any(map(is_ruled_out, recommendation.bounds))
 
 
-def list_test_warnings(
-    recommendation: Recommendation, trial: pd.Series, goal: FairnessGoal
-) -> Iterator[str]:
-    for bound in recommendation.bounds:
-        if pd.notna(value := trial.get(bound.metric)) and not bound.is_met_by(value):
-            yield (
-                f"On the test rows its {bound.metric} is {value:.3f}, which misses "
-                f"{bound.format_condition()}."
-            )
+def list_test_warnings(trial: pd.Series, goal: FairnessGoal) -> Iterator[str]:
     rate = trial.get("positive_rate", goal.selection_rate)
     if goal.selection_rate and abs(rate - goal.selection_rate) > MAX_RATE_ERROR:
         yield f"It selects {rate:.1%} of the test rows, where {goal.selection_rate:.1%} was set."
-    if (auc := trial.get("auc", 0)) > MAX_PLAUSIBLE_AUC:
-        yield f"Its AUC is {auc:.3f}, so a column may leak the target. `fairveil check` names one."
+    if trial.get("auc", 0) > MAX_PLAUSIBLE_AUC:
+        yield "It is nearly perfect, so a column may leak the target. `fairveil check` names one."
 
 
 def define_recommendation(
@@ -156,7 +153,7 @@ def score_on_validation(
         allowed.append(bound.compute_allowed_gaps(highest_rate.to_numpy()[:, None]))
         claims.append(
             [
-                replace(bound, limit=round(limit, 3)).format_condition() if pd.notna(limit) else ""
+                describe_limit(replace(bound, limit=round(limit, 3))) if pd.notna(limit) else ""
                 for limit in supported
             ]
         )

@@ -132,6 +132,14 @@ class StudyResults:
         return [(trial, trial.record.output) for trial in self.trials if trial.record.output]
 
     @cached_property
+    def first_finished(self) -> dict[str, tuple[RecordedTrial, TrialOutput]]:
+        """Each configuration's first finished repeat, by the configuration's name."""
+        first: dict[str, tuple[RecordedTrial, TrialOutput]] = {}
+        for trial, output in self.finished:
+            first.setdefault(trial.configuration.name, (trial, output))
+        return first
+
+    @cached_property
     def failed(self) -> list[RecordedTrial]:
         return [trial for trial in self.trials if trial.record.status == TrialStatus.FAILED]
 
@@ -279,7 +287,7 @@ def _format_note(records: list[TrialRecord]) -> str:
         "stopped early": sum(record.status == TrialStatus.STOPPED for record in records),
         "met the bound": statuses.count(ConstraintStatus.MET),
         "missed the bound": statuses.count(ConstraintStatus.MISSED),
-        "unclear": statuses.count(ConstraintStatus.UNCLEAR),
+        "not shown to meet the bound": statuses.count(ConstraintStatus.UNCLEAR),
     }
     return ", ".join(
         f"{count} of {len(records)} {state}" for state, count in counts.items() if count

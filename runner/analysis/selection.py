@@ -18,10 +18,12 @@ from fairveil.runner.analysis.requirements import (
     score_on_validation,
 )
 from fairveil.runner.analysis.results import OPTIONAL_COLUMNS, StudyResults
-from fairveil.runner.storage.records import ConfigurationRecord
+from fairveil.runner.analysis.wording import format_count, quote_name, shorten_name
+from fairveil.runner.storage.records import ConfigurationRecord, DatasetRecord, TrialStatus
 
 ACCURACY_TOLERANCE = 0.01  # a more private model is preferred if it loses at most this accuracy
 MAX_ERROR_RATIO = 1.5  # the largest ratio of the validation gap's standard error to the bound
+MAX_LISTED_GROUP_COUNT = 4
 _TEST_METRICS = [
     "accuracy",
     "balanced_accuracy",
@@ -30,27 +32,27 @@ _TEST_METRICS = [
     "selection_rate_ratio",
     *GAP_METRICS,
     "eo_gap",
+    "epsilon_spent",
+    "encrypted_steps",
 ]
 
 
 def list_recommendations(results: StudyResults) -> list[Recommendation]:
     """Recommend a model for each table, target, set of groups and selection rate."""
-    attributes: dict[str, tuple[Attribute, ...]] = {}
-    candidates_by_data: dict[tuple[str, str], dict[str, ConfigurationRecord]] = defaultdict(dict)
+    datasets: dict[tuple, DatasetRecord] = {}
+    candidates_by_data: dict[tuple, dict[str, ConfigurationRecord]] = defaultdict(dict)
     for trial in results.trials:
         dataset, data = trial.dataset, trial.configuration.data
-        subject = (
-            f"{dataset.target} = {dataset.label_names[1]!r} in {dataset.name}, by "
-            f"{dataset.sensitive} ({', '.join(dataset.group_names)})"
-        )
-        attributes[subject] = list_attributes(dataset.sensitive, dataset.group_names)
         files = str([data[key] for key in ("path", "test_path", "sheet", "encrypted")])
-        candidates_by_data[subject, files][trial.configuration.name] = trial.configuration
+        columns = dataset.target, dataset.label_names[1], dataset.sensitive, dataset.group_names
+        key = dataset.name, files, *columns
+        datasets[key] = dataset
+        candidates_by_data[key][trial.configuration.name] = trial.configuration
     return [
         _add_selection_cost(
             select_model(
                 subject,
-                attributes[base_subject],
+                list_attributes(dataset.sensitive, dataset.group_names),
                 candidates,
                 results.trial_table,
                 results.manifest.acceptable_gap,
@@ -58,9 +60,19 @@ def list_recommendations(results: StudyResults) -> list[Recommendation]:
             candidates,
             results,
         )
-        for (base_subject, _), data_candidates in candidates_by_data.items()
-        for subject, candidates in _split_by_selection_rate(base_subject, data_candidates)
+        for key, dataset in datasets.items()
+        for subject, candidates in _split_by_selection_rate(
+            _describe_subject(dataset), candidates_by_data[key]
+        )
     ]
+
+
+def _describe_subject(dataset: DatasetRecord) -> str:
+    groups = f"{len(dataset.group_names)} groups"
+    if len(dataset.group_names) <= MAX_LISTED_GROUP_COUNT:
+        groups = ", ".join(map(quote_name, dataset.group_names))
+    target, name, sensitive = map(shorten_name, (dataset.target, dataset.name, dataset.sensitive))
+    return f"{target} in {name}, by {sensitive} ({groups})"
 
 
 def _split_by_selection_rate(
@@ -116,11 +128,12 @@ def select_model(
         considered[is_noised[considered.index]] if is_noised.any() else considered,
         acceptable_gap,
     )
-    recommendation = _choose_configuration(
-        recommendation, score_on_validation(considered, recommendation, candidates), candidates
-    )
-    if not recommendation.closest:
-        return recommendation
+    recommendation = replace(recommendation, candidate_names=tuple(candidates))
+    scores = score_on_validation(considered, recommendation, candidates)
+    if not scores["is_usable"].any():
+        return replace(recommendation, reasons=_list_exclusions(considered, scores, candidates))
+    recommendation = _choose_configuration(recommendation, scores, candidates)
+    assert recommendation.closest
     chosen = candidates[recommendation.closest]
     if recommendation.name:
         first_repeat = trials[trials["configuration"] == recommendation.name].iloc[0]
@@ -128,10 +141,10 @@ def select_model(
         if has_bounds and is_contradicted(recommendation, first_repeat, chosen.fairness):
             reason = (
                 f"The validation rows chose {recommendation.name}, but the test rows contradict "
-                f"its claim to {recommendation.condition}, or show it to be of no use. No other "
-                "model is chosen in its place, since that would tune on the test rows."
+                f"its claim to be useful within {recommendation.condition}. Choosing another model "
+                "now would tune on the test rows."
             )
-            warnings = list(list_test_warnings(recommendation, first_repeat, chosen.fairness))
+            warnings = list(list_test_warnings(first_repeat, chosen.fairness))
             return replace(
                 recommendation,
                 name=None,
@@ -143,12 +156,12 @@ def select_model(
             recommendation,
             model=None if chosen.is_existing else first_repeat["model"],
             warnings=[
-                *list_test_warnings(recommendation, first_repeat, chosen.fairness),
+                *list_test_warnings(first_repeat, chosen.fairness),
                 *recommendation.warnings,
             ],
         )
     means = (
-        trials.reindex(columns=[*_TEST_METRICS, "epsilon_spent"])
+        trials.reindex(columns=_TEST_METRICS)
         .astype(float)
         .groupby(trials["configuration"], sort=False)
         .mean()
@@ -158,12 +171,45 @@ def select_model(
         recommendation.name or any(record.is_existing for record in scored)
     ):
         return recommendation
-    comparison, costs = compare_costs(
+    comparison, costs, cost_hints = compare_costs(
         chosen, scored, means, recommendation.metric, recommendation.gap
     )
     if not recommendation.name:
         comparison.loc[0, "role"] = "the closest"
-    return replace(recommendation, comparison=comparison, costs=costs)
+    return replace(recommendation, comparison=comparison, costs=costs, cost_hints=cost_hints)
+
+
+def _list_exclusions(
+    trials: pd.DataFrame, scores: pd.DataFrame, candidates: Mapping[str, ConfigurationRecord]
+) -> list[str]:
+    """Return a sentence on each cause that left none of `candidates` usable."""
+    statuses = trials["status"]
+    if statuses.eq(TrialStatus.FAILED).all():
+        return ["Every trial failed."]
+    reasons = [
+        f"{format_count(count, 'trial')} of {len(trials):,} {outcome}."
+        for status, outcome in [
+            (TrialStatus.FAILED, "failed"),
+            (TrialStatus.STOPPED, "stopped early"),
+            (TrialStatus.WAITING, "must wait for the owners' scores"),
+        ]
+        if (count := statuses.eq(status).sum())
+    ]
+    is_finished = statuses.eq(TrialStatus.FINISHED).groupby(trials["configuration"]).all()
+    if not (finished := [candidates[name] for name in is_finished.index[is_finished]]):
+        return reasons
+    if scores["score"].isna().all():
+        return [*reasons, "There are no validation rows to compare the models on. Hold some out."]
+    hints = ["more rows", "more predictive columns", "a larger data.validation_share"]
+    if any(record.privacy.epsilon for record in finished):
+        hints.append("a larger method.epsilon")
+    if any(record.fairness.is_fair for record in finished):
+        hints.append("less fairness")
+    return [
+        *reasons,
+        "Of the models that finished, none is clearly better than always giving the commoner "
+        f"outcome. Try {', '.join(hints[:-1])} or {hints[-1]}.",
+    ]
 
 
 def _choose_configuration(
@@ -176,16 +222,6 @@ def _choose_configuration(
     If a private model is usable, only private models and the user's existing model are eligible.
     """
     usable = scores[scores["is_usable"]]
-    if scores["score"].isna().all() and scores["gap_error"].notna().any():
-        reason = "There are no validation rows to compare the models on. Hold some rows out."
-        return replace(recommendation, reasons=[reason])
-    if usable.empty:
-        reason = (
-            "On the validation rows, none is clearly better than always giving the majority "
-            "label, or each failed or was stopped. A larger data.validation_share can show a small "
-            "gain. More rows or predictive columns, and less privacy or fairness, make it larger."
-        )
-        return replace(recommendation, reasons=[reason])
     is_private = usable["epsilon"].notna()
     eligible, qualifier = usable, ""
     if is_private.any():
@@ -205,41 +241,47 @@ def _choose_configuration(
         ).index[0]
     chosen, recommendation = scores.loc[name], replace(recommendation, closest=name)
     metric_name, condition = recommendation.metric.replace("_", " "), recommendation.condition
-    measured = f"{metric_name} {chosen['score']:.3f}, {recommendation.gap} {chosen['gap']:.3f}"
     if within_bound.empty and chosen["supported"]:
         reason = (
-            f"No useful {qualifier}configuration is known to hold {condition} on new rows. Closest "
-            f"is {name} ({measured}), which holds {chosen['supported']}. Add rows, lower "
-            "method.confidence, or set a bound that is as loose as that."
+            f"No useful {qualifier}configuration is shown to meet {condition}. The closest can "
+            f"promise only {chosen['supported']}. Add rows, lower method.confidence, or loosen the "
+            "limit to that."
         )
         return replace(recommendation, reasons=[reason])
     if not chosen["supported"] and chosen["gap_error"] > MAX_ERROR_RATIO * chosen["bound"]:
         epsilon_hint = " or epsilon" if candidates[name].privacy.covers_figures else ""
         reason = (
-            f"The validation rows are too few to judge {condition}: that allows a gap of "
-            f"{chosen['bound']:.3f}, and the gap of {name} has a standard error of "
-            f"{chosen['gap_error']:.3f}. Add rows, raise data.validation_share"
-            f"{epsilon_hint}, or loosen the bound."
+            f"The validation rows are too few to judge {condition}: chance alone moves their gap "
+            f"by about {100 * chosen['gap_error']:.1f} points. Add rows, raise "
+            f"data.validation_share{epsilon_hint}, or loosen the limit."
         )
         return replace(recommendation, reasons=[reason])
     if within_bound.empty:
+        weight_hint = ""
+        if "fairness_weight" in candidates[name].method:
+            weight_hint = " or a larger method.fairness_weight"
         reason = (
-            f"No useful {qualifier}configuration has {condition} on the validation rows. "
-            f"Closest is {name} ({measured}). Try method.max_gap or a larger "
-            "method.fairness_weight, or set acceptable_gap."
+            f"No useful {qualifier}configuration meets {condition} on the validation rows. Try "
+            f"method.max_gap{weight_hint}, or set the limit with acceptable_gap."
         )
         if len(eligible) < len(usable):
             reason += " Models without an ε are not recommended over a useful private one."
         return replace(recommendation, reasons=[reason])
 
-    reasons = [
-        f"On the validation rows ({measured}), it is the most accurate {qualifier}configuration "
-        f"with {condition}, or a more private one within {ACCURACY_TOLERANCE} of that."
-    ]
+    limits = "the limits" if len(recommendation.bounds) > 1 else "the limit"
+    rank = f"had the highest {metric_name} of the {len(within_bound)} {qualifier}configurations"
+    if len(within_bound) == 1:
+        rank = f"was the only useful {qualifier}configuration"
+    elif chosen["score"] < within_bound["score"].max():
+        rank = (
+            f"was the most private one within {100 * ACCURACY_TOLERANCE:g} point of the highest "
+            f"{metric_name}, among the {len(within_bound)} {qualifier}configurations"
+        )
+    reasons = [f"On the validation rows, it {rank} within {limits}."]
     if excluded_count := len(scores) - len(usable):
         reasons.append(
-            f"{excluded_count} configuration(s) were ruled out, as a repeat was of no use, failed "
-            "or was stopped early."
+            f"That leaves out {format_count(excluded_count, 'configuration')} with a repeat that "
+            "gave no useful model."
         )
     warnings = []
     if not is_private[name] and any(record.privacy.covers_model for record in candidates.values()):
@@ -286,4 +328,5 @@ def _add_selection_cost(
         text += " The splits differ, so its training and held-out releases are charged together."
     if total.unprotected_count:
         text = "The search also read trials that have no guarantee, so no ε holds for this choice."
-    return replace(recommendation, privacy=text)
+        return replace(recommendation, privacy=text)
+    return replace(recommendation, privacy=text, publishing_cost=total)

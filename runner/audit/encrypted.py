@@ -12,6 +12,7 @@ from fairveil.models.fairness.attributes import list_attributes
 from fairveil.models.fairness.bounds import resolve_bounds
 from fairveil.models.fairness.checks import WeightedCounts
 from fairveil.models.privacy.cluster_noise import ClusterNoise, compute_logged_epsilon
+from fairveil.runner.analysis.wording import TargetNames
 from fairveil.runner.audit.figures import measure_gaps
 from fairveil.runner.audit.result import (
     AuditResult,
@@ -93,7 +94,9 @@ def run_encrypted_audit(
         privacy = f"Each count of decisions has noise of standard deviation {std:.2g}. {total}"
     matrices = overall_measurement.counts
     counts = WeightedCounts(matrices, matrices, overall_measurement.count_noise)
-    page = AuditPage(evaluations, subject, privacy, attributes, measure_gaps(counts, attributes))
+    gaps, names = measure_gaps(counts, attributes), TargetNames(schema.target, schema.labels)
+    effect = bound_options.positive_is
+    page = AuditPage(evaluations, subject, privacy, attributes, gaps, counts, names, effect)
     result = build_result(page, check_bounds(bounds, counts, {}))
     write_audit(result, directory)
     return replace(result, findings=[*result.findings, privacy])

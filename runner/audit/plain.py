@@ -69,6 +69,9 @@ def run_audit(
         privacy="The figures are exact, and have no privacy guarantee.",
         attributes=rows.attributes,
         gaps=measure_gaps(counts, rows.attributes),
+        counts=counts,
+        names=table.names,
+        positive_effect=bound_options.positive_is,
         notes=table.notes,
     )
     if table.unmerged_rows:

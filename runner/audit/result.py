@@ -9,9 +9,10 @@ import pandas as pd
 
 from fairveil.core.errors import UserError
 from fairveil.core.system.atomic import write_atomic
+from fairveil.runner.analysis.wording import Fact, Summary
 from fairveil.runner.audit.verdicts import BoundHistory, Verdict, build_bounds_table
 from fairveil.runner.environment import disable_telemetry
-from fairveil.runner.reporting.audit_report import AuditPage, list_findings, render_audit_report
+from fairveil.runner.reporting.audit_report import AuditPage, render_audit_report
 from fairveil.runner.storage.directory import STUDY_FILE, write_csv
 
 TABLE_NAMES = ("results", "groups", "bounds", "periods", "period_groups", "unmerged_groups")
@@ -44,6 +45,7 @@ class AuditResult:
     period_groups: pd.DataFrame = field(repr=False)
     unmerged_groups: pd.DataFrame = field(repr=False)
     _page: AuditPage = field(repr=False)
+    _summary: Summary = field(repr=False)
 
     @property
     def is_violated(self) -> bool:
@@ -59,8 +61,11 @@ def build_result(page: AuditPage, histories: Sequence[BoundHistory]) -> AuditRes
         results.append(identifiers | evaluation.metrics)
         groups += [identifiers | row for row in evaluation.list_group_rows()]
     verdicts = [history.describe() for history in histories]
+    summary = _summarize_audit(page, histories)
+    facts = [*summary.facts[len(histories) :], *summary.details]
+    lines = [page.findings.headline, *(f"{label}: {text}" for label, text in facts)]
     return AuditResult(
-        [*verdicts, *page.notes, *list_findings(page.overall), *page.warnings],
+        [*verdicts, *page.notes, *lines, *page.warnings],
         {history.overall.bound.metric: history.verdict.value for history in histories},
         pd.DataFrame(results),
         pd.DataFrame(groups),
@@ -69,6 +74,29 @@ def build_result(page: AuditPage, histories: Sequence[BoundHistory]) -> AuditRes
         page.period_groups,
         pd.DataFrame(page.unmerged.list_group_rows() if page.unmerged else []),
         page,
+        summary,
+    )
+
+
+def _summarize_audit(page: AuditPage, histories: Sequence[BoundHistory]) -> Summary:
+    """Return the report's first screen. Its facts start with one for each of `histories`."""
+    findings, details = page.findings, page.findings.list_selection_facts()
+    headline = findings.headline
+    if violated_count := sum(history.verdict == Verdict.VIOLATED for history in histories):
+        limits = "A limit is" if violated_count == 1 else f"{violated_count} limits are"
+        headline = f"{limits} violated. {headline}"
+    if not page.positive_effect and any(item.is_clear for item in findings.disparities.values()):
+        hint = "Set --positive-is harmful or favorable to keep only the case that applies."
+        details.append(Fact("Which case", hint))
+    if histories and findings.comparison.small_groups:
+        details.insert(0, Fact("Note", "The limits apply to the very small groups too."))
+    limit_facts = [Fact("Limit", history.summarize()) for history in histories]
+    return Summary(
+        f"Of {page.subject}. {page.names.describe_selection()}",
+        headline,
+        [*limit_facts, *findings.list_main_facts()],
+        [Fact("readers of this report", page.privacy)],
+        details,
     )
 
 
@@ -90,7 +118,7 @@ def validate_audit_directory(directory: Path, inputs: Sequence[Path], *, overwri
 def write_audit(result: AuditResult, directory: Path) -> None:
     """Write the report and the tables of `result`, and remove an earlier audit's other tables."""
     verdicts = result.findings[: len(result.verdicts)]
-    report = render_audit_report(result._page, verdicts, result.bounds)
+    report = render_audit_report(result._page, result._summary, verdicts, result.bounds)
     directory.mkdir(parents=True, exist_ok=True)
     for name in TABLE_NAMES:
         table, path = getattr(result, name), directory / f"{name}.csv"

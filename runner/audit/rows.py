@@ -13,6 +13,7 @@ from fairveil.core.parsing.normalization import normalize_frame
 from fairveil.core.parsing.options import ParserOptions
 from fairveil.core.parsing.values import factorize_labels, normalize_label
 from fairveil.models.fairness.attributes import Attribute, list_attributes
+from fairveil.runner.analysis.wording import TargetNames, shorten_name
 from fairveil.runner.audit.decisions import read_unlabeled_decisions, select_top_scores
 from fairveil.runner.audit.periods import Periods, read_periods
 from fairveil.runner.audit.settings import TableOptions
@@ -59,6 +60,7 @@ class AuditTable:
     sensitive_columns: tuple[str, ...]
     subject: str  # says what is audited
     notes: list[str]  # sentences on how the rows were read
+    names: TargetNames
 
 
 class _Outcomes(NamedTuple):
@@ -97,15 +99,16 @@ def read_audit_table(
     decisions, scores, rule = _read_outputs(table, source, options, outputs, outcomes, weights)
     attributes = list_attributes(str(sensitive.values.name), group_names)
     rows = AuditRows(attributes, group_ids, labels, decisions, scores, weights)
-    subject = f"{options.prediction or options.score!r} in {source}"
-    subject += f", for {options.target} = {outcomes.names[1]!r}" if outcomes else ""
+    subject = f"{shorten_name(str(options.prediction or options.score))!r} in {source}"
+    subject += f", for {shorten_name(str(options.target))}" if outcomes else ""
     return AuditTable(
         rows,
         _restore_groups(rows, original.values[is_listed]) if options.groups else None,
         periods,
         sensitive.columns,
-        f"{subject}, on {len(rows):,} rows, by {attributes[0].name}",
+        f"{subject}, on {len(rows):,} rows, by {shorten_name(attributes[0].name)}",
         list(filter(None, [rule, *notes, outcome_note, periods.note if periods else ""])),
+        TargetNames(str(options.target), outcomes.names) if outcomes else TargetNames(),
     )
 
 

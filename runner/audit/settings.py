@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field
 from fairveil.core.settings import ConfigSection, Fraction, Label, validate_settings
 from fairveil.models.config import GapLimits, RatioLimits
 from fairveil.models.goals import Criterion, FairnessGoal
+from fairveil.runner.analysis.wording import PositiveEffect
 from fairveil.tasks.config import Groups, GroupsByAttribute, Names
 
 
@@ -25,11 +26,12 @@ class _Options(ConfigSection):
 
 
 class BoundOptions(_Options):
-    """The bounds that an audit checks, on a table or on encrypted files."""
+    """How an audit judges its figures, on a table or on encrypted files."""
 
     fairness: Criterion = "parity"
     max_gap: GapLimits | None = None
     min_ratio: RatioLimits | None = None
+    positive_is: PositiveEffect | None = None
 
     def get_goal(self) -> FairnessGoal:
         return FairnessGoal(criterion=self.fairness, max_gap=self.max_gap, min_ratio=self.min_ratio)

@@ -10,6 +10,7 @@ import pandas as pd
 from fairveil.core.errors import format_names
 from fairveil.models.fairness.bounds import Bound, BoundCheck
 from fairveil.models.fairness.checks import WeightedCounts, check_bound
+from fairveil.runner.analysis.wording import describe_check, format_count, quote_name
 
 FALSE_ALARM_RATE = 0.05  # of one audit, if the model is within all of its bounds
 
@@ -77,6 +78,18 @@ class BoundHistory:
                 clauses.append(f"{phrase} in {len(names)}{listing}")
         if len(self.by_period) > 1:
             text += f" Of the {len(self.by_period)} periods, {'; '.join(clauses)}."
+        return text
+
+    def summarize(self) -> str:
+        """State the verdict in plain words, by the last period that violates the bound, if any."""
+        check, scope = self.overall, " over all periods" if self.by_period else ""
+        if names := self._list_periods(Verdict.VIOLATED):
+            check, scope = self.by_period[names[-1]], f" in period {quote_name(names[-1])}"
+        text = describe_check(check, scope)
+        if self.confidence != 1 - FALSE_ALARM_RATE and not math.isnan(check.value):
+            text = f"{text.removesuffix('.')} ({100 * self.confidence:.4g}% interval)."
+        if len(names) > 1:
+            text += f" It also does in {format_count(len(names) - 1, 'earlier period')}."
         return text
 
     def _list_periods(self, verdict: Verdict) -> list[str]:

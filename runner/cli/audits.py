@@ -62,6 +62,14 @@ def audit(
     positive: Annotated[
         str | None, typer.Option(help="The positive label or decision, or several: [early, late].")
     ] = None,
+    positive_is: Annotated[
+        str | None,
+        typer.Option(
+            help="What a positive decision is for whoever gets it: harmful or favorable. "
+            "By default, the worst-off group is named for both cases.",
+            metavar="EFFECT",
+        ),
+    ] = None,
     sample_weight: Annotated[str | None, typer.Option(help="The column of row weights.")] = None,
     groups: Annotated[
         str | None, typer.Option(help="The groups to keep or merge: F,M or {Other: [X, Y], F: F}.")
@@ -122,6 +130,7 @@ def audit(
         fairness=fairness,
         max_gap=_parse_limits(max_gap, "--max-gap"),
         min_ratio=_parse_limits(min_ratio, "--min-ratio"),
+        positive_is=positive_is,
     )
     settings = bound_options.model_dump(exclude_none=True)
     is_list = positive and positive.startswith("[") and positive.endswith("]")

@@ -14,7 +14,9 @@ from fairveil.core.errors import UserError, format_names
 from fairveil.core.settings import ConfigSection, Count, validate_settings
 from fairveil.models.config import DEFAULT_VALIDATION_SHARE, GapBound
 from fairveil.models.goals import PrivacyGoal
+from fairveil.models.registry import METHODS
 from fairveil.runner.config.configurations import Configuration, ConfigurationFactory, apply_changes
+from fairveil.runner.config.published import PublishedFigures
 from fairveil.runner.config.search import Point, SearchConfig
 from fairveil.runner.config.yaml_files import (
     format_yaml,
@@ -22,7 +24,9 @@ from fairveil.runner.config.yaml_files import (
     read_yaml,
     resolve_paths,
 )
+from fairveil.tasks.config import DataConfig
 from fairveil.tasks.evaluation.custom_metrics import load_metrics
+from fairveil.tasks.methods import IMAGE_KEYS, list_method_keys
 from fairveil.tasks.plugins import PluginLoader
 
 if TYPE_CHECKING:
@@ -55,6 +59,7 @@ class StudyFile(ConfigSection):
     resplit: bool = False
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     explain: bool = True
+    published: PublishedFigures | None = None
 
     @property
     def has_existing_model(self) -> bool:
@@ -142,6 +147,8 @@ class Study:
             configurations.append(self.factory.create_configuration(point, is_searched=True))
         for configuration in configurations:
             self._add_configuration(configuration)
+        if file.published:
+            file.published.validate_keys(self._list_setting_keys())
 
     @property
     def configurations(self) -> list[Configuration]:
@@ -198,6 +205,15 @@ class Study:
 
     def to_yaml(self) -> str:
         return format_yaml(self.file.model_dump())
+
+    def _list_setting_keys(self) -> set[str]:
+        """List the dotted keys of `data`, of the built-in methods and of the study's plug-ins."""
+        method_keys = IMAGE_KEYS.union(
+            *(list_method_keys(kind, self.plugins) for kind in METHODS),
+            *(configuration.method.settings for configuration in self.distinct_configurations),
+        )
+        data_keys = {f"data.{key}" for key in DataConfig.model_fields}
+        return data_keys | {f"method.{key}" for key in method_keys}
 
     def _add_configuration(self, configuration: Configuration) -> bool:
         """Add `configuration` unless it is a duplicate, and return whether it was added."""

@@ -1,21 +1,26 @@
-"""The report of `fairveil audit`, and the sentences on one model that a study's report shares."""
+"""The report of `fairveil audit`, and the table of groups that a study's report shares."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
+from functools import cached_property
 from importlib.metadata import version
 from typing import Any
 
 import pandas as pd
 
 from fairveil.models.fairness.attributes import Attribute
+from fairveil.models.fairness.checks import WeightedCounts
+from fairveil.runner.analysis.disparity import GroupComparison
+from fairveil.runner.analysis.findings import GroupFindings
+from fairveil.runner.analysis.wording import PositiveEffect, Summary, TargetNames, describe_accuracy
 from fairveil.runner.reporting.calibration_plots import plot_calibration
 from fairveil.runner.reporting.page import render_page
 from fairveil.runner.reporting.period_plots import GAP_FIGURES, plot_bounds, plot_periods
+from fairveil.runner.reporting.rate_plots import plot_group_rates
 from fairveil.tasks.output import Evaluation
 
-FOUR_FIFTHS = 0.8
 GROUP_COLUMNS = ["positive_rate", "accuracy", "precision", "tpr", "fpr", "auc"]
 OVERALL_ROWS = [
     "accuracy",
@@ -39,6 +44,9 @@ class AuditPage:
     privacy: str  # states the guarantee of the figures
     attributes: tuple[Attribute, ...]
     gaps: dict[str, float]  # each attribute's `GAP_FIGURES` on all rows, with their intervals
+    counts: WeightedCounts  # of all rows
+    names: TargetNames
+    positive_effect: PositiveEffect | None
     notes: Sequence[str] = ()  # on how the rows were read
     warnings: Sequence[str] = ()
     unmerged: Evaluation | None = None  # by the original values of groups that were merged
@@ -49,8 +57,15 @@ class AuditPage:
     def overall(self) -> Evaluation:
         return next(iter(self.evaluations.values()))
 
+    @cached_property
+    def findings(self) -> GroupFindings:
+        comparison = GroupComparison(self.counts, self.attributes[0])
+        return GroupFindings(comparison, self.overall.metrics, self.names, self.positive_effect)
 
-def render_audit_report(page: AuditPage, verdicts: Sequence[str], bounds: pd.DataFrame) -> str:
+
+def render_audit_report(
+    page: AuditPage, summary: Summary, verdicts: Sequence[str], bounds: pd.DataFrame
+) -> str:
     """Return the HTML of an audit. `verdicts` are sentences on the checks in the table `bounds`."""
     evaluation = page.overall
     overall = [
@@ -71,18 +86,22 @@ def render_audit_report(page: AuditPage, verdicts: Sequence[str], bounds: pd.Dat
         | {name: format_with_interval(row, name) for name in PERIOD_COLUMNS}
         for row in page.periods.to_dict("records")
     )
+    groups = format_groups(evaluation)
+    is_small = groups["group"].isin(page.findings.comparison.small_groups)
     return render_page(
         "audit.html",
+        summary=summary,
         page=page,
         verdicts=verdicts,
         owners=[
-            (name, list_findings(owner_evaluation), format_groups(owner_evaluation))
+            (name, describe_accuracy(owner_evaluation.metrics), format_groups(owner_evaluation))
             for name, owner_evaluation in list(page.evaluations.items())[1:]
         ],
-        findings=list_findings(evaluation),
         overall=pd.DataFrame(overall, columns=["figure", "value"]),
         gaps=_drop_empty_columns(pd.DataFrame(gaps)),
-        groups=format_groups(evaluation),
+        groups=groups[~is_small],
+        small_groups=groups[is_small],
+        rate_plots=plot_group_rates(evaluation, page.findings),
         unmerged=format_groups(page.unmerged) if page.unmerged else None,
         checks=_format_period_checks(bounds),
         periods=_drop_empty_columns(pd.DataFrame(periods)),
@@ -107,50 +126,6 @@ def _format_period_checks(bounds: pd.DataFrame) -> pd.DataFrame:
 
 def _drop_empty_columns(table: pd.DataFrame) -> pd.DataFrame:
     return table.loc[:, table.ne("").any()]
-
-
-def list_findings(evaluation: Evaluation) -> list[str]:
-    """Return sentences on the accuracy, if any true labels are known, and the selection rates."""
-    metrics = evaluation.metrics
-    rates = {
-        group: group_metrics["positive_rate"]
-        for group, group_metrics in evaluation.group_rates.items()
-        if group_metrics["rows"]
-    }
-    findings = [] if math.isnan(metrics["accuracy"]) else _describe_accuracy(metrics)
-    if math.isnan(ratio := metrics["selection_rate_ratio"]):
-        return [*findings, "Too few groups get a positive decision to compare them."]
-    lowest, highest = (choose(rates, key=rates.__getitem__) for choose in (min, max))
-    status = "meets" if ratio >= FOUR_FIFTHS else "fails"
-    is_clear = (
-        not metrics["selection_rate_ratio_low"] < FOUR_FIFTHS < metrics["selection_rate_ratio_high"]
-    )
-    return [
-        *findings,
-        f"It gives a positive decision to {metrics['positive_rate']:.1%}: from "
-        f"{rates[lowest]:.1%} of {lowest} to {rates[highest]:.1%} of {highest}. That ratio, "
-        f"{format_with_interval(metrics, 'selection_rate_ratio')}, {status} the four-fifths rule"
-        + ("." if is_clear else ", but the rows are too few to be sure."),
-    ]
-
-
-def _describe_accuracy(metrics: Mapping[str, float]) -> list[str]:
-    findings = [
-        f"It is right for {metrics['accuracy']:.1%} of the rows, where always giving the majority "
-        f"label is right for {metrics['majority_accuracy']:.1%}. Its balanced accuracy is "
-        f"{format_with_interval(metrics, 'balanced_accuracy')}"
-        + (
-            "."
-            if math.isnan(metrics["auc"])
-            else f", and its AUC {format_with_interval(metrics, 'auc')}."
-        )
-    ]
-    if metrics["auc_high"] < 0.5:
-        findings.append(
-            "That AUC is under 0.5, so higher scores go with the other label. For scores that "
-            f"rise with the positive label it would be {1 - metrics['auc']:.3f}."
-        )
-    return findings
 
 
 def format_groups(evaluation: Evaluation) -> pd.DataFrame:

@@ -1,33 +1,42 @@
-"""Add to each model's card the privacy totals, which depend on the whole study."""
+"""Open each model's card with what depends on the whole study, such as its total ε."""
 
 from fairveil.core.system.atomic import write_atomic
-from fairveil.runner.analysis.privacy import TotalPrivacy
-from fairveil.runner.analysis.results import StudyResults
+from fairveil.runner.analysis.privacy import TotalPrivacy, get_privacy_unit
+from fairveil.runner.analysis.protections import describe_image_stages
+from fairveil.runner.analysis.results import RecordedTrial, StudyResults
 from fairveil.runner.analysis.selection import list_recommendations
+from fairveil.runner.analysis.wording import describe_epsilon
 from fairveil.runner.storage.directory import get_model_path
-from fairveil.tasks.artifacts.model_card import CARD_FILE, format_section
+from fairveil.tasks.artifacts.model_card import CARD_FILE, replace_first_section
 
 TITLE = "Publishing this model"
 
 
 def update_model_cards(results: StudyResults) -> None:
     total, key_holder_total = results.total_privacy, results.describe_key_holder_cost()
-    if not (total or key_holder_total):
-        return
     recommended = {
-        recommendation.model: recommendation.privacy
-        for recommendation in list_recommendations(results)
+        recommendation.model: recommendation for recommendation in list_recommendations(results)
     }
     for trial, _ in results.finished:
         model, lines = get_model_path(trial.index), []
         if total and trial.configuration.privacy.covers_model:
-            is_adaptive = bool(results.manifest.proposed_points)
-            lines.append(recommended.get(model) or _describe_comparison(total, is_adaptive))
-        if key_holder_total:
-            lines.append(key_holder_total)
+            if recommendation := recommended.get(model):
+                lines += [
+                    recommendation.privacy,
+                    _describe_cost(recommendation.publishing_cost, trial),
+                ]
+            else:
+                lines.append(_describe_comparison(total, bool(results.manifest.proposed_points)))
+        lines = list(filter(None, [*lines, key_holder_total, describe_image_stages(trial)]))
         if lines and (path := results.directory / model / CARD_FILE).exists():
-            card = path.read_text().partition("\n" + format_section(TITLE, []))[0]
-            write_atomic(path, f"{card}\n{format_section(TITLE, lines)}".encode())
+            write_atomic(path, replace_first_section(path.read_text(), TITLE, lines).encode())
+
+
+def _describe_cost(cost: TotalPrivacy | None, trial: RecordedTrial) -> str:
+    if not cost:
+        return ""
+    meaning = describe_epsilon(cost.epsilon, cost.delta, get_privacy_unit([trial.dataset]))
+    return f"That is the figure to sign. {meaning}"
 
 
 def _describe_comparison(total: TotalPrivacy, is_adaptive: bool) -> str:
@@ -36,8 +45,8 @@ def _describe_comparison(total: TotalPrivacy, is_adaptive: bool) -> str:
     if is_adaptive:
         return f"Its settings came from other trials, so it costs {total.format_cost()}."
     text = (
-        "The ε above is for this model alone. Publishing it after comparing it with the study's "
-        f"other private trials costs up to {total.format_cost()}."
+        "Publishing it after comparing it with the study's other private trials costs up to "
+        f"{total.format_cost()}. The ε below is for this model alone."
     )
     if total.unprotected_count:
         text += " No ε covers a choice that also reads the trials that have no guarantee."

@@ -1,22 +1,33 @@
 """Figures that compare configurations."""
 
 from collections import defaultdict
-from textwrap import fill
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.transforms import Bbox
 
 from fairveil.models.fairness.bounds import RATIO_NAME
 from fairveil.runner.analysis.requirements import Recommendation
 from fairveil.runner.analysis.results import StudyResults
+from fairveil.runner.analysis.wording import shorten_name
 from fairveil.runner.config.configurations import format_settings
-from fairveil.runner.reporting.style import Plot, get_series_style, render_plot, use_report_style
+from fairveil.runner.reporting.style import (
+    PANEL_WIDTH,
+    Plot,
+    add_legend,
+    get_series_style,
+    ignore_missing_glyphs,
+    render_panels,
+    use_report_style,
+)
 from fairveil.runner.storage.records import ConfigurationRecord
 
 AXIS_NAMES = {
     "accuracy": "accuracy",
-    "dp_gap": "parity gap (dp_gap, ΔDP)",
+    "dp_gap": "gap in selection rates (dp_gap)",
     "tpr_gap": "opportunity gap (tpr_gap)",
     "eo_gap": "odds gap (eo_gap)",
     "eo_gap_sum": "TPR gap + FPR gap (ΔEOD)",
@@ -27,24 +38,26 @@ MIN_AXIS_SPAN = 0.02  # the accuracy axis spans at least this, so that near ties
 EPSILON = "method.epsilon"
 MAX_SERIES_COUNT = 16
 SWEEPS = {"method.max_gap": "≤", "method.fairness_weight": "λ=", EPSILON: "ε="}
+# The offsets from a point at which its label is tried, in points.
+_LABEL_OFFSETS = [(x, y) for y in (5, -5, 16, -16) for x in (6, -6)]
 
 
 @use_report_style
 def plot_comparisons(results: StudyResults, recommendation: Recommendation) -> list[Plot]:
-    plots = [plot_frontier(results, recommendation)]
+    plots = plot_frontier(results, recommendation)
     is_legible = (
         len(_list_values(results, EPSILON))
         <= MAX_SERIES_COUNT
         >= len(_group_into_series(results, EPSILON))
     )
     if EPSILON in results.manifest.configurations[0].varied and is_legible:
-        plots.append(plot_against_epsilon(results, ""))
+        plots += plot_against_epsilon(results, "")
         if "probe_accuracy" in results.trial_table:
-            plots.append(plot_against_epsilon(results, "probe_"))
+            plots += plot_against_epsilon(results, "probe_")
     return plots
 
 
-def plot_frontier(results: StudyResults, recommendation: Recommendation) -> Plot:
+def plot_frontier(results: StudyResults, recommendation: Recommendation) -> list[Plot]:
     """Plot accuracy against each gap, with a line through the values of the bound, λ or ε."""
     sweep = next((key for key in SWEEPS if len(_list_values(results, key)) > 1), EPSILON)
     lines, line_style = _group_into_series(results, sweep), "-"
@@ -61,92 +74,115 @@ def plot_frontier(results: StudyResults, recommendation: Recommendation) -> Plot
     gaps = ["dp_gap", "tpr_gap" if recommendation.gap == "tpr_gap" else "eo_gap"]
     if (bounds := recommendation.limits).keys() - {recommendation.gap}:
         gaps = [*bounds] if len(bounds) > 1 else [recommendation.gap, *bounds]
-    figure = Figure(figsize=(7.5, 4 + 0.1 * len(lines)))
-    for axes, gap in zip(figure.subplots(1, len(gaps), sharey=True), gaps, strict=True):
-        for index, (label, members) in enumerate(lines.items()):
+
+    def draw_panel(gap: str) -> Figure:
+        figure = Figure(figsize=(PANEL_WIDTH, 3))
+        axes, handles, labels = figure.subplots(), {}, []
+        for index, (name, members) in enumerate(lines.items()):
             (x, x_error), (y, y_error) = (
                 _get_means(results, members, metric) for metric in (gap, recommendation.metric)
             )
-            axes.errorbar(
-                x,
-                y,
-                y_error,
-                x_error,
-                label=label,
-                ls=line_style,
-                lw=1,
-                elinewidth=0.6,
-                **get_series_style(index),
-            )
+            style = {"ls": line_style, "lw": 1, "elinewidth": 0.6, **get_series_style(index)}
+            handles[name] = axes.errorbar(x, y, y_error, x_error, ms=5, **style)
             for member, *point in zip(members, x, y, strict=True):
                 if member.name == recommendation.name:
-                    axes.plot(*point, "o", ms=16, mfc="none", mec="black", label="recommended")
-                value = member.varied.get(sweep)
-                annotations = (
-                    [f"{SWEEPS[sweep]}{value:g}"] if value is not None and len(lines) < 5 else []
-                )
+                    (handles["recommended"],) = axes.plot(*point, "ko", ms=13, mfc="none")
+                value, words = member.varied.get(sweep), []
+                if value is not None and len(lines) < 5:
+                    words.append(f"{SWEEPS[sweep]}{value:g}")
                 if member.name in collapsed and line_style == "-":
-                    annotations.append("collapsed")
-                if not annotations:
-                    continue
-                axes.annotate(
-                    " ".join(annotations), point, (5, 5), textcoords="offset points", size=8
-                )
+                    words.append("collapsed")
+                labels.append((" ".join(words), tuple(point)))
         if bound := bounds.get(gap):
-            axes.axvline(bound, color="black", ls="--", lw=1, label="the bound")
-        axes.margins(0.12)
-        metric, _, attribute = gap.removesuffix("]").partition("[")
-        suffix = f", by {attribute}" if attribute else ""
-        if metric == RATIO_NAME:
-            axes.set(
-                xlabel=f"ratio of selection rates{suffix}",
-                xlim=(1.02, min(axes.get_xlim()[0], 0.7)),
-            )
-        else:
-            axes.set(xlabel=AXIS_NAMES[metric] + suffix, xlim=(0, None))
-        axes.grid(alpha=0.25)
-    low, high = figure.axes[0].get_ylim()
-    padding = max(0, MIN_AXIS_SPAN - (high - low)) / 2
-    figure.axes[0].set_ylim(low - padding, high + padding)
-    figure.axes[0].set_ylabel(recommendation.metric.replace("_", " "))
-    handles = {
-        label: handle
-        for axes in figure.axes
-        for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
-    }
-    figure.legend(
-        handles.values(),
-        [fill(label, 48) for label in handles],
-        loc="outside lower center",
-        ncols=2,
-    )
+            handles["the limit"] = axes.axvline(bound, color="black", ls="--", lw=1)
+        _format_frontier_axes(axes, gap, recommendation.metric)
+        is_marker = {"recommended", "the limit"}.__contains__
+        add_legend(figure, dict(sorted(handles.items(), key=lambda pair: is_marker(pair[0]))))
+        _label_points(figure, labels, bound)
+        return figure
+
     has_repeats = results.manifest.repeats > 1
     interval_note = ", and its bars are 95% intervals over the repeats" if has_repeats else ""
     caption = (
         "Up is more accurate, and left is fairer. Each point is a configuration's mean on the test "
         f"rows{interval_note}."
     )
-    return render_plot("accuracy-against-gap", caption, figure)
+    return render_panels("accuracy-against-gap", caption, map(draw_panel, gaps))
 
 
-def plot_against_epsilon(results: StudyResults, prefix: str) -> Plot:
+def _format_frontier_axes(axes: Axes, gap: str, accuracy_metric: str) -> None:
+    axes.margins(0.15)
+    metric, _, attribute = gap.removesuffix("]").partition("[")
+    suffix = f"\nby {shorten_name(attribute, 36)}" if attribute else ""
+    if metric == RATIO_NAME:
+        axes.set(
+            xlabel=f"ratio of selection rates{suffix}", xlim=(1.02, min(axes.get_xlim()[0], 0.7))
+        )
+    else:
+        axes.set(xlabel=AXIS_NAMES[metric] + suffix, xlim=(0, None))
+    low, high = axes.get_ylim()
+    padding = max(0, MIN_AXIS_SPAN - (high - low)) / 2
+    axes.set(ylim=(low - padding, high + padding), ylabel=accuracy_metric.replace("_", " "))
+    axes.locator_params(nbins=5)
+    axes.grid(alpha=0.25)
+
+
+def _label_points(
+    figure: Figure, labels: list[tuple[str, tuple[float, ...]]], limit: float | None
+) -> None:
+    """Write each label beside its point, clear of the points, the labels and the line at `limit`.
+
+    A label that fits at none of `_LABEL_OFFSETS` is left out.
+    """
+    labels = [(text, point) for text, point in labels if np.isfinite(point).all()]
+    if not any(text for text, _ in labels):
+        return
+    (axes,) = figure.axes
+    with ignore_missing_glyphs():
+        figure.draw_without_rendering()
+    centers = axes.transData.transform([point for _, point in labels])
+    obstacles = [Bbox([center - 3, center + 3]) for center in centers]
+    if limit:
+        x = axes.transData.transform((limit, 0))[0]
+        obstacles.append(Bbox([[x - 1, axes.bbox.y0], [x + 1, axes.bbox.y1]]))
+    for text, (x, y) in filter(lambda label: label[0], labels):
+        for offset in _LABEL_OFFSETS:
+            alignment = {
+                "ha": "left" if offset[0] > 0 else "right",
+                "va": "bottom" if offset[1] > 0 else "top",
+            }
+            label = axes.annotate(
+                text, (x, y), offset, textcoords="offset points", size=8, **alignment
+            )
+            box = label.get_window_extent()
+            is_inside = axes.bbox.contains(*box.min) and axes.bbox.contains(*box.max)
+            if is_inside and not box.count_overlaps(obstacles):
+                obstacles.append(box)
+                break
+            label.remove()
+
+
+def plot_against_epsilon(results: StudyResults, prefix: str) -> list[Plot]:
     """Plot each metric at each ε.
 
     With an empty `prefix`, the metrics are those of the saved model. With "probe_", they are those
     of a logistic regression on its latent representation.
     """
     series = _group_into_series(results, EPSILON)
-    baselines = [
-        series.pop(label)
+    baselines = {
+        label: series.pop(label)
         for label, (first, *_) in [*series.items()]
         if first.tags.role == "baseline"
-    ]
+    }
     levels = sorted(
         {member.varied[EPSILON] or np.inf for members in series.values() for member in members}
     )
     metrics = [metric for metric in AXIS_NAMES if metric not in ("eo_gap", "tpr_gap")]
-    figure, width = Figure(figsize=(7.5, 8.5 + 0.1 * len(series))), 0.8 / max(1, len(series))
-    for axes, metric in zip(figure.subplots(len(metrics), sharex=True), metrics, strict=True):
+    width = 0.8 / max(1, len(series))
+
+    def draw_panel(metric: str) -> Figure:
+        figure = Figure(figsize=(PANEL_WIDTH, 2.2))
+        axes, handles = figure.subplots(), {}
         for index, (label, members) in enumerate(series.items()):
             positions = np.searchsorted(
                 levels, [member.varied[EPSILON] or np.inf for member in members]
@@ -156,35 +192,35 @@ def plot_against_epsilon(results: StudyResults, prefix: str) -> Plot:
                 "color": get_series_style(index)["color"],
                 "error_kw": {"lw": 0.7, "ecolor": "grey"},
             }
-            axes.bar(
+            handles[label] = axes.bar(
                 positions - 0.4 + width * (index + 0.5),
                 means,
                 width,
                 yerr=errors,
-                label=label,
                 **style,
             )
-        for members in baselines:
+        for label, members in baselines.items():
             (mean, *_), _ = _get_means(results, members, metric)
-            axes.axhline(mean, color="black", ls="--", lw=1, label="unfair baseline")
+            handles[f"{label} (baseline)"] = axes.axhline(mean, color="black", ls="--", lw=1)
         heights = pd.Series([bar.get_height() for bar in axes.patches], dtype=float)
         if metric.startswith("acc") and heights.count():
             axes.set_ylim(heights.min() - 0.03, axes.dataLim.y1 + 0.01)
         else:
             axes.set_ylim(bottom=0)
-        axes.set_ylabel(AXIS_NAMES[metric])
-    axes.set_xticks(
-        range(len(levels)),
-        [f"ε = {level:g}" if level < np.inf else "no privacy" for level in levels],
-    )
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2)
+        axes.set_title(AXIS_NAMES[metric] + (", of the probe" if prefix else ""), size=9)
+        ticks = [f"{level:g}" if level < np.inf else "none" for level in levels]
+        axes.set_xticks(range(len(levels)), ticks, rotation=90 if len(levels) > 7 else 0)
+        axes.set_xlabel("ε")
+        add_legend(figure, handles)
+        return figure
+
     subject = "a logistic regression on the latent" if prefix else "the saved model"
-    figure.suptitle(f"Scores of {subject}, on {results.trials[0].dataset.name}")
     caption = (
         f"Scores of {subject} against the privacy budget, with 95% intervals over the repeats. A "
         "smaller ε is more private. The accuracy axes do not start at zero."
     )
-    return render_plot(f"{prefix.replace('_', '-')}scores-against-epsilon", caption, figure)
+    name = f"{prefix.replace('_', '-')}scores-against-epsilon"
+    return render_panels(name, caption, map(draw_panel, metrics))
 
 
 def _list_values(results: StudyResults, key: str) -> set[float]:
@@ -202,12 +238,22 @@ def _group_into_series(results: StudyResults, sweep: str) -> dict[str, list[Conf
             other_settings = {
                 key: value for key, value in configuration.varied.items() if key != sweep
             }
-            series[format_settings(other_settings) or configuration.kind].append(configuration)
+            series[_name_series(configuration, other_settings, results)].append(configuration)
     for members in series.values():
         members.sort(
             key=lambda member: np.inf if member.varied.get(sweep) is None else member.varied[sweep]
         )
     return series
+
+
+def _name_series(
+    configuration: ConfigurationRecord, settings: dict[str, Any], results: StudyResults
+) -> str:
+    """Name a series by its kind and `settings`. It says so if it lacks an ε that others have."""
+    name = format_settings({"method.kind": configuration.kind} | settings)
+    has_private_series = EPSILON in settings and _list_values(results, EPSILON)
+    lacks_epsilon = "epsilon" in configuration.method and settings.get(EPSILON) is None
+    return f"{name}, no ε" if has_private_series and lacks_epsilon else name
 
 
 def _get_means(

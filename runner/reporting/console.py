@@ -9,6 +9,8 @@ from rich.console import Console
 from rich.table import Column, Table
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from fairveil.runner.analysis.results import StudyResults
 
 SUMMARY_METRICS = ["auc", "dp_gap", "eo_gap", "leak_auc", "epsilon_spent", "fit_seconds"]
@@ -20,46 +22,40 @@ def create_console() -> Console:
 
 
 def print_summary(results: StudyResults, console: Console) -> None:
+    from fairveil.runner.analysis.published import compare_with_published
     from fairveil.runner.analysis.selection import list_recommendations
+    from fairveil.runner.analysis.summary import summarize_recommendation
 
     directory = Path(min(str(results.directory), os.path.relpath(results.directory), key=len))
     recommendations = list_recommendations(results)
     if results.finished:
-        overview = results.format_overview(
-            list(dict.fromkeys(["accuracy", recommendations[0].metric, *SUMMARY_METRICS]))
-        )
-        name, *others = overview.columns
-        columns = [
-            Column(name, overflow="fold"),
-            *(Column(other, no_wrap=True) for other in others),
-        ]
-        table = Table(*columns, title=results.trials[0].dataset.name, box=box.SIMPLE_HEAD)
-        for row in overview.itertuples(index=False):
-            table.add_row(*row)
-        console.width = max(console.width, 110 if console.is_terminal else 200)
-        console.print(table, soft_wrap=False)
-    if coverage := results.coverage:
-        console.print(coverage)
+        metrics = dict.fromkeys(["accuracy", recommendations[0].metric, *SUMMARY_METRICS])
+        _print_table(results.format_overview([*metrics]), results.trials[0].dataset.name, console)
+        source, published = compare_with_published(results)
+        if source:
+            _print_table(published, f"Published in {source}", console)
     for line in results.describe_privacy():
         console.print(line)
-    if len(results.finished) == 1:
-        ((_, output),) = results.finished
-        console.print(*output.guarantees, output.verdict, sep="\n")
-    if results.finished:
-        for recommendation in recommendations:
-            if len(recommendations) > 1:
-                console.print(f"For {recommendation.subject}:")
-            model = [f"Model:   {directory / recommendation.model}"] if recommendation.model else []
-            console.print(
-                recommendation.headline,
-                *filter(None, [recommendation.privacy]),
-                *([] if recommendation.name else recommendation.reasons),
-                *recommendation.costs,
-                *recommendation.warnings,
-                *model,
-                sep="\n",
-            )
+    for recommendation in recommendations if results.finished else ():
+        summary = summarize_recommendation(results, recommendation)
+        if len(recommendations) > 1:
+            console.print(f"For {recommendation.subject}:")
+        lines = [*summary.warnings, *summary.list_lines(), *recommendation.cost_hints]
+        console.print(summary.headline, *lines, sep="\n")
+        if summary.model:
+            console.print(f"Model:   {directory / summary.model}")
+    if results.finished or results.failed:
         console.print(f"Report:  {directory / 'report.html'}\nTrials:  {directory / 'results.csv'}")
         console.print("MLflow:  fairveil ui")
     if results.failed:
         console.print(f"{len(results.failed)} trial(s) failed; results.csv and MLflow say why.")
+
+
+def _print_table(frame: pd.DataFrame, title: str, console: Console) -> None:
+    name, *others = frame.columns
+    columns = [Column(name, overflow="fold"), *(Column(other, no_wrap=True) for other in others)]
+    table = Table(*columns, title=title, box=box.SIMPLE_HEAD)
+    for row in frame.itertuples(index=False):
+        table.add_row(*row)
+    console.width = max(console.width, 110 if console.is_terminal else 200)
+    console.print(table, soft_wrap=False)

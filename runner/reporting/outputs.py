@@ -29,14 +29,14 @@ def write_outputs(results: StudyResults) -> None:
         tables |= {"pooled.csv": results.pooled_table} if len(results.pooled_table) else {}
     for name, table in tables.items():
         (write_long_csv if name == "ttests.csv" else write_csv)(table, directory / name)
-    if results.finished:
+    if results.finished or results.failed:
         update_model_cards(results)
         page, plots = render_report(results)
         files = {f"figures/{plot.name}.png": plot.png for plot in plots} | {
             "report.html": page.encode()
         }
-        (directory / "figures").mkdir(exist_ok=True)
     for name, content in files.items():
+        (directory / name).parent.mkdir(exist_ok=True)
         write_atomic(directory / name, content)
     for path in set(list_report_files(directory)) - {
         directory / name for name in (*tables, *files)

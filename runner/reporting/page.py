@@ -2,6 +2,8 @@
 
 import re
 from base64 import b64encode
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 import jinja2
@@ -10,6 +12,7 @@ from markupsafe import Markup
 
 # Each entry has a term, the regular expression that finds it, and its definition.
 TERMS = [
+    ("points", r"\d[ -]point", "percentage points, so 20% and 25% are 5 points apart"),
     (
         "validation rows",
         "validation rows",
@@ -25,8 +28,11 @@ TERMS = [
         "ε (epsilon)",
         "ε|epsilon",
         "one person's data changes the odds of any output by at most a factor of exp(ε). Smaller "
-        "is more private, and 1 is strong",
+        "is more private",
     ),
+    ("key holder", "key holder", "the party that runs the study, and has the key that decrypts"),
+    ("workers", "workers", "the processes that compute on encrypted rows, without that key"),
+    ("ciphertexts", "ciphertext", "encrypted values"),
     ("δ (delta)", "δ", "the small probability that this bound is allowed to fail"),
     (
         "CKKS",
@@ -37,7 +43,7 @@ TERMS = [
     ("laftr", "laftr|LAFTR", "a neural network that can be trained to hide the group"),
     ("boosting", "boosting", "gradient-boosted trees, trained on plain rows"),
     ("logistic", r"\blogistic\b", "logistic regression, with no fairness and no privacy"),
-    ("existing", r"\bexisting\b", "your own model, from its column in the table"),
+    ("existing", r"\bexisting\b(?! model)", "your own model, from its column in the table"),
     (
         "fairness_weight",
         "fairness_weight|λ",
@@ -101,19 +107,25 @@ TERMS = [
         "leak_auc",
         "how well the group can be read from the model's inner representation; 0.5 is chance",
     ),
+    ("epsilon_spent", "epsilon_spent", "the ε of one model alone, before it is compared with any"),
+    ("probe", r"\bprobe_", "a logistic regression on the model's inner representation"),
     (
         "collapsed",
         "collapsed",
         "nearly everyone gets one decision, so the gaps are small because the model is useless",
     ),
 ]
+# A number, an optional interval or deviation, and an optional remark.
+_FIGURE = re.compile(
+    r"([-+]?[\d,.]{1,12})(?: \(([\d.]+ to [\d.]+)\)| (± [\d.]+))?(?:: ([\w ,=<.]{1,24}))?"
+)
 
 
 def render_page(template: str, **values: Any) -> str:
     undefined = list(TERMS)
 
     def define_terms(block: Markup) -> Markup:
-        text = re.sub(r"<[^>]*>", " ", block)
+        text = re.sub(r"<[^>]*>", " ", str(block).replace("<wbr>", ""))
         found = [term for term in undefined if re.search(term[1], text)]
         undefined[:] = [term for term in undefined if term not in found]
         items = Markup(" ").join(
@@ -126,11 +138,17 @@ def render_page(template: str, **values: Any) -> str:
         "base64": lambda data: b64encode(data).decode(),
         "format_cell": _format_cell,
         "define_terms": define_terms,
+        "group_panels": lambda plots: groupby(plots, attrgetter("caption")),
     }
     return environment.get_template(template).render(values)
 
 
-def _format_cell(value: object) -> object:
+def _format_cell(value: object) -> str:
+    """Format a cell. A figure's interval gets a line of its own, and neither of them wraps."""
     if isinstance(value, float):
-        return "" if pd.isna(value) else f"{value:.3f}"
-    return value
+        value = "" if pd.isna(value) else f"{value:.3f}"
+    if not (match := _FIGURE.fullmatch(str(value))):
+        return str(value)
+    number, *notes = filter(None, match.groups())
+    parts = [Markup('<span class="number">{}</span>').format(number)]
+    return Markup(" ").join(parts + [Markup("<small>{}</small>").format(note) for note in notes])

@@ -5,21 +5,24 @@ from collections import defaultdict
 import pandas as pd
 
 from fairveil.models.fairness.attributes import ATTRIBUTE_METRICS, list_attributes
+from fairveil.runner.analysis.protections import describe_image_stages
+from fairveil.runner.analysis.published import compare_with_published
 from fairveil.runner.analysis.requirements import Recommendation
 from fairveil.runner.analysis.results import StudyResults
 from fairveil.runner.analysis.selection import list_recommendations
-from fairveil.runner.reporting.audit_report import format_groups, list_findings
+from fairveil.runner.analysis.summary import create_findings, summarize_recommendation
+from fairveil.runner.analysis.wording import join_phrases
+from fairveil.runner.reporting.audit_report import format_groups
 from fairveil.runner.reporting.calibration_plots import plot_calibration
 from fairveil.runner.reporting.comparison_plots import plot_comparisons
 from fairveil.runner.reporting.explanation_plots import plot_explanations
 from fairveil.runner.reporting.page import render_page
 from fairveil.runner.reporting.style import Plot
 from fairveil.runner.storage.directory import STUDY_FILE
-from fairveil.runner.storage.records import ConfigurationRecord, DatasetRecord
-from fairveil.tasks.artifacts.model_card import describe_encrypted_work, describe_key_holder
+from fairveil.runner.storage.records import DatasetRecord
 from fairveil.tasks.output import TrialOutput
 
-MAX_DETAILED_COUNT = 9  # how many configurations get explanations and a row in each matrix
+MAX_DETAILED_COUNT = 9  # how many configurations get explanations and a row of differences
 MAX_GROUP_TABLE_COUNT, MAX_FAILURE_COUNT = 3, 20
 OVERVIEW_METRICS = [
     "auc",
@@ -37,9 +40,7 @@ def render_report(results: StudyResults) -> tuple[str, list[Plot]]:
     manifest = results.manifest
     dataset = results.trials[0].dataset
     recommendations = list_recommendations(results)
-    outputs: dict[str, TrialOutput] = {}
-    for trial, output in results.finished:
-        outputs.setdefault(trial.configuration.name, output)
+    outputs = {name: output for name, (_, output) in results.first_finished.items()}
     configurations = {record.name: record for record in manifest.configurations}
     existing = [name for name in outputs if configurations[name].is_existing]
     compared = (
@@ -51,50 +52,27 @@ def render_report(results: StudyResults) -> tuple[str, list[Plot]]:
     closest = (
         recommendation.closest for recommendation in recommendations if recommendation.closest
     )
-    ranked = list(dict.fromkeys([*closest, *existing, *compared, *outputs]))
+    ranked = [*dict.fromkeys(n for n in (*closest, *existing, *compared, *outputs) if n in outputs)]
     names = [name for name in outputs if name in ranked[:MAX_DETAILED_COUNT]]
     plots = []
-    if dataset.test_count:
+    if outputs and dataset.test_count:
         plots = plot_comparisons(results, recommendations[0]) + plot_calibration(
             {name: outputs[name].evaluation for name in ranked}
         )
     explanation_plots = plot_explanations(
         {name: explanation for name in names if (explanation := outputs[name].explanation)}
     )
+    published_source, published = compare_with_published(results)
     page = render_page(
         "report.html",
         manifest=manifest,
         dataset=dataset,
-        recommendations=[
-            (
-                recommendation,
-                _list_guarantees(
-                    recommendation,
-                    configurations[recommendation.name],
-                    outputs[recommendation.name],
-                    dataset,
-                ),
-                list_findings(outputs[recommendation.name].evaluation)
-                if dataset.test_count
-                else [],
-            )
-            if recommendation.name
-            else (recommendation, [], [])
-            for recommendation in recommendations
-        ],
-        audits=[(name, list_findings(outputs[name].evaluation)) for name in existing],
-        overview=results.format_overview(
-            [
-                *dict.fromkeys(
-                    [
-                        "accuracy",
-                        recommendations[0].metric,
-                        *OVERVIEW_METRICS,
-                        *recommendations[0].limits,
-                    ]
-                )
-            ]
-        ),
+        has_models=bool(outputs),
+        recommendations=recommendations,
+        summaries=[summarize_recommendation(results, item) for item in recommendations],
+        audits={name: create_findings(*results.first_finished[name]) for name in existing},
+        published_source=published_source,
+        published=published,
         plots=plots,
         explanation_plots=explanation_plots,
         verdicts=[
@@ -103,75 +81,56 @@ def render_report(results: StudyResults) -> tuple[str, list[Plot]]:
             for verdict in [output.verdict, *(output.unmerged.warnings if output.unmerged else [])]
             if verdict
         ],
-        guarantees=_group_guarantees(outputs),
-        coverage=results.coverage,
-        is_covered=results.total_privacy and not results.total_privacy.unprotected_count,
-        noise_stds=pd.DataFrame(output.noise_stds for _, output in results.finished)
-        .max()
-        .to_dict(),
-        privacy=results.describe_privacy(),
-        pooled=results.pooled_table,
-        costs=_format_costs(results.summary),
+        privacy=_list_privacy_totals(results, recommendations),
+        guarantees=_group_guarantees(results),
         groups={
             name: _list_group_tables(outputs[name], dataset)
             for name in ranked[:MAX_GROUP_TABLE_COUNT]
+            if dataset.test_count
         },
-        names=names,
         is_abridged=len(names) < len(outputs),
-        tests=_build_matrices(results.t_tests, names, recommendations[0].metric),
-        failures=[trial.to_row() for trial in results.failed[:MAX_FAILURE_COUNT]],
+        failures=_group_failures(results),
         missing_count=len(manifest.trials) - len(results.trials),
         study_file=STUDY_FILE,
+        **(_build_tables(results, recommendations[0], ranked) if outputs else {}),
     )
     return page, plots + explanation_plots
 
 
-def _describe_encryption(
-    configuration: ConfigurationRecord, output: TrialOutput, dataset: DatasetRecord
-) -> str:
-    key_holder = describe_key_holder(dataset.key_holder_epsilon, is_remote=dataset.is_remote)
-    if (step_count := output.metrics.get("encrypted_steps")) is None:  # format 2 has no count
-        return f"its workers saw only encrypted rows. {key_holder}"
-    has_owners = bool(configuration.data["secret_key"])
-    work = describe_encrypted_work(output.metrics, has_owners=has_owners)
-    if not (step_count or has_owners):
-        return f"none was needed. {work}"
-    return f"its workers saw only ciphertexts. {work} {key_holder}"
+def _build_tables(
+    results: StudyResults, recommendation: Recommendation, ranked: list[str]
+) -> dict[str, object]:
+    """Return the template's values that need a finished trial."""
+    metrics = ["accuracy", recommendation.metric, *OVERVIEW_METRICS, *recommendation.limits]
+    noise_stds = pd.DataFrame(output.noise_stds for _, output in results.finished)
+    differences = _format_differences(results.t_tests, ranked, recommendation.metric)
+    return {
+        "overview": results.format_overview(list(dict.fromkeys(metrics))),
+        "noise_stds": noise_stds.max().to_dict(),
+        "pooled": results.pooled_table,
+        "costs": _format_costs(results.summary),
+        "differences": {ranked[0]: differences} if len(differences) else {},
+    }
 
 
-def _list_guarantees(
-    recommendation: Recommendation,
-    configuration: ConfigurationRecord,
-    output: TrialOutput,
-    dataset: DatasetRecord,
-) -> list[str]:
-    """Describe the model's privacy, encryption and fairness guarantees, or their absence."""
-    privacy = (
-        "Privacy: none. Whoever gets the model may learn about the people that it was trained on."
-    )
-    if dataset.key_holder_epsilon:
-        privacy = "Privacy: only the key holder's ε, which does not hold against the workers."
-    if recommendation.privacy:
-        epsilon = configuration.privacy.epsilon
-        privacy = f"Privacy: differential privacy, at ε = {epsilon:g}. {recommendation.privacy}"
-    encryption = "Encryption: none. The machines that trained it saw the rows."
-    if configuration.tags.is_encrypted:
-        encryption = f"Encryption: {_describe_encryption(configuration, output, dataset)}"
-    fairness = "Fairness: it was trained with no bound, so its gaps are only measured."
-    if output.constraint_status:
-        fairness = (
-            f"Fairness: its bound, {configuration.fairness.format_bound()}, is {output.verdict}"
+def _list_privacy_totals(results: StudyResults, recommendations: list[Recommendation]) -> list[str]:
+    """List the sentences that relate each ε of the study to the one in the summary."""
+    lines = [recommendation.privacy for recommendation in recommendations]
+    if any(recommendation.publishing_cost for recommendation in recommendations):
+        lines.append(
+            "That is the ε to sign. A model's own ε, below, leaves out its selection, and the "
+            "study's total counts every trial."
         )
-    lines = (
-        [fairness, "Privacy and encryption: unknown, as fairveil did not train it."]
-        if configuration.is_existing
-        else [privacy, encryption, fairness]
-    )
-    return [
-        *lines,
-        *(output.unmerged.warnings if output.unmerged else []),
-        "These figures were measured on a sample, and guarantee nothing for other populations.",
-    ]
+    return list(filter(None, [*lines, results.coverage, *results.describe_privacy()]))
+
+
+def _group_failures(results: StudyResults) -> dict[str, str]:
+    """Map each of the first `MAX_FAILURE_COUNT` distinct errors to the trials that had it."""
+    names_by_error = defaultdict(list)
+    for trial in results.failed:
+        names_by_error[trial.record.error].append(trial.name)
+    pairs = list(names_by_error.items())[:MAX_FAILURE_COUNT]
+    return {error: join_phrases(names) for error, names in pairs}
 
 
 def _list_group_tables(output: TrialOutput, dataset: DatasetRecord) -> dict[str, pd.DataFrame]:
@@ -189,11 +148,11 @@ def _list_group_tables(output: TrialOutput, dataset: DatasetRecord) -> dict[str,
     return tables
 
 
-def _group_guarantees(outputs: dict[str, TrialOutput]) -> dict[str, list[str]]:
+def _group_guarantees(results: StudyResults) -> dict[str, list[str]]:
     """Map each distinct guarantee statement to the names of the configurations that have it."""
     names_by_statement = defaultdict(list)
-    for name, output in outputs.items():
-        for statement in output.guarantees:
+    for name, (trial, output) in results.first_finished.items():
+        for statement in filter(None, [*output.guarantees, describe_image_stages(trial)]):
             names_by_statement[statement].append(name)
     return dict(sorted(names_by_statement.items()))
 
@@ -206,17 +165,16 @@ def _format_costs(summary: pd.DataFrame) -> pd.DataFrame:
     return wide.map("{:.3g}".format, na_action="ignore").fillna("").reset_index()
 
 
-def _build_matrices(
-    tests: pd.DataFrame, names: list[str], first_metric: str
-) -> dict[str, dict[tuple[str, str], tuple[float, float]]]:
-    """Map each metric and ordered pair of configurations to their difference and its p-value."""
-    shown = tests[tests["a"].isin(names) & tests["b"].isin(names)].dropna(subset="p_rows_holm")
-    return {
-        metric: {
-            pair: (sign * row.difference, row.p_rows_holm)
-            for row in rows.itertuples()
-            for pair, sign in [((row.a, row.b), 1), ((row.b, row.a), -1)]
-        }
-        for metric in (first_metric, "dp_gap", "eo_gap")
-        if len(rows := shown[shown["metric"] == metric])
-    }
+def _format_differences(tests: pd.DataFrame, ranked: list[str], first_metric: str) -> pd.DataFrame:
+    """Return how the main configurations differ from the first of `ranked`, with the p-values."""
+    reference, *others = ranked[:MAX_DETAILED_COUNT]
+    rows: dict[str, dict[str, str]] = {name: {"configuration": name} for name in others}
+    shown = tests[tests["a"].eq(reference) | tests["b"].eq(reference)].dropna(subset="p_rows_holm")
+    for metric in (first_metric, "dp_gap", "eo_gap"):
+        for test in shown[shown["metric"] == metric].itertuples():
+            name, sign = (test.b, -1) if test.a == reference else (test.a, 1)
+            p_value = "p < 0.001" if test.p_rows_holm < 0.001 else f"p = {test.p_rows_holm:.3f}"
+            answer = "real" if test.p_rows_holm < 0.05 else "not shown"
+            if name in rows:
+                rows[name][metric] = f"{sign * test.difference:+.3f}: {answer}, {p_value}"
+    return pd.DataFrame(row for row in rows.values() if len(row) > 1).fillna("")

@@ -2,17 +2,27 @@
 
 import io
 import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from textwrap import fill
 from typing import Any
 
 import matplotlib as mpl
 import noto_cjk_sans_jp_regular
 from matplotlib import font_manager
+from matplotlib.artist import Artist
+from matplotlib.container import Container
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
+from fairveil.runner.analysis.wording import count_columns, shorten_name
+
 COLORS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#000000"]
 MARKERS = "os^DvPX<>"
+PANEL_WIDTH = 3.55  # in inches: one panel fits a phone, two an A4 page, and three a laptop
+PRINT_SIZE = 7.15, 9.4  # in inches: the page shrinks a larger figure to this, when it is printed
+MIN_FONT_SIZE = 8  # in points, as printed
 
 # A decorator, so that the caller's own Matplotlib settings are restored.
 use_report_style = mpl.rc_context(
@@ -42,10 +52,44 @@ def render_plot(name: str, caption: str, figure: Figure) -> Plot:
         caption += (
             f" No installed font has {min(missing)!r}: install one, then run fairveil report."
         )
+    min_size = MIN_FONT_SIZE * max(1, *(figure.get_size_inches() / PRINT_SIZE))
+    for text in figure.findobj(Text):
+        text.set_fontsize(max(min_size, float(text.get_fontsize())))
+    with ignore_missing_glyphs():
+        figure.savefig(buffer, format="png", dpi=150)
+    return Plot(name, caption, buffer.getvalue(), round(96 * figure.get_figwidth()))
+
+
+@contextmanager
+def ignore_missing_glyphs() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
-        figure.savefig(buffer, format="png", dpi=120)
-    return Plot(name, caption, buffer.getvalue(), round(96 * figure.get_figwidth()))
+        yield
+
+
+def render_panels(name: str, caption: str, figures: Iterable[Figure]) -> list[Plot]:
+    """Render `figures` as `name`, `name-2` and so on. The page shows them under one `caption`."""
+    return [
+        render_plot(f"{name}-{number}" if number > 1 else name, caption, figure)
+        for number, figure in enumerate(figures, 1)
+    ]
+
+
+def wrap_label(text: str, max_width: int) -> str:
+    """Shorten `text` to about three lines of `max_width` columns, and wrap it."""
+    text = shorten_name(text, 5 * max_width // 2)
+    return fill(text, max(1, max_width * len(text) // max(1, count_columns(text))))
+
+
+def add_legend(figure: Figure, handles: Mapping[str, Artist | Container]) -> None:
+    """Add a legend below the axes of a panel, and make `figure` taller by the legend's height."""
+    labels = [wrap_label(label, 44) for label in handles]
+    column_count = 2 if all(count_columns(label) <= 18 for label in labels) else 1
+    line_count = sum(1 + label.count("\n") for label in labels)
+    figure.set_figheight(figure.get_figheight() + 0.17 * -(-line_count // column_count))
+    figure.legend(
+        handles.values(), labels, loc="outside lower center", ncols=column_count, fontsize=8
+    )
 
 
 def get_series_style(index: int) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from fairveil.runner.environment import override_environment
 from fairveil.runner.storage.directory import STUDY_FILE, get_model_path, list_report_files, slugify
 from fairveil.runner.storage.experiment import format_metric_name, open_experiment
 from fairveil.runner.storage.records import DatasetRecord, TrialRecord, TrialStatus
-from fairveil.tasks.artifacts.model_card import CARD_FILE
+from fairveil.tasks.artifacts.model_card import CARD_FILE, CARD_METRICS
 from fairveil.tasks.output import Explanation
 
 LIBRARIES = ["fairveil", "ray", "mlflow", "torch", "tenseal", "opacus", "scikit-learn", "numpy"]
@@ -44,6 +44,10 @@ _SHORT_NAMES = {
     "min_ratio": "ratio",
     "selection_rate": "rate",
 }
+# The model's artifacts are at `runs:/RUN_ID/model` too, because MLflow resolves that by this name.
+MODEL_NAME = "model"
+# The scores that the Models tab shows. The run has these and all the others.
+MODEL_METRICS = {*CARD_METRICS, "epsilon_spent", "positive_rate"}
 _PARENT = "none"  # the parent run's `trial` tag
 MAX_VALUE_LENGTH = 4000
 
@@ -70,7 +74,7 @@ def configure_mlflow() -> Iterator[None]:
 @dataclass(frozen=True)
 class StudySummary:
     metrics: Mapping[str, float]
-    recommendation: str
+    recommendation: str  # paragraphs, of which the first has the answer and any warning
     recommended_indices: Collection[int]
 
 
@@ -98,7 +102,9 @@ class MlflowTracker:
             if run.info.status == "RUNNING":
                 self._client.set_terminated(run.info.run_id, "KILLED")
         self._directory, self._study_id, self._runs = directory, study_id, self._find_runs(study_id)
-        settings = file.model_dump(mode="json")
+        settings = file.model_dump(mode="json", exclude={"published"})
+        fixed_keys = _flatten_sections({"data": file.data, "method": file.method})
+        self._setting_keys = {"method.kind", *file.list_varied_keys(), *fixed_keys}
         tags = {key: str(value) for key in EXTENSIBLE_KEYS if (value := settings.pop(key))}
         parent = self._open_run(_PARENT, file.name, None, tags | {"results_folder": str(directory)})
         self._parent_id = parent.info.run_id
@@ -118,49 +124,57 @@ class MlflowTracker:
             MLFLOW_RUN_NOTE: escape_markdown(note),
             "configuration": configuration.name,
             "data": dataset.name,
+            "rows.train": str(dataset.train_count),
+            "rows.validation": str(dataset.validation_count),
+            "rows.test": str(dataset.test_count),
+            "seed": str(trial.seed),
+            "split_seed": str(trial.split_seed),
             **({"collapsed": str(output.is_collapsed).lower()} if output else {}),
         }
         duration = round(1000 * record.seconds)
         info = self._open_run(
             key, format_run_name(trial)[:250], _get_timestamp() - duration, tags
         ).info
-        if info.status == RUN_STATUSES[record.status] and record.is_terminal:
-            return
+        resolved = _flatten_sections(
+            {
+                "data": configuration.data.model_dump(mode="json"),
+                "method": output.settings if output else configuration.method.settings,
+            }
+        )
+        # Every run has the same parameters, so MLflow's comparison opens on those that vary.
+        values = resolved | {k: v for k, v in configuration.varied.items() if k not in resolved}
         parameters = {
-            "data": configuration.data.model_dump(mode="json"),
-            "method": output.settings if output else configuration.method.settings,
-            "rows": {
-                "train": dataset.train_count,
-                "validation": dataset.validation_count,
-                "test": dataset.test_count,
-            },
-            "repeat": trial.repeat,
-            "seed": trial.seed,
-            "split_seed": trial.split_seed,
-        }
+            _format_parameter_name(name): "none" if values.get(name) is None else str(values[name])
+            for name in self._setting_keys
+        } | {"repeat": trial.repeat}
+        if info.status == RUN_STATUSES[record.status] and record.is_terminal:
+            self._log_batch(key, parameters, [])  # an extension may vary further keys
+            return
         is_failed = record.status == TrialStatus.FAILED
         # The files come first: MLflow reads the run, with all its metrics, to locate them.
+        model_id = None
         if output and (self._directory / get_model_path(trial.index)).exists():
-            self._log_model(info.run_id, trial)
+            settings = {
+                name: value for name, value in resolved.items() if name.startswith("method.")
+            }
+            model_id = self._log_model(info.run_id, trial, settings | parameters)
             if output.explanation:
                 self._log_figures(info.run_id, self._render_figures(trial.name, output.explanation))
         elif is_failed:
             self._client.log_text(info.run_id, record.traceback or record.error, "error.txt")
-        self._log_batch(
-            key, parameters, [] if is_failed else _list_metrics(record, info.start_time + duration)
-        )
+        # A bound is met by adjusting the model after its last epoch.
+        curve_prefix = "epoch_before_bound" if configuration.method.fairness.has_bound else "epoch"
+        metrics = _list_metrics(record, info.start_time + duration, curve_prefix, model_id)
+        self._log_batch(key, parameters, [] if is_failed else metrics)
         self._client.set_terminated(info.run_id, RUN_STATUSES[record.status])
 
     def finish_study(self, status: str, summary: StudySummary) -> None:
         """Attach the study's files and its recommendation to the parent run, and end it."""
-        metrics = summary.metrics
         for key, run in self._runs.items():
-            value = str(key != _PARENT and int(key) in summary.recommended_indices).lower()
-            if run.data.tags.get("recommended", "false") != value:
-                self._client.set_tag(run.info.run_id, "recommended", value)
+            self._mark_recommended(run, key != _PARENT and int(key) in summary.recommended_indices)
         tags = self._runs[_PARENT].data.tags
         if tags.get(MLFLOW_RUN_NOTE) == tags.get("recommendation"):  # else the user edited the note
-            note = escape_markdown(summary.recommendation)[:MAX_VALUE_LENGTH]
+            note = self._format_description(summary)[:MAX_VALUE_LENGTH]
             self._client.log_batch(
                 self._parent_id,
                 tags=[RunTag(MLFLOW_RUN_NOTE, note), RunTag("recommendation", note)],
@@ -169,34 +183,58 @@ class MlflowTracker:
             self._client.log_artifact(
                 self._parent_id, str(path), "figures" if path.suffix == ".png" else None
             )
-        for key, run in self._runs.items() if metrics else ():  # a card states the study's total
-            if (
-                key != _PARENT
-                and (card := self._directory / get_model_path(int(key)) / CARD_FILE).exists()
-            ):
-                self._client.log_artifact(run.info.run_id, str(card), "model")
-                if model_id := run.data.tags.get("model_id"):
-                    self._client.log_model_artifact(model_id, str(card))
-        self._log_batch(
-            _PARENT,
-            {},
-            [Metric(name, value, _get_timestamp(), 0) for name, value in metrics.items()],
-        )
+        for key, run in self._runs.items():
+            if key != _PARENT:
+                self._update_card(run, self._directory / get_model_path(int(key)) / CARD_FILE)
+        timestamp = _get_timestamp()
+        metrics = [Metric(name, value, timestamp, 0) for name, value in summary.metrics.items()]
+        self._log_batch(_PARENT, {}, metrics)
         self._client.set_terminated(self._parent_id, status)
 
-    def _log_model(self, run_id: str, trial: Trial) -> None:
-        """Log a trial's model as the run's artifact, and as a logged model for the Models tab."""
-        directory = str(self._directory / get_model_path(trial.index))
-        tags = self._runs[str(trial.index)].data.tags
-        self._client.log_artifacts(run_id, directory, "model")
+    def _log_model(self, run_id: str, trial: Trial, settings: Mapping[str, Any]) -> str:
+        """Log a trial's model as an output of its run, and return the logged model's ID."""
+        path, tags = get_model_path(trial.index), self._runs[str(trial.index)].data.tags
         if "model_id" not in tags:
             tags["model_id"] = self._client.create_logged_model(
-                self._experiment_id, f"trial-{trial.index:04d}", run_id
+                self._experiment_id,
+                MODEL_NAME,
+                run_id,
+                tags={"configuration": tags["configuration"], "directory": path},
+                params=_format_parameters(settings),
             ).model_id
             self._client.set_tag(run_id, "model_id", tags["model_id"])
             self._client.log_outputs(run_id, [LoggedModelOutput(tags["model_id"], 0)])
-        self._client.log_model_artifacts(tags["model_id"], directory)
+        self._client.log_model_artifacts(tags["model_id"], str(self._directory / path))
         self._client.finalize_logged_model(tags["model_id"], "READY")
+        return tags["model_id"]
+
+    def _mark_recommended(self, run: Run, is_recommended: bool) -> None:
+        """Tag `run` and its model. The Models tab shows no tags, so the model gets a metric too."""
+        tags, value = run.data.tags, str(is_recommended).lower()
+        if tags.get("recommended", "false") == value:
+            return
+        if model_id := tags.get("model_id"):
+            self._client.set_logged_model_tags(model_id, {"recommended": value})
+            mark = Metric("recommended", int(is_recommended), _get_timestamp(), 0, model_id)
+            self._client.log_batch(run.info.run_id, [mark])
+        self._client.set_tag(run.info.run_id, "recommended", value)
+        tags["recommended"] = value
+
+    def _update_card(self, run: Run, path: Path) -> None:
+        """Log the card at `path` again, since the end of the study adds its total ε to it."""
+        if path.exists() and (model_id := run.data.tags.get("model_id")):
+            self._client.log_model_artifact(model_id, str(path))
+
+    def _format_description(self, summary: StudySummary) -> str:
+        """Return the recommendation as Markdown, with its runs and models after the answer."""
+        answer, *paragraphs = escape_markdown(summary.recommendation).split("\n\n")
+        links = []
+        for run in filter(None, (self._runs.get(str(i)) for i in summary.recommended_indices)):
+            address = f"#/experiments/{self._experiment_id}/runs/{run.info.run_id}"
+            link = f"Run: [{escape_markdown(run.data.tags[MLFLOW_RUN_NAME])}]({address})."
+            model_id = run.data.tags.get("model_id")
+            links.append(f"{link} Model: `models:/{model_id}`." if model_id else link)
+        return "\n\n".join(filter(None, [answer, *links, *paragraphs]))
 
     def _log_figures(self, run_id: str, figures: Mapping[str, bytes]) -> None:
         with TemporaryDirectory() as directory:
@@ -243,13 +281,14 @@ class MlflowTracker:
         """
         run = self._runs[key]
         parameters = {
-            name: str(value)[:MAX_VALUE_LENGTH]
-            for name, value in _flatten_sections(settings).items()
-            if value is not None and name not in run.data.params
+            name: value
+            for name, value in _format_parameters(_flatten_sections(settings)).items()
+            if name not in run.data.params
         }
-        self._client.log_batch(
-            run.info.run_id, metrics, [Param(*pair) for pair in parameters.items()]
-        )
+        if metrics or parameters:
+            self._client.log_batch(
+                run.info.run_id, metrics, [Param(*pair) for pair in parameters.items()]
+            )
         run.data.params.update(parameters)
 
 
@@ -271,9 +310,12 @@ def escape_markdown(text: str) -> str:
     return re.sub(r"([\\`*_\[\]<>!|~&#])", r"\\\1", text)
 
 
-def _list_metrics(record: TrialRecord, timestamp: int) -> list[Metric]:
+def _list_metrics(
+    record: TrialRecord, timestamp: int, curve_prefix: str, model_id: str | None
+) -> list[Metric]:
     """List the finite metrics of `record`, of its groups and of its epochs, for MLflow.
 
+    `MODEL_METRICS` are linked to `model_id`, and the epochs' names start with `curve_prefix`.
     MLflow stores a value only once if it is logged twice with the same `timestamp`.
     """
     values = [(name, value, 0) for name, value in (record.metrics | record.costs).items()]
@@ -286,12 +328,29 @@ def _list_metrics(record: TrialRecord, timestamp: int) -> list[Metric]:
             if not name.endswith(("_low", "_high"))
         ]
     for epoch, metrics in enumerate(record.progress.curves, 1):
-        values += [(f"epoch/{name}", value, epoch) for name, value in metrics.items()]
+        values += [(f"{curve_prefix}/{name}", value, epoch) for name, value in metrics.items()]
     return [
-        Metric(format_metric_name(name), float(value), timestamp, step)
+        Metric(
+            format_metric_name(name),
+            float(value),
+            timestamp,
+            step,
+            model_id if name in MODEL_METRICS else None,
+        )
         for name, value, step in values
         if math.isfinite(value)
     ]
+
+
+def _format_parameters(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Return the `settings` that have a value, as text."""
+    pairs = ((name, value) for name, value in settings.items() if value not in (None, [], {}))
+    return {name: str(value)[:MAX_VALUE_LENGTH] for name, value in pairs}
+
+
+def _format_parameter_name(key: str) -> str:
+    """Replace the characters that MLflow rejects in `key`, which may end in a column's name."""
+    return ".".join(map(slugify, key.split(".")))
 
 
 def _flatten_sections(settings: Mapping[str, Any]) -> dict[str, Any]:

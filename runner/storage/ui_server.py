@@ -23,6 +23,11 @@ _UNAUTHORIZED_MESSAGE = (
     "This server requires a token. Open the address that `fairveil ui` printed, or set "
     "MLFLOW_TRACKING_TOKEN to the token in that address.\n"
 )
+# MLflow's UI starts in its GenAI mode, which has no runs or models, unless the browser has stored
+# another. The mode in the printed address is lost at the first click.
+_DEFAULT_MODE_SCRIPT = (
+    """<script>localStorage["mlflow.workflowType_v1"] ??= '"machine_learning"'</script>"""
+)
 
 
 @dataclass(frozen=True)
@@ -101,6 +106,7 @@ def _create_mlflow_app(uri: str) -> ASGIApp:
         MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
     )
     warnings.filterwarnings("ignore", "starlette.middleware.wsgi is deprecated")  # MLflow uses it
+    from mlflow.server import app as flask_app
     from mlflow.server.fastapi_app import create_fastapi_app
     from mlflow.server.handlers import initialize_backend_stores
 
@@ -110,4 +116,7 @@ def _create_mlflow_app(uri: str) -> ASGIApp:
         raise UserError(
             f"MLflow cannot open its store: {error.message} Check MLFLOW_TRACKING_URI."
         ) from None
+    if (index := Path(flask_app.static_folder or "", "index.html")).exists():
+        page = index.read_text().replace("</head>", f"{_DEFAULT_MODE_SCRIPT}</head>")
+        flask_app.view_functions["serve"] = lambda: page
     return create_fastapi_app()

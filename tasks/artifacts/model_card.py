@@ -1,8 +1,8 @@
 """What a model is, what is guaranteed of it against whom, and what was measured."""
 
+import re
 from collections.abc import Mapping
-
-import pandas as pd
+from textwrap import fill
 
 from fairveil.models.goals import FairnessGoal
 from fairveil.models.privacy.ledger import PrivacyLedger
@@ -12,6 +12,7 @@ from fairveil.tasks.output import TrialOutput
 from fairveil.tasks.splits.table import DatasetMetadata
 
 CARD_FILE = "model-card.txt"
+CARD_WIDTH = 88
 UNCOVERED_SCORER = (
     "That ε covers the adjustment, with each row's score taken as given. It does not cover the "
     "wrapped model that gave the scores, and does not hold for a row that it was trained on."
@@ -28,6 +29,7 @@ CARD_METRICS = (
     "eo_gap_sum",
     "leak_auc",
 )
+GROUP_METRICS = ("accuracy", "positive_rate", "tpr", "fpr")
 
 
 def list_guarantees(
@@ -48,6 +50,10 @@ def list_guarantees(
                 "groups and weights were CKKS ciphertexts (IND-CPA, 128 bits). Workers learn "
                 f"shapes and row counts. {work} "
             ) + describe_key_holder(data.key_holder_epsilon, is_remote=data.is_remote)
+    if model.image_encoder and data.encrypted_files:
+        workers += (
+            " Each owner ran its images through the backbone in plaintext, before encrypting."
+        )
     if ledger and method.privacy.epsilon:
         recipients = _describe_privacy(
             method.privacy.epsilon, ledger, data, has_images=bool(model.image_encoder)
@@ -114,9 +120,6 @@ def render_model_card(
 ) -> str:
     settings, (negative, positive), metrics = metadata.method, metadata.labels, output.metrics
     bound = f"{goal.format_bound()} " if output.constraint_status else ""
-    rates = pd.DataFrame(output.evaluation.list_group_rows())[
-        ["group", "rows", "accuracy", "positive_rate", "tpr", "fpr"]
-    ]
     noise = ", ".join(f"{std:.2g} in {name}" for name, std in output.noise_stds.items())
     by_attribute = [
         f"{name} {value:.3f}"
@@ -149,7 +152,11 @@ def render_model_card(
             *([", ".join(by_attribute)] if by_attribute else []),
             *(output.unmerged.warnings if output.unmerged else []),
             *([bound + output.verdict] if output.verdict else []),
-            rates.to_string(index=False, float_format="{:.3f}".format),
+        ],
+        "Groups": [
+            f"{row['group']}: {row['rows']} rows, "
+            + ", ".join(f"{name} {row[name]:.3f}" for name in GROUP_METRICS)
+            for row in output.evaluation.list_group_rows()
         ],
         "Settings": [f"{key}: {value}" for key, value in settings.items() if value is not None],
     }
@@ -157,7 +164,24 @@ def render_model_card(
 
 
 def format_section(title: str, lines: list[str]) -> str:
-    return "\n".join([title, "-" * len(title), *lines, ""])
+    """Return a section of a card, with each of `lines` wrapped at `CARD_WIDTH` characters."""
+    wrapped = (
+        fill(_join_equations(line), CARD_WIDTH, subsequent_indent="  ", break_on_hyphens=False)
+        for line in lines
+        if line
+    )
+    return "\n".join([title, "-" * len(title), *wrapped, ""]).replace("\0", " ")
+
+
+def replace_first_section(card: str, title: str, lines: list[str]) -> str:
+    """Return `card` with a new first section `title`, and without any earlier one of that title."""
+    pattern = rf"(?m)^{re.escape(format_section(title, []))}(.+\n)*\n?"
+    return f"{format_section(title, lines)}\n{re.sub(pattern, '', card).rstrip()}\n"
+
+
+def _join_equations(line: str) -> str:
+    """Replace the spaces within `ε = 1` by null characters, at which no line is wrapped."""
+    return re.sub(r"([εδ]) = ", "\\1\0=\0", line)
 
 
 def _describe_privacy(

@@ -1,0 +1,144 @@
+"""Find the two groups whose rates of positive decisions differ most, and how sure that is."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import NormalDist
+from typing import Self
+
+import numpy as np
+
+from fairveil.models.fairness.attributes import Attribute
+from fairveil.models.fairness.bounds import BoundCheck, MaxGap, MinRatio
+from fairveil.models.fairness.checks import WeightedCounts
+from fairveil.models.fairness.intervals import DEFAULT_ALPHA
+from fairveil.models.fairness.metrics import (
+    compute_compared_rates,
+    compute_noise_stds,
+    compute_noise_variances,
+)
+from fairveil.models.goals import Criterion
+from fairveil.runner.analysis.wording import RateName
+from fairveil.tasks.output import TrialOutput
+
+MIN_GROUP_SIZE = 50  # a group with fewer rows is set apart
+FOUR_FIFTHS = 0.8
+
+
+@dataclass(frozen=True)
+class Disparity:
+    """The difference in one rate between two groups."""
+
+    rate: RateName
+    # By group: the worst off, the largest of the others if it is clearly better off, and the best.
+    values: dict[str, float]
+    gap: BoundCheck  # between the worst and the best, with an interval that allows for all pairs
+    tied_groups: list[str]  # those whose rate cannot be told apart from the worst group's
+
+    @property
+    def worst_group(self) -> str:
+        return next(iter(self.values))
+
+    @property
+    def is_clear(self) -> bool:
+        return self.gap.low > 0
+
+
+@dataclass(frozen=True)
+class GroupComparison:
+    """A comparison of the groups of `attribute`, which leaves out the very small ones."""
+
+    counts: WeightedCounts
+    attribute: Attribute
+    min_group_size: int = MIN_GROUP_SIZE
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        """Each group's number of rows, which is Kish's effective one under weights."""
+        return self._get_matrices("positive_rate")[0].sum(axis=(1, 2)).round()
+
+    @cached_property
+    def small_groups(self) -> dict[str, int]:
+        """The sizes of the groups that are set apart: none, unless two groups then remain."""
+        if (self.sizes >= self.min_group_size).sum() < 2:
+            return {}
+        pairs = zip(self.attribute.values, self.sizes, strict=True)
+        return {group: int(size) for group, size in pairs if 0 < size < self.min_group_size}
+
+    def include_small_groups(self) -> Self:
+        return replace(self, min_group_size=0)
+
+    def find_disparity(self, rate: RateName, *, is_high_worse: bool) -> Disparity | None:
+        """Return the disparity in `rate`, or None if fewer than two groups have that rate.
+
+        The worst group has the worst rate among those that are clearly worse off than another. So
+        a group with an extreme but uncertain rate hides no clear disparity.
+        """
+        matrices, criterion = self._get_matrices(rate)
+        indices = self._list_compared_indices(matrices, criterion)
+        if len(indices) < 2:
+            return None
+        matrices, noise = matrices[indices], self.counts.noise_multiplier
+        names = [self.attribute.values[index] for index in indices]
+        (rates,), (sizes,) = compute_compared_rates(matrices, criterion)
+        smoothed = (rates * sizes + 1) / (sizes + 2)
+        variances = smoothed * (1 - smoothed) / (sizes + 2)
+        variances += compute_noise_variances(matrices, criterion, noise)[0]
+        sign, alpha = 1 if is_high_worse else -1, DEFAULT_ALPHA * 2 / len(names) / (len(names) - 1)
+        z_scores = sign * (smoothed[:, None] - smoothed) / np.sqrt(variances[:, None] + variances)
+        is_worse = z_scores > NormalDist().inv_cdf(1 - alpha / 2)
+        is_eligible = is_worse if is_worse.any() else ~np.eye(len(names), dtype=bool)
+        order = np.argsort(-sign * rates, kind="stable")
+        worst = next(index for index in order if is_eligible[index].any())
+        best = next(index for index in order[::-1] if is_eligible[worst, index])
+        largest = max((i for i in order if i != worst), key=lambda i: self.sizes[indices[i]])
+        shown = [worst, largest, best] if is_worse[worst, largest] else [worst, best]
+        is_tied = z_scores[worst] < NormalDist().inv_cdf(1 - DEFAULT_ALPHA / 2)
+        return Disparity(
+            rate,
+            {names[index]: float(rates[index]) for index in shown},
+            MaxGap(self._create_attribute(2), criterion, 0).check(
+                matrices[[worst, best]], noise, alpha
+            ),
+            [names[index] for index in order if is_tied[index] and index not in (worst, best)],
+        )
+
+    def check_four_fifths_rule(self, *, is_positive_favorable: bool) -> BoundCheck | None:
+        """Check the ratio of the favorable decision's rates, or return None if it is undefined."""
+        matrices, criterion = self._get_matrices("positive_rate")
+        matrices = matrices[self._list_compared_indices(matrices, criterion)]
+        matrices = matrices if is_positive_favorable else matrices[..., ::-1]
+        if len(matrices) < 2 or not matrices[..., 1].any():
+            return None
+        bound = MinRatio(self._create_attribute(len(matrices)), criterion, FOUR_FIFTHS)
+        return bound.check(matrices, self.counts.noise_multiplier)
+
+    def _get_matrices(self, rate: RateName) -> tuple[np.ndarray, Criterion]:
+        """Return confusion matrices, and the criterion that compares `rate` on them."""
+        criterion: Criterion = "parity" if rate == "positive_rate" else "opportunity"
+        matrices = self.counts.compute_effective_counts(MaxGap(self.attribute, criterion, 1))
+        return matrices[:, ::-1] if rate == "fpr" else matrices, criterion
+
+    def _list_compared_indices(self, matrices: np.ndarray, criterion: Criterion) -> np.ndarray:
+        is_small = np.isin(self.attribute.values, list(self.small_groups))
+        return np.flatnonzero((compute_compared_rates(matrices, criterion)[1][0] > 0) & ~is_small)
+
+    def _create_attribute(self, group_count: int) -> Attribute:
+        indices = tuple(range(group_count))
+        return Attribute(self.attribute.name, tuple(map(str, indices)), indices)
+
+
+def restore_counts(output: TrialOutput) -> WeightedCounts:
+    """Return the test rows' confusion matrices and their noise, from the rates in `output`."""
+    matrices = []
+    for rates in output.evaluation.group_rates.values():
+        size, selected, precision, accuracy = np.nan_to_num(
+            [rates[name] for name in ("rows", "positive_rate", "precision", "accuracy")]
+        )
+        true_positive = selected * precision
+        true_negative = accuracy - true_positive
+        negatives = [true_negative, selected - true_positive]
+        matrices.append(size * np.array([negatives, [1 - selected - true_negative, true_positive]]))
+    counts, noise_multiplier = np.round(matrices, 6).clip(0), 0.0
+    if noise_std := output.noise_stds.get("accuracy"):  # it is proportional to the multiplier
+        noise_multiplier = noise_std / compute_noise_stds(counts, 1)["accuracy"]
+    return WeightedCounts(counts, counts, noise_multiplier)
