@@ -35,3 +35,34 @@ grid:
     method.private_adversary: [true, false]
 repeats: 10
 explain: false
+# The paper scores a logistic regression on the latent, and pools every ε and both of its arms.
+published:
+  source: Eponeshnikov et al. (2023), the means of Tables 4 to 6
+  figures:
+    - name: unfair baseline
+      where: {method.kind: logistic}
+      metrics: {accuracy: 0.853, dp_gap: 0.169, eo_gap_sum: 0.117}
+    - name: parity, adversary 2x32, no privacy
+      where: {method.fairness: parity, method.adversary: 2x32, method.epsilon: null}
+      metrics: {probe_accuracy: 0.810, probe_dp_gap: 0.097, probe_eo_gap_sum: 0.084}
+    - name: parity, adversary 4x64, no privacy
+      where: {method.fairness: parity, method.adversary: 4x64, method.epsilon: null}
+      metrics: {probe_accuracy: 0.792, probe_dp_gap: 0.060, probe_eo_gap_sum: 0.076}
+    - name: parity, adversary 2x32, with noise
+      where: {method.fairness: parity, method.adversary: 2x32, method.epsilon: [1, 3, 10, 30]}
+      metrics: {probe_accuracy: 0.777, probe_dp_gap: 0.059, probe_eo_gap_sum: 0.103}
+    - name: parity, adversary 4x64, with noise
+      where: {method.fairness: parity, method.adversary: 4x64, method.epsilon: [1, 3, 10, 30]}
+      metrics: {probe_accuracy: 0.777, probe_dp_gap: 0.057, probe_eo_gap_sum: 0.092}
+    - name: odds, adversary 2x32, no privacy
+      where: {method.fairness: odds, method.adversary: 2x32, method.epsilon: null}
+      metrics: {probe_accuracy: 0.803, probe_dp_gap: 0.080, probe_eo_gap_sum: 0.114}
+    - name: odds, adversary 4x64, no privacy
+      where: {method.fairness: odds, method.adversary: 4x64, method.epsilon: null}
+      metrics: {probe_accuracy: 0.804, probe_dp_gap: 0.081, probe_eo_gap_sum: 0.107}
+    - name: odds, adversary 2x32, with noise
+      where: {method.fairness: odds, method.adversary: 2x32, method.epsilon: [1, 3, 10, 30]}
+      metrics: {probe_accuracy: 0.779, probe_dp_gap: 0.061, probe_eo_gap_sum: 0.113}
+    - name: odds, adversary 4x64, with noise
+      where: {method.fairness: odds, method.adversary: 4x64, method.epsilon: [1, 3, 10, 30]}
+      metrics: {probe_accuracy: 0.778, probe_dp_gap: 0.057, probe_eo_gap_sum: 0.090}

@@ -28,3 +28,13 @@ grid:
     method.epochs: [10, 50]
     method.fairness_weight: [0, 1, 3, 10, 15, 20]
 repeats: 3
+# The paper gives accuracy and the gap only as the points of a plot, so those four are approximate.
+published:
+  source: Franco et al. (2021), Figure 2 and Table 3, on VGG-Face's weights
+  figures:
+    - name: encrypted, λ = 0
+      where: {method.encryption: ckks, method.epochs: 10, method.fairness_weight: 0}
+      metrics: {accuracy: 0.800, dp_gap: 0.103, epoch_seconds: 2100, memory_gb: 30}
+    - name: encrypted, λ = 15
+      where: {method.encryption: ckks, method.epochs: 10, method.fairness_weight: 15}
+      metrics: {accuracy: 0.656, dp_gap: 0.070, epoch_seconds: 3000, memory_gb: 30}

@@ -167,7 +167,7 @@ def _summarize_study(results: StudyResults) -> StudySummary:
     # MLflow hides all but the first lines of a description, so the warnings come first.
     paragraphs = [" ".join(line for item in summaries for line in (item.headline, *item.warnings))]
     for summary, recommendation in zip(summaries, recommendations, strict=True):
-        paragraphs += [f"For {summary.subject}", *summary.list_lines(), *recommendation.cost_hints]
+        paragraphs += [summary.subject, *summary.list_lines(), *recommendation.cost_hints]
     first_indices = {trial.configuration.name: trial.index for trial in reversed(results.trials)}
     metrics = {"total_epsilon": total.epsilon, "total_delta": total.delta} if total else {}
     if key_holder_cost := results.key_holder_cost:

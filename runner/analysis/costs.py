@@ -91,10 +91,8 @@ def build_measuring_grid(chosen: ConfigurationRecord, protection: str) -> list[d
 
 def _describe_measuring_grid(chosen: ConfigurationRecord, protection: str) -> str:
     grid = json.dumps(build_measuring_grid(chosen, protection), ensure_ascii=False)
-    text = (
-        f"To measure the cost of {protection}, run the study into a new --out with `grid: {grid}`."
-    )
-    return text + (" That run spends its own ε." if chosen.privacy.covers_model else "")
+    new_epsilon = ", which spends its own ε" if chosen.privacy.covers_model else ""
+    return f"To measure the cost of {protection}, run a new study{new_epsilon}, with grid: {grid}"
 
 
 def _find_counterparts(
@@ -137,11 +135,10 @@ def _find_counterparts(
 def _describe_cost(key: str, before: pd.Series, after: pd.Series, metric: str, gap: str) -> str:
     """Return a sentence on the protection or the reference `key`, whose metrics are `before`."""
     change = 100 * (after[metric] - before[metric])
-    subject = key.capitalize() if key in _PROTECTIONS else f"Against {key}, it"
+    gap_before = f"{100 * before[gap]:.1f} points"
+    subject = f"Against {key}, whose gap is {gap_before}, it"
+    if key in _PROTECTIONS:
+        subject = key.capitalize()
     amount = f"{'gains' if change > 0 else 'costs'} {abs(change):.1f} points of"
     text = f"{subject} {amount if round(change, 1) else 'costs no'} {metric.replace('_', ' ')}"
-    if key == "fairness":
-        return f"{text}, and without it the gap is {100 * before[gap]:.1f} points."
-    if key in _PROTECTIONS:
-        return f"{text}."
-    return f"{text}; that has a gap of {100 * before[gap]:.1f} points."
+    return f"{text}, and without it the gap is {gap_before}." if key == "fairness" else f"{text}."

@@ -59,7 +59,9 @@ def summarize_recommendation(results: StudyResults, recommendation: Recommendati
             for error, count in errors.most_common(1)
         ]
         protections = [describe_report_protection(results)] if results.finished else []
-        return Summary(recommendation.subject, recommendation.headline, facts, protections)
+        return Summary(
+            f"For {recommendation.subject}.", recommendation.headline, facts, protections
+        )
 
     trial, output = results.first_finished[name]
     facts, details = [], list(_list_model_details(trial, output))
@@ -77,7 +79,7 @@ def summarize_recommendation(results: StudyResults, recommendation: Recommendati
         role = "Closest" if recommendation.closest else "First model"
         facts = [Fact("Why", reasons), Fact(role, name), *facts]
     return Summary(
-        f"{recommendation.subject}. {get_target_names(trial).describe_selection()}",
+        f"For {recommendation.subject}. {get_target_names(trial).describe_selection()}",
         recommendation.headline,
         facts,
         protections,

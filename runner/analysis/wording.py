@@ -157,7 +157,8 @@ def describe_check(check: BoundCheck, scope: str = "", confidence: float | None 
     elif check.is_violated:
         answer = f"Violates {limit}"
     elif confidence and check.bound.is_met_by(check.value):
-        answer = f"Meets {limit}, with {100 * confidence:g}% confidence"
+        answer = f"Meets {limit}, with {100 * confidence:g}% confidence from the rows it was fitted "
+        answer += "to. The test rows agree, less precisely"
     else:
         answer = f"Not shown to meet {limit}"
     return f"{answer}: {describe_measurement(check)}."
@@ -208,10 +209,8 @@ def describe_epsilon(epsilon: float, delta: float, unit: str = "person") -> str:
     percentage = math.ceil(100 * (1 - (1 - delta) / (1 + math.exp(min(epsilon, 50)))))
     if percentage > 99:
         return f"That is weak: it does not rule out a sure guess of whether {record} was used."
-    return (
-        f"A guess of whether {record} was used, from even odds, is right at most {percentage}% of "
-        "the time."
-    )
+    text = f"A guess of whether {record} was used, from even odds, is right at most {percentage}%"
+    return f"{text} of the time{', which is weak protection' if percentage > 96 else ''}."
 
 
 def describe_leak(leak_auc: float) -> str:

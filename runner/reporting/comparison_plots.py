@@ -119,7 +119,9 @@ def _format_frontier_axes(axes: Axes, gap: str, accuracy_metric: str) -> None:
             xlabel=f"ratio of selection rates{suffix}", xlim=(1.02, min(axes.get_xlim()[0], 0.7))
         )
     else:
-        axes.set(xlabel=AXIS_NAMES[metric] + suffix, xlim=(0, None))
+        axes.set(
+            xlabel=AXIS_NAMES[metric] + suffix, xlim=(0, max(MIN_AXIS_SPAN, 1.12 * axes.dataLim.x1))
+        )
     low, high = axes.get_ylim()
     padding = max(0, MIN_AXIS_SPAN - (high - low)) / 2
     axes.set(ylim=(low - padding, high + padding), ylabel=accuracy_metric.replace("_", " "))

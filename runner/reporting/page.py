@@ -115,6 +115,8 @@ TERMS = [
         "nearly everyone gets one decision, so the gaps are small because the model is useless",
     ),
 ]
+MAX_TABLE_WIDTH = 92  # the characters that fit an A4 page beside a table's first column
+MIN_COLUMN_WIDTH = 7
 # A number, an optional interval or deviation, and an optional remark.
 _FIGURE = re.compile(
     r"([-+]?[\d,.]{1,12})(?: \(([\d.]+ to [\d.]+)\)| (± [\d.]+))?(?:: ([\w ,=<.]{1,24}))?"
@@ -137,6 +139,7 @@ def render_page(template: str, **values: Any) -> str:
     environment.filters |= {
         "base64": lambda data: b64encode(data).decode(),
         "format_cell": _format_cell,
+        "split_columns": _split_columns,
         "define_terms": define_terms,
         "group_panels": lambda plots: groupby(plots, attrgetter("caption")),
     }
@@ -147,8 +150,29 @@ def _format_cell(value: object) -> str:
     """Format a cell. A figure's interval gets a line of its own, and neither of them wraps."""
     if isinstance(value, float):
         value = "" if pd.isna(value) else f"{value:.3f}"
-    if not (match := _FIGURE.fullmatch(str(value))):
+    if not (parts := _split_figure(value)):
         return str(value)
-    number, *notes = filter(None, match.groups())
-    parts = [Markup('<span class="number">{}</span>').format(number)]
-    return Markup(" ").join(parts + [Markup("<small>{}</small>").format(note) for note in notes])
+    number, *notes = parts
+    lines = [Markup('<span class="number">{}</span>').format(number)]
+    return Markup(" ").join(lines + [Markup("<small>{}</small>").format(note) for note in notes])
+
+
+def _split_figure(value: object) -> list[str]:
+    """Return the number in `value` and the notes on it, or nothing if `value` is other text."""
+    match = _FIGURE.fullmatch(f"{value:.3f}" if isinstance(value, float) else str(value))
+    return [re.sub(r"(?<=\d) to ", "–", part) for part in match.groups() if part] if match else []
+
+
+def _split_columns(table: pd.DataFrame) -> list[pd.DataFrame]:
+    """Split `table` into tables that fit a printed page. Each repeats the first column."""
+    parts: list[list[str]] = [[]]
+    total_width = 0
+    for name in table.columns[1:]:
+        texts = [text for value in table[name] for text in _split_figure(value)]
+        width = 1 + max(MIN_COLUMN_WIDTH, *map(len, [*re.split("[_ ]", name), *texts]))
+        if parts[-1] and total_width + width > MAX_TABLE_WIDTH:
+            parts.append([])
+            total_width = 0
+        parts[-1].append(name)
+        total_width += width
+    return [table[[*table.columns[:1], *names]] for names in parts]

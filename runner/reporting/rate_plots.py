@@ -3,7 +3,7 @@
 import math
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 
 from fairveil.runner.analysis.findings import GroupFindings
 from fairveil.runner.analysis.wording import RATE_TITLES, RateName, shorten_name
@@ -52,8 +52,8 @@ def plot_group_rates(evaluation: Evaluation, findings: GroupFindings) -> list[Pl
             axes.plot(value, index, marker, color=color, mfc=fill_color, ms=5, clip_on=False)
         axes.set_yticks(range(len(groups)), [shorten_name(group, 20) for group in groups], size=8)
         axes.set(xlim=(0, min(1, max(0.05, axes.get_xlim()[1]))), ylim=(len(groups) - 0.5, -0.5))
-        axes.xaxis.set(major_locator=MaxNLocator(4), major_formatter=PercentFormatter(1, 0))
-        axes.locator_params(axis="x", steps=[1, 2, 5, 10])
+        axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
+        axes.xaxis.set_major_formatter(lambda value, _: f"{100 * value:g}%")
         axes.grid(alpha=0.25)
         rows = wrap_label(f"of {findings.names.describe_rows(rate)}", 48)
         figure.suptitle(f"{RATE_TITLES[rate]},\n{rows}", size=9)

@@ -12,6 +12,7 @@ import fairveil
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.splits.partition import partition_rows
 from fairveil.tasks.splits.table import load_labeled_table
+from tests.support.commands import read_unwrapped
 from tests.support.populations import INPUTS, generate_population, measure_gap
 
 pytestmark = [pytest.mark.ray, pytest.mark.slow]
@@ -84,7 +85,7 @@ def test_mlflow_has_each_attributes_gap(study):
 
 def test_gap_that_merging_hides_is_pointed_out_but_not_under_epsilon(study):
     directory, results = study
-    exact, private = (Path(path, "model-card.txt").read_text() for path in results["model"][:2])
+    exact, private = (read_unwrapped(Path(path, "model-card.txt")) for path in results["model"][:2])
     warning = "Among the 3 values of race that data.groups merged into 2"
     assert warning in exact
     assert warning in (directory / "out/report.html").read_text()

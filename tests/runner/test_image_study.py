@@ -14,7 +14,7 @@ from fairveil.models.vision.cache_directory import get_cache_root, list_entries
 from fairveil.models.vision.estimator import FinetuneClassifier
 from fairveil.runner.config.study import load_study
 from fairveil.tasks.trial import TrialOptions
-from tests.support.commands import run_fairveil
+from tests.support.commands import read_unwrapped, run_fairveil
 from tests.support.images import write_images
 from tests.support.planning import plan_groups
 from tests.support.trials import run_method
@@ -55,6 +55,16 @@ def test_both_architectures_learn_and_are_explained(directory):
     assert results[["fro", "ks"]].notna().all(axis=None)
     figures = {path.stem for path in (directory / "out/figures").iterdir()}
     assert ("averages" in figures, "decisions" in figures) == (True, False)  # no photo is shown
+
+
+def test_summary_and_cards_name_the_plaintext_stages(directory):
+    paths = "report.html", "models/trial-0000/model-card.txt", "models/trial-0001/model-card.txt"
+    report, finetuned, encrypted = (read_unwrapped(directory / "out" / path) for path in paths)
+    for text in (report.partition("<h2>")[0], finetuned, encrypted):
+        assert "Every image passed unencrypted through the backbone" in text
+    assert "Training was unencrypted too" in finetuned
+    for text in (report, encrypted):
+        assert "pretrained its last layers, unencrypted and with no privacy guarantee" in text
 
 
 @pytest.mark.parametrize("has_public_images", [False, True])

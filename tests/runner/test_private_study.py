@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from mlflow.artifacts import download_artifacts
 
 from fairveil.core.errors import UserError
 from fairveil.runner.config.study import load_study
@@ -75,7 +76,7 @@ def test_private_schema_is_noised_and_no_fingerprint_is_stored(directory, result
     )
     for run in get_mlflow_runs(directory)[2]:
         fingerprints = {"data_fingerprint", "test_fingerprint"} & run.data.tags.keys()
-        assert len(fingerprints) == (0 if "method.epsilon" in run.data.params else 2)
+        assert len(fingerprints) == (0 if run.data.params["method.epsilon"] != "none" else 2)
     study = load_study(directory / "study.yaml")
     fingerprint = create_catalog(study).compute_fingerprint(study.configurations[0].data)
     assert fingerprint not in (directory / "out/records/study.json").read_text()
@@ -99,14 +100,14 @@ def test_report_and_cards_say_what_is_covered(directory, results):
     costs = {0: 5, 1: parent.data.metrics["total_epsilon"]}  # only the first repeat is recommended
     for row in results.dropna(subset="epsilon_spent").itertuples():
         card = (directory / "out" / row.model / "model-card.txt").read_text()
-        (cost,) = re.findall(r"costs (?:up to )?ε = ([\d.]+)", card)
+        assert max(map(len, card.splitlines())) <= 88
+        first_section = " ".join(card.partition("\n\n")[0].split())
+        (cost,) = re.findall(r"costs (?:up to )?ε = ([\d.]+)", first_section)
         assert float(cost) == pytest.approx(costs[row.repeat], rel=0.01)
         assert ("No ε covers a choice" in " ".join(card.split())) == (row.repeat == 1)
         (run,) = (run for run in children if int(run.data.tags["trial"]) == int(row.model[-4:]))
-        assert (
-            Path(client.download_artifacts(run.info.run_id, "model/model-card.txt")).read_text()
-            == card
-        )
+        uri = f"runs:/{run.info.run_id}/model/model-card.txt"
+        assert Path(download_artifacts(uri, tracking_uri=client.tracking_uri)).read_text() == card
 
 
 def test_predict_writes_the_latent_and_explain_names_the_columns(directory, private_model):

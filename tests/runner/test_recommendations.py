@@ -33,13 +33,13 @@ def test_existing_model_is_audited_and_compared_at_its_selection_rate(tmp_path):
     assert results["recommended"].to_dict() == {"encrypted": True, "existing": False}
     answer, _, rest = report.partition("<h2>Your existing model</h2>")
     for statement in [
-        "Privacy: differential privacy, at ε = 3",
-        "Encryption: none",
+        "Differential privacy at ε = 4.46, the figure to sign",
+        "They saw the rows unencrypted",
+        "Against your existing model",
         "<b>ε (epsilon)</b>",
     ]:
         assert statement in answer
     assert "fails the four-fifths rule" in rest.partition("<h2>")[0]
-    assert "Against your existing model" in rest
     assert "CKKS" not in report
 
 

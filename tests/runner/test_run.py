@@ -1,7 +1,6 @@
 """Whole studies through the command line, on real Ray, SEAL and MLflow."""
 
 import os
-import shutil
 import signal
 import subprocess
 from functools import partial
@@ -11,10 +10,11 @@ import numpy as np
 import pandas as pd
 import psutil
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from fairveil.runner.storage.directory import write_csv
 from fairveil.tasks.datasets.synthetic import generate_applicants
+from tests.support.browser import assert_legible, launch_chromium
 from tests.support.commands import (
     FAIRVEIL,
     TRACE_SOCKETS,
@@ -61,11 +61,7 @@ def results(directory):
 
 @pytest.fixture(scope="module")
 def page():
-    if not shutil.which("chromium"):
-        pytest.skip("chromium is not installed")
-    offline = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=offline)
+    with launch_chromium() as browser:
         yield browser.new_page()
 
 
@@ -97,7 +93,8 @@ def test_mlflow_records_the_study(directory, results):
     row = results[results["method.encryption"] == "ckks"].iloc[0]
     (run,) = (child for child in trials if int(child.data.tags["trial"]) == int(row["model"][-4:]))
     assert run.info.run_name == "λ=0 encryption=ckks encrypted #0"
-    assert client.get_logged_model(run.data.tags["model_id"]).status == "READY"
+    model = client.get_logged_model(run.data.tags["model_id"])
+    assert (model.status, model.params["method.optimizer"]) == ("READY", "adam")
     tagged = [
         int(child.data.tags["trial"])
         for child in trials
@@ -107,7 +104,8 @@ def test_mlflow_records_the_study(directory, results):
     assert len(tagged) == 1
     assert "Take " in parent.data.tags["mlflow.note.content"]
     assert run.data.metrics["accuracy"] == pytest.approx(row["accuracy"])
-    assert run.data.params["method.optimizer"] == "adam"
+    assert all(child.data.params.keys() == run.data.params.keys() for child in trials)
+    assert (run.data.params["method.epochs"], len(run.data.params)) == ("4", 10)
     assert {"data_fingerprint", "version.tenseal"} <= set(run.data.tags)
     assert sum(name.endswith("/tpr") for name in run.data.metrics) == 2
     assert len(client.get_metric_history(run.info.run_id, "epoch/validation_loss")) == 4
@@ -161,18 +159,10 @@ def test_report_renders_in_a_browser(directory, page):
 
 
 @pytest.mark.browser
-@pytest.mark.parametrize(("media", "width"), [("screen", 390), ("print", 688)])
-def test_report_fits_a_phone_and_an_a4_page(directory, page, media, width):
-    other = page.context.browser.new_page(viewport={"width": width, "height": 900})
-    other.emulate_media(media=media)
-    other.goto((directory / "out" / "report.html").as_uri())
-    assert other.evaluate("document.documentElement.scrollWidth") <= width
-    if media == "print":
-        hidden = (
-            "[...document.querySelectorAll('td')].filter(cell => !cell.checkVisibility()).length"
-        )
-        assert other.evaluate(hidden) == 0
-    other.close()
+def test_report_is_legible_and_marks_the_recommended_row(directory, page, results):
+    assert_legible(page, directory / "out" / "report.html")
+    (name,) = results.loc[results["recommended"], "configuration"]
+    expect(page.locator("tr.recommended")).to_contain_text(name)
 
 
 @pytest.mark.browser
@@ -187,6 +177,9 @@ def test_mlflow_ui_renders_in_a_browser(directory, page):
         page.goto(address, timeout=90_000)
         expect(page.get_by_text("Run Name").first).to_be_visible(timeout=90_000)
         assert "token" not in page.url
+        page.goto(f"{origin}/#/experiments/{parent.info.experiment_id}/models")
+        expect(page.get_by_text("Model name").first).to_be_visible(timeout=90_000)
+        expect(page.get_by_role("link", name="Runs", exact=True)).to_be_visible()
         run = f"experiments/{parent.info.experiment_id}/runs/{parent.info.run_id}"
         page.goto(f"{origin}/#/{run}/artifacts/ttests.csv", timeout=90_000)
         expect(page.get_by_text("p_holm").first).to_be_visible(timeout=90_000)

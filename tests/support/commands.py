@@ -91,6 +91,11 @@ def get_mlflow_runs(directory, name="loans"):
     return client, parent, [run for run in runs if run is not parent]
 
 
+def read_unwrapped(path):
+    """Return the text at `path`, with the lines that a model card wraps joined again."""
+    return Path(path).read_text().replace("\n  ", " ")
+
+
 def assert_only_loopback(directory):
     if not TRACE_SOCKETS:
         pytest.skip("needs strace, iproute2 and namespaces")

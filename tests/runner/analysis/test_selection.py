@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 from fairveil.models.fairness.attributes import list_attributes
+from fairveil.runner.analysis.costs import build_measuring_grid, compare_costs
 from fairveil.runner.analysis.requirements import NO_RECOMMENDATION
 from fairveil.runner.analysis.selection import select_model
 from fairveil.runner.config.study import create_study
@@ -19,7 +20,7 @@ def create_candidates(raw):
         configuration.name: ConfigurationRecord(
             key=configuration.key,
             name=configuration.name,
-            varied={},
+            varied=configuration.varied,
             data=configuration.data.model_dump(),
             method=configuration.method.settings,
             tags=configuration.method.tags,
@@ -70,9 +71,8 @@ def test_selection_uses_validation_rows_and_reports_test_rows():
     actual = select_from_rows([UNFAIR, FAIR, BEST_ON_TEST, COLLAPSED])
     assert (actual.headline, actual.model) == ("Take fairness_weight=1.", 1)
     assert actual.costs == (
-        "Fairness costs 6.0 points of accuracy, and takes dp_gap from 0.190 to 0.080.",
+        "Fairness costs 6.0 points of accuracy, and without it the gap is 19.0 points.",
     )
-    assert "0.080, which misses dp_gap ≤ 0.05" in actual.warnings[0]
     assert select_from_rows([UNFAIR, FAIR, BEST_ON_TEST], acceptable_gap=0.03).model == 2
 
 
@@ -80,7 +80,39 @@ def test_collapsed_model_is_never_selected():
     assert select_from_rows([COLLAPSED]).model is None
     actual = select_from_rows([UNFAIR, COLLAPSED])
     assert (actual.headline, actual.model) == (NO_RECOMMENDATION, None)
-    assert "Closest is fairness_weight=0" in actual.reasons[0]
+    assert actual.closest == "fairness_weight=0"
+
+
+@pytest.mark.parametrize(("weight", "epsilon"), [(0, None), (9, None), (0, 1)])
+def test_only_the_causes_that_apply_are_listed(weight, epsilon):
+    (reason,) = select_from_rows([(weight, epsilon, *COLLAPSED[2:])]).reasons
+    actual = [word in reason for word in ("fairness", "epsilon", "failed", "stopped")]
+    assert actual == [bool(weight), bool(epsilon), False, False]
+
+
+@pytest.mark.parametrize("protection", ["fairness", "differential privacy", "encryption"])
+@pytest.mark.parametrize("grid", [[], {"method.kind": ["encrypted"], "method.epochs": [3, 4]}])
+def test_suggested_grid_measures_the_missing_cost(protection, grid):
+    method = {"kind": "encrypted", "epsilon": 1, "max_gap": 0.05}
+    raw = {"name": "s", "data": {"dataset": "adult"}, "method": method}
+    original, *_ = create_candidates(raw | {"grid": grid}).values()
+    candidates = create_candidates(raw | {"grid": build_measuring_grid(original, protection)})
+    chosen, counterpart = candidates.values()
+    assert chosen.key == original.key
+    columns = [
+        "accuracy",
+        "auc",
+        "positive_rate",
+        "selection_rate_ratio",
+        "dp_gap",
+        "eo_gap",
+        "epsilon_spent",
+    ]
+    means = pd.DataFrame(0.5, list(candidates), columns)
+    table, _, hints = compare_costs(chosen, [counterpart], means, "accuracy", "dp_gap")
+    assert (table["role"][1], len(hints)) == (f"without {protection}", 2)
+    _, costs, _ = compare_costs(chosen, [], means.assign(encrypted_steps=0), "accuracy", "dp_gap")
+    assert "encryption" not in costs[0]
 
 
 def test_gap_that_is_too_uncertain_gives_no_recommendation():
@@ -96,8 +128,8 @@ def test_most_private_of_the_nearly_best_is_selected():
     ]
     actual = select_from_rows([FAIR, *private])
     assert actual.model == 2
-    assert "fairness is not measured" in actual.costs[0]
-    assert actual.costs[1].startswith("Differential privacy costs 2.0 points")
+    assert "fairness is not measured" in actual.costs[1]
+    assert actual.costs[0].startswith("Differential privacy costs 2.0 points")
 
 
 @pytest.mark.parametrize(("epsilon", "expected"), [(None, 1), (1, 0)])

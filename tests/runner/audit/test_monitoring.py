@@ -61,8 +61,9 @@ def test_documented_job_fails_on_one_month_after_writing_its_outputs(table, tmp_
         ["selection_rate_ratio", "2026-06"],
     ]
     report = (tmp_path / "monitor/report.html").read_text()
-    assert report.index("it is violated in period") < report.index("Made on")
-    assert re.findall('alt="(.*?)"', report) == ["bounds by period", "figures by period"]
+    assert report.index("rates by sex in period “2026-06”") < report.index("Made on")
+    expected = {"positive_rate by group", "bounds by period", "figures by period"}
+    assert set(re.findall(r'alt="(.*?)(?:-\d+)?"', report)) == expected
     assert not re.search(r"<i>c|>nan|nan%|data-name=\"accuracy", report)
     exec(re.search(r"```python\n(.*?)```", page, re.S)[1], namespace := {})
     assert namespace["result"].verdicts == {"dp_gap[sex]": "violated", "dp_gap[race]": "holds"}

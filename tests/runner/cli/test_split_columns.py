@@ -18,7 +18,13 @@ from fairveil.runner.config.study import load_study
 from fairveil.tasks.multiparty.index_files import read_index
 from fairveil.tasks.multiparty.key_files import read_public_bundle
 from fairveil.tasks.splits.identifiers import normalize_identifiers
-from tests.support.commands import ROOT, get_mlflow_runs, invoke_fairveil, run_fairveil
+from tests.support.commands import (
+    ROOT,
+    get_mlflow_runs,
+    invoke_fairveil,
+    read_unwrapped,
+    run_fairveil,
+)
 from tests.support.parties import write_split_tables
 from tests.support.planning import plan_groups
 
@@ -87,7 +93,7 @@ def test_walk_through_meets_the_bound_and_reports_the_held_out_rows(directory, t
     assert result["dp_gap"] == pytest.approx(gap, abs=0.008)
     assert (result["accuracy"] > 0.7, result["validation_dp_gap"] <= 0.1) == (True, True)
     assert np.isnan(result["lost_starts"])
-    card = (directory / "out" / result["model"] / "model-card.txt").read_text()
+    card = read_unwrapped(directory / "out" / result["model"] / "model-card.txt")
     assert "repeated requests included, has ε = 8 at" in card
 
 

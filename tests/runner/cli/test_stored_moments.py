@@ -18,7 +18,7 @@ from fairveil.runner.execution.encrypted_rows import GroupSetup
 from fairveil.tasks.io.tables import read_table
 from fairveil.tasks.multiparty.key_files import read_public_bundle
 from fairveil.tasks.multiparty.row_files import read_row_file, write_row_file
-from tests.support.commands import invoke_fairveil
+from tests.support.commands import invoke_fairveil, read_unwrapped
 from tests.support.parties import write_party_files
 from tests.support.planning import plan_groups
 
@@ -122,7 +122,7 @@ def test_sums_alone_train_the_default_private_fit_and_the_card_says_so(directory
     results = pd.read_csv(directory / "out/results.csv")
     assert (results["auc"].item() > 0.8, results["encrypted_steps"].item()) == (True, 0)
     for name in ("models/trial-0000/model-card.txt", "report.html"):
-        assert "No gradient step ran" in (directory / "out" / name).read_text()
+        assert "No gradient step ran" in read_unwrapped(directory / "out" / name)
 
 
 def test_sums_alone_are_refused_for_steps(directory):

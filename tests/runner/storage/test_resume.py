@@ -184,7 +184,7 @@ def test_mlflow_accepts_a_laftr_trial_that_failed_once(directory):
     runs = client.search_runs([client.get_experiment_by_name("loans").experiment_id])
     assert sorted(run.info.status for run in runs) == ["FINISHED", "FINISHED", "KILLED"]
     assert "died" not in [run.data.tags.get("mlflow.note.content") for run in runs]
-    assert [run.data.params.get("method.batch_size") for run in runs].count(None) == 2
+    assert len(client.search_logged_models([runs[0].info.experiment_id])) <= 1
 
 
 def test_record_round_trips_and_a_pickled_array_in_it_is_not_loaded(directory):
