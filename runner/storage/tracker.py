@@ -146,7 +146,7 @@ class MlflowTracker:
         parameters = {
             _format_parameter_name(name): "none" if values.get(name) is None else str(values[name])
             for name in self._setting_keys
-        } | {"repeat": trial.repeat}
+        } | {"configuration": configuration.name, "repeat": trial.repeat}
         if info.status == RUN_STATUSES[record.status] and record.is_terminal:
             self._log_batch(key, parameters, [])  # an extension may vary further keys
             return

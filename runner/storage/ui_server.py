@@ -23,11 +23,13 @@ _UNAUTHORIZED_MESSAGE = (
     "This server requires a token. Open the address that `fairveil ui` printed, or set "
     "MLFLOW_TRACKING_TOKEN to the token in that address.\n"
 )
-# MLflow's UI starts in its GenAI mode, which has no runs or models, unless the browser has stored
-# another. The mode in the printed address is lost at the first click.
-_DEFAULT_MODE_SCRIPT = (
-    """<script>localStorage["mlflow.workflowType_v1"] ??= '"machine_learning"'</script>"""
-)
+# Unless the browser has stored other choices, MLflow's UI starts in its GenAI mode, which has no
+# runs or models, and opens a chat panel over a third of the page. The mode in the printed address
+# is lost at the first click.
+_DEFAULTS_SCRIPT = """<script>
+localStorage["mlflow.workflowType_v1"] ??= '"machine_learning"';
+localStorage["mlflow.assistant.fab.autoOpenedOnFirstLoad_v1"] ??= "true";
+</script>"""
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,6 @@ def _create_mlflow_app(uri: str) -> ASGIApp:
             f"MLflow cannot open its store: {error.message} Check MLFLOW_TRACKING_URI."
         ) from None
     if (index := Path(flask_app.static_folder or "", "index.html")).exists():
-        page = index.read_text().replace("</head>", f"{_DEFAULT_MODE_SCRIPT}</head>")
+        page = index.read_text().replace("</head>", f"{_DEFAULTS_SCRIPT}</head>")
         flask_app.view_functions["serve"] = lambda: page
     return create_fastapi_app()

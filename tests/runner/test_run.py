@@ -105,7 +105,7 @@ def test_mlflow_records_the_study(directory, results):
     assert "Take " in parent.data.tags["mlflow.note.content"]
     assert run.data.metrics["accuracy"] == pytest.approx(row["accuracy"])
     assert all(child.data.params.keys() == run.data.params.keys() for child in trials)
-    assert (run.data.params["method.epochs"], len(run.data.params)) == ("4", 10)
+    assert (run.data.params["method.epochs"], len(run.data.params)) == ("4", 11)
     assert {"data_fingerprint", "version.tenseal"} <= set(run.data.tags)
     assert sum(name.endswith("/tpr") for name in run.data.metrics) == 2
     assert len(client.get_metric_history(run.info.run_id, "epoch/validation_loss")) == 4

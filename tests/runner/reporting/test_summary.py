@@ -203,15 +203,13 @@ def test_model_is_logged_once_with_its_scores_and_settings(directory, monkeypatc
     assert version.source == f"models:/{model.model_id}"
 
 
-def test_served_model_returns_our_error_message(directory):
-    model = mlflow.pyfunc.load_model(str(directory / "out/models/trial-0000"))
-    rows = (
-        generate_applicants(3)
-        .dropna(axis=1)
-        .reindex(columns=model.metadata.get_input_schema().input_names())
-    )
-    rows = rows.assign(income="plenty")
-    with pytest.raises(fairveil.StudyError) as expected:
+def test_served_model_returns_our_error_message(tmp_path):
+    table = generate_applicants(500)
+    with chdir(tmp_path):
+        results = fairveil.run(table, STUDY | {"method": {"kind": "logistic"}}, out="out")
+    model = mlflow.pyfunc.load_model(results["model"].item())
+    rows = table[:2].assign(income=["52000", "plenty"])
+    with pytest.raises(fairveil.StudyError, match="plenty") as expected:
         model.predict(rows)
     reply = TestClient(scoring_server.init(model)).post(
         "/invocations",
