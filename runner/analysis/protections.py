@@ -111,7 +111,7 @@ def describe_report_protection(
 def describe_image_stages(trial: RecordedTrial) -> str:
     """Return sentences on the stages of `trial` that read images in plaintext, if it has images."""
     configuration, output = trial.configuration, trial.record.output
-    if not (output and "backbone" in output.settings):
+    if not (output and {"backbone", "pixel_mean"} <= output.settings.keys()):
         return ""
     text = (
         "Every image passed unencrypted through the backbone, the network that extracts features."

@@ -158,9 +158,9 @@ def describe_check(check: BoundCheck, scope: str = "", confidence: float | None 
         answer = f"Violates {limit}"
     elif confidence and check.bound.is_met_by(check.value):
         answer = (
-            f"Meets {limit}, with {100 * confidence:g}% confidence from the rows it was fitted "
+            f"Meets {limit}, with {100 * confidence:g}% confidence from the rows it was fitted to. "
+            "The test rows agree, less precisely"
         )
-        answer += "to. The test rows agree, less precisely"
     else:
         answer = f"Not shown to meet {limit}"
     return f"{answer}: {describe_measurement(check)}."

@@ -77,7 +77,9 @@ def plot_frontier(results: StudyResults, recommendation: Recommendation) -> list
 
     def draw_panel(gap: str) -> Figure:
         figure = Figure(figsize=(PANEL_WIDTH, 3))
-        axes, handles, labels = figure.subplots(), {}, []
+        axes, labels = figure.subplots(), []
+        handles: dict[str, object] = {}
+        marks: dict[str, object] = {}  # these follow the series in the legend
         for index, (name, members) in enumerate(lines.items()):
             (x, x_error), (y, y_error) = (
                 _get_means(results, members, metric) for metric in (gap, recommendation.metric)
@@ -86,7 +88,7 @@ def plot_frontier(results: StudyResults, recommendation: Recommendation) -> list
             handles[name] = axes.errorbar(x, y, y_error, x_error, ms=5, **style)
             for member, *point in zip(members, x, y, strict=True):
                 if member.name == recommendation.name:
-                    (handles["recommended"],) = axes.plot(*point, "ko", ms=13, mfc="none")
+                    (marks["recommended"],) = axes.plot(*point, "ko", ms=13, mfc="none")
                 value, words = member.varied.get(sweep), []
                 if value is not None and len(lines) < 5:
                     words.append(f"{SWEEPS[sweep]}{value:g}")
@@ -94,10 +96,9 @@ def plot_frontier(results: StudyResults, recommendation: Recommendation) -> list
                     words.append("collapsed")
                 labels.append((" ".join(words), tuple(point)))
         if bound := bounds.get(gap):
-            handles["the limit"] = axes.axvline(bound, color="black", ls="--", lw=1)
+            marks["the limit"] = axes.axvline(bound, color="black", ls="--", lw=1)
         _format_frontier_axes(axes, gap, recommendation.metric)
-        is_marker = {"recommended", "the limit"}.__contains__
-        add_legend(figure, dict(sorted(handles.items(), key=lambda pair: is_marker(pair[0]))))
+        add_legend(figure, handles | marks)
         _label_points(figure, labels, bound)
         return figure
 
@@ -149,7 +150,7 @@ def _label_points(
         obstacles.append(Bbox([[x - 1, axes.bbox.y0], [x + 1, axes.bbox.y1]]))
     for text, (x, y) in filter(lambda label: label[0], labels):
         for offset in _LABEL_OFFSETS:
-            alignment = {
+            alignment: dict[str, Any] = {
                 "ha": "left" if offset[0] > 0 else "right",
                 "va": "bottom" if offset[1] > 0 else "top",
             }
@@ -184,12 +185,14 @@ def plot_against_epsilon(results: StudyResults, prefix: str) -> list[Plot]:
 
     def draw_panel(metric: str) -> Figure:
         figure = Figure(figsize=(PANEL_WIDTH, 2.2))
-        axes, handles = figure.subplots(), {}
+        axes, drawn_means = figure.subplots(), []
+        handles: dict[str, object] = {}
         for index, (label, members) in enumerate(series.items()):
             positions = np.searchsorted(
                 levels, [member.varied[EPSILON] or np.inf for member in members]
             )
             means, errors = _get_means(results, members, prefix + metric)
+            drawn_means += list(means)
             style = {
                 "color": get_series_style(index)["color"],
                 "error_kw": {"lw": 0.7, "ecolor": "grey"},
@@ -204,7 +207,7 @@ def plot_against_epsilon(results: StudyResults, prefix: str) -> list[Plot]:
         for label, members in baselines.items():
             (mean, *_), _ = _get_means(results, members, metric)
             handles[f"{label} (baseline)"] = axes.axhline(mean, color="black", ls="--", lw=1)
-        heights = pd.Series([bar.get_height() for bar in axes.patches], dtype=float)
+        heights = pd.Series(drawn_means, dtype=float)
         if metric.startswith("acc") and heights.count():
             axes.set_ylim(heights.min() - 0.03, axes.dataLim.y1 + 0.01)
         else:

@@ -11,8 +11,6 @@ from typing import Any
 import matplotlib as mpl
 import noto_cjk_sans_jp_regular
 from matplotlib import font_manager
-from matplotlib.artist import Artist
-from matplotlib.container import Container
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
@@ -81,7 +79,7 @@ def wrap_label(text: str, max_width: int) -> str:
     return fill(text, max(1, max_width * len(text) // max(1, count_columns(text))))
 
 
-def add_legend(figure: Figure, handles: Mapping[str, Artist | Container]) -> None:
+def add_legend(figure: Figure, handles: Mapping[str, Any]) -> None:
     """Add a legend below the axes of a panel, and make `figure` taller by the legend's height."""
     labels = [wrap_label(label, 44) for label in handles]
     column_count = 2 if all(count_columns(label) <= 18 for label in labels) else 1

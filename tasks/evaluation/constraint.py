@@ -91,7 +91,5 @@ def describe_baseline_failure(
     else:
         return ""
     privacy_hint = "a larger epsilon, fewer columns, declared bounds and categories, "
-    return (
-        f"{finding} Try more rows, {privacy_hint if is_noised else ''}a lower "
-        "fairness_weight, or threshold: balanced."
-    )
+    hints = (privacy_hint if is_noised else "") + ("less fairness, " if goal.is_fair else "")
+    return f"{finding} Try more rows, {hints}or threshold: balanced."
