@@ -93,10 +93,11 @@ def test_papers_outputs_and_explanations_are_written(directory, results):
     assert {"probe-scores-against-epsilon", "decisions", "averages", "t-sne"} <= figures
 
 
-def test_report_and_cards_say_what_is_covered(directory, results):
+def test_report_and_cards_say_what_is_covered(directory, results, monkeypatch):
     report = (directory / "out/report.html").read_text()
     assert "This report is not covered" in report.partition("<h2>")[0]
     client, parent, children = get_mlflow_runs(directory)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", client.tracking_uri)
     costs = {0: 5, 1: parent.data.metrics["total_epsilon"]}  # only the first repeat is recommended
     for row in results.dropna(subset="epsilon_spent").itertuples():
         card = (directory / "out" / row.model / "model-card.txt").read_text()
@@ -107,7 +108,7 @@ def test_report_and_cards_say_what_is_covered(directory, results):
         assert ("No ε covers a choice" in " ".join(card.split())) == (row.repeat == 1)
         (run,) = (run for run in children if int(run.data.tags["trial"]) == int(row.model[-4:]))
         uri = f"runs:/{run.info.run_id}/model/model-card.txt"
-        assert Path(download_artifacts(uri, tracking_uri=client.tracking_uri)).read_text() == card
+        assert Path(download_artifacts(uri)).read_text() == card
 
 
 def test_predict_writes_the_latent_and_explain_names_the_columns(directory, private_model):

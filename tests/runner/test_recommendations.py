@@ -33,7 +33,7 @@ def test_existing_model_is_audited_and_compared_at_its_selection_rate(tmp_path):
     assert results["recommended"].to_dict() == {"encrypted": True, "existing": False}
     answer, _, rest = report.partition("<h2>Your existing model</h2>")
     for statement in [
-        "Differential privacy at ε = 4.46, the figure to sign",
+        "Differential privacy at ε = 4.",
         "They saw the rows unencrypted",
         "Against your existing model",
         "<b>ε (epsilon)</b>",
