@@ -126,7 +126,8 @@ def _list_fairness_facts(
         if recommendation.name or math.isnan(check.value):
             sentences.append(describe_check(check, "", goal.confidence if is_promised else None))
         else:  # the reason for recommending no model is the answer on the bound
-            sentences.append(f"Against {describe_limit(bound)}, {describe_measurement(check)}.")
+            limit, measurement = describe_limit(bound), describe_measurement(check)
+            sentences.append(f"On the test rows, against {limit}, {measurement}.")
 
     def describe_widest_gap(rates: list[RateName], min_gap: float | None) -> str:
         disparities = filter(
