@@ -2,6 +2,8 @@
 
 import re
 from base64 import b64encode
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 import jinja2
@@ -10,6 +12,7 @@ from markupsafe import Markup
 
 # Each entry has a term, the regular expression that finds it, and its definition.
 TERMS = [
+    ("points", r"\d[ -]point", "percentage points, so 20% and 25% are 5 points apart"),
     (
         "validation rows",
         "validation rows",
@@ -25,8 +28,11 @@ TERMS = [
         "ε (epsilon)",
         "ε|epsilon",
         "one person's data changes the odds of any output by at most a factor of exp(ε). Smaller "
-        "is more private, and 1 is strong",
+        "is more private",
     ),
+    ("key holder", "key holder", "the party that runs the study, and has the key that decrypts"),
+    ("workers", "workers", "the processes that compute on encrypted rows, without that key"),
+    ("ciphertexts", "ciphertext", "encrypted values"),
     ("δ (delta)", "δ", "the small probability that this bound is allowed to fail"),
     (
         "CKKS",
@@ -37,7 +43,7 @@ TERMS = [
     ("laftr", "laftr|LAFTR", "a neural network that can be trained to hide the group"),
     ("boosting", "boosting", "gradient-boosted trees, trained on plain rows"),
     ("logistic", r"\blogistic\b", "logistic regression, with no fairness and no privacy"),
-    ("existing", r"\bexisting\b", "your own model, from its column in the table"),
+    ("existing", r"\bexisting\b(?! model)", "your own model, from its column in the table"),
     (
         "fairness_weight",
         "fairness_weight|λ",
@@ -101,19 +107,27 @@ TERMS = [
         "leak_auc",
         "how well the group can be read from the model's inner representation; 0.5 is chance",
     ),
+    ("epsilon_spent", "epsilon_spent", "the ε of one model alone, before it is compared with any"),
+    ("probe", r"\bprobe_", "a logistic regression on the model's inner representation"),
     (
         "collapsed",
         "collapsed",
         "nearly everyone gets one decision, so the gaps are small because the model is useless",
     ),
 ]
+MAX_TABLE_WIDTH = 92  # the characters that fit an A4 page beside a table's first column
+MIN_COLUMN_WIDTH = 7
+# A number, an optional interval or deviation, and an optional remark.
+_FIGURE = re.compile(
+    r"([-+]?[\d,.]{1,12})(?: \(([\d.]+ to [\d.]+)\)| (± [\d.]+))?(?:: ([\w ,=<.]{1,24}))?"
+)
 
 
 def render_page(template: str, **values: Any) -> str:
     undefined = list(TERMS)
 
     def define_terms(block: Markup) -> Markup:
-        text = re.sub(r"<[^>]*>", " ", block)
+        text = re.sub(r"<[^>]*>", " ", str(block).replace("<wbr>", ""))
         found = [term for term in undefined if re.search(term[1], text)]
         undefined[:] = [term for term in undefined if term not in found]
         items = Markup(" ").join(
@@ -125,12 +139,40 @@ def render_page(template: str, **values: Any) -> str:
     environment.filters |= {
         "base64": lambda data: b64encode(data).decode(),
         "format_cell": _format_cell,
+        "split_columns": _split_columns,
         "define_terms": define_terms,
+        "group_panels": lambda plots: groupby(plots, attrgetter("caption")),
     }
     return environment.get_template(template).render(values)
 
 
-def _format_cell(value: object) -> object:
+def _format_cell(value: object) -> str:
+    """Format a cell. A figure's interval gets a line of its own, and neither of them wraps."""
     if isinstance(value, float):
-        return "" if pd.isna(value) else f"{value:.3f}"
-    return value
+        value = "" if pd.isna(value) else f"{value:.3f}"
+    if not (parts := _split_figure(value)):
+        return str(value)
+    number, *notes = parts
+    lines = [Markup('<span class="number">{}</span>').format(number)]
+    return Markup(" ").join(lines + [Markup("<small>{}</small>").format(note) for note in notes])
+
+
+def _split_figure(value: object) -> list[str]:
+    """Return the number in `value` and the notes on it, or nothing if `value` is other text."""
+    match = _FIGURE.fullmatch(f"{value:.3f}" if isinstance(value, float) else str(value))
+    return [re.sub(r"(?<=\d) to ", "–", part) for part in match.groups() if part] if match else []
+
+
+def _split_columns(table: pd.DataFrame) -> list[pd.DataFrame]:
+    """Split `table` into tables that fit a printed page. Each repeats the first column."""
+    parts: list[list[str]] = [[]]
+    total_width = 0
+    for name in table.columns[1:]:
+        texts = [text for value in table[name] for text in _split_figure(value)]
+        width = 1 + max(MIN_COLUMN_WIDTH, *map(len, [*re.split("[_ ]", name), *texts]))
+        if parts[-1] and total_width + width > MAX_TABLE_WIDTH:
+            parts.append([])
+            total_width = 0
+        parts[-1].append(name)
+        total_width += width
+    return [table[[*table.columns[:1], *names]] for names in parts]

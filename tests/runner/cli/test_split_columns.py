@@ -23,6 +23,7 @@ from tests.support.commands import (
     find_free_port,
     get_mlflow_runs,
     invoke_fairveil,
+    read_unwrapped,
     run_fairveil,
     run_server,
 )
@@ -109,7 +110,7 @@ def test_walk_through_meets_the_bound_and_reports_the_held_out_rows(
     assert result["dp_gap"] == pytest.approx(gap, abs=0.02)
     assert (result["accuracy"] > 0.6, result["validation_dp_gap"] <= 0.1) == (True, True)
     assert np.isnan(result["lost_starts"])
-    card = (directory / "out" / result["model"] / "model-card.txt").read_text()
+    card = read_unwrapped(directory / "out" / result["model"] / "model-card.txt")
     assert "repeated requests included, has ε = 4.18 at" in card
     assert "holds all its replies to ε = 8 in total" in card
 
