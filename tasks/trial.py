@@ -110,7 +110,7 @@ def run_trial(method: Method, splits: DatasetSplits, options: TrialOptions) -> T
     if method.tags.learns_representation and model.network:
         metrics |= _probe_representation(model.network, splits, policy)
     explanation = None
-    if releases.explanation and len(holdout.test_rows):
+    if releases.explanation and holdout.test_rows.public_row_count:
         explanation = explain_model(
             model, splits, holdout.test_rows, options.seed, releases.explanation, policy
         )

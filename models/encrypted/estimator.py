@@ -78,7 +78,7 @@ class EncryptedClassifier(EncryptedConfig, FairClassifier):
         batch_sizes, has_cluster_noise = aggregator.batch_sizes, bool(aggregator.moment_noise_std)
         epoch_count = config.get_epoch_count(
             len(batch_sizes),
-            None if len(train) else sum(batch_sizes),
+            None if train.public_row_count else sum(batch_sizes),
             has_cluster_noise=has_cluster_noise,
         )
         aggregator = aggregator.with_epoch_count(epoch_count)
@@ -110,7 +110,7 @@ class EncryptedClassifier(EncryptedConfig, FairClassifier):
         adjustment, base_rate = None, None
         if config.has_bound:
             adjustment = build_adjustment(weights, fit_moments(aggregator, schema))
-        if not len(train) and (config.precondition or config.fairness_weight):
+        if not train.public_row_count and (config.precondition or config.fairness_weight):
             sizes = aggregator.aggregate_moments()[:, -1, -1]
             base_rate = float(BINARY_TARGET.select_positive(sizes).sum() / sizes.sum())
         return FitResult(build_network(weights, schema), adjustment, metrics, resolved, base_rate)

@@ -78,7 +78,7 @@ class Postprocessor:
         self._exact_train = budgets.training.filter_exact_rows(train)
         self._max_counted_count = MAX_COUNTED_ROW_COUNT if has_random_split else 0
         self._reference = ReferenceRows(validation, budgets.validation)
-        if len(train):
+        if train.public_row_count:
             self._reference = ReferenceRows(train, budgets.training, recorder)
         self.threshold = DEFAULT_THRESHOLD
         if not config.selection_rate:
@@ -118,7 +118,7 @@ class Postprocessor:
             return predictor.predict(embed(rows).features, rows.sensitive_features).scores
 
         threshold, calibration, density = self.threshold, tuple[float, ...](), 1.0
-        if base_rate is not None and not len(self._reference.dataset):
+        if base_rate is not None and not self._reference.dataset.public_row_count:
             threshold = derive_threshold(self._config, base_rate)
         if self._calibration_sums:
             scores = compute_scores(self._reference.dataset)

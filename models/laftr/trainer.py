@@ -309,7 +309,12 @@ def _create_objective(config: LAFTRConfig, *, is_private: bool) -> Objective:
 
 def _validate_dataset(train: EncodedDataset) -> None:
     # A row whose gradient overflows would turn the whole sum into NaN, which no noise hides.
-    if not -_MAX_FEATURE <= train.features.min() <= train.features.max() <= _MAX_FEATURE:
+    if (
+        not -_MAX_FEATURE
+        <= train.features.min(initial=0)
+        <= train.features.max(initial=0)
+        <= _MAX_FEATURE
+    ):
         raise ValueError(f"features must be finite and within ±{_MAX_FEATURE:g}")
     if not np.isin(train.labels, (0, 1)).all():
         raise ValueError("labels must be 0 or 1")

@@ -39,14 +39,14 @@ class SiteLink(Protocol):
             The total of all sites' `values`.
         """
 
-    def share_names(self, names: Sequence[str]) -> list[str]:
-        """Publish names to the host and the other sites.
+    def share_counts(self, counts: Mapping[str, float]) -> dict[str, float]:
+        """Publish names and their counts to the host and the other sites.
 
         Args:
-            names: The names that this site has selected within its budget.
+            counts: The names that this site has selected within its budget, with noised counts.
 
         Returns:
-            The sorted union of all sites' names.
+            Each name that any site has selected, with the sum of those sites' counts.
         """
 
 
@@ -102,7 +102,15 @@ class FederatedMechanism(GaussianMechanism):
         if not np.isfinite(total).all():
             raise FloatingPointError("a sum over this site's rows is not finite")
         noise_std = self.event.noise_multiplier * sensitivity * self._sharing.own_factor
-        return self._sum_over_sites(self._add_noise(total, noise_std), noise_std, sensitivity)
+        noised, unit = self._add_noise(total, noise_std), get_grid_spacing(noise_std)
+        pooled = unit * self._link.sum_integers((noised / unit).astype(np.int64).ravel(), unit)
+        max_noise = _MAX_NOISE_STDS * self.noise_multiplier
+        if np.abs(pooled).max(initial=0) > sensitivity * (self._max_row_count + max_noise):
+            raise UserError(
+                f"a total is larger than {self._max_row_count:,} rows can give, so the host or a "
+                "site sent wrong sums."
+            )
+        return pooled.reshape(noised.shape)
 
     def select_keys(self, counts: Mapping[str, int]) -> dict[str, float]:
         """Release the keys that are common at any one site, largest noised count first.
@@ -111,24 +119,8 @@ class FederatedMechanism(GaussianMechanism):
         covers only the sites that selected it.
         """
         own = dict(islice(super().select_keys(counts).items(), MAX_SHARED_KEY_COUNT))
-        keys = self._link.share_names(sorted(own))
-        noised = np.array([own.get(key, 0) for key in keys], float)
-        totals = self._sum_over_sites(noised, self.event.noise_multiplier, 1).tolist()
-        return {key: count for count, key in sorted(zip(totals, keys, strict=True), reverse=True)}
-
-    def _sum_over_sites(
-        self, noised: np.ndarray, noise_std: float, sensitivity: float
-    ) -> np.ndarray:
-        """Sum `noised`, which is on the grid of `noise_std`, exactly."""
-        unit = get_grid_spacing(noise_std)
-        total = unit * self._link.sum_integers((noised / unit).astype(np.int64).ravel(), unit)
-        max_noise = _MAX_NOISE_STDS * noise_std * math.sqrt(self._sharing.site_count)
-        if np.abs(total).max(initial=0) > self._max_row_count * sensitivity + max_noise:
-            raise UserError(
-                f"a total is larger than {self._max_row_count:,} rows can give, so the host or a "
-                "site sent wrong sums."
-            )
-        return total.reshape(noised.shape)
+        totals = self._link.share_counts(own)  # one message, so that a replay draws nothing again
+        return dict(sorted(totals.items(), key=lambda pair: (-pair[1], pair[0])))
 
 
 @dataclass(frozen=True)
@@ -149,7 +141,8 @@ class SiteAccountant:
     def forecast_epsilon(self, goals: Iterable[PrivacyGoal]) -> float:
         """Return the total ε of trials with these `goals`, if none of their releases is sampled.
 
-        Sampled releases usually compose to slightly less. `compute_epsilon` has the last word.
+        Sampled releases usually compose to slightly less. They compose to more if the batches are
+        very small, or if only a part of their noise is trusted.
         """
         squared_mu = sum(
             compute_mu(goal.epsilon or math.inf, goal.delta or self.delta) ** 2 for goal in goals

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from textwrap import indent
 
 from fairveil.core.errors import format_names
+from fairveil.core.parsing.column_names import is_subject_name
 from fairveil.runner.config.study import Study
 from fairveil.runner.config.yaml_files import format_yaml
 from fairveil.runner.federation.invitation import Invitation
+from fairveil.tasks.artifacts.model_card import describe_site_trust
 from fairveil.tasks.federation.messages import SiteDescription
 from fairveil.tasks.federation.table_ledger import TableLedger
 from fairveil.tasks.splits.table import LabeledTable
@@ -26,9 +28,7 @@ def describe_cost(
     epsilon: float, ledger: TableLedger, honest_count: int, trusted_count: int
 ) -> Iterator[str]:
     """Describe a study's total `epsilon`, which counts the noise of `trusted_count` sites."""
-    condition = "whatever the host and the other sites do"
-    if trusted_count > 1:
-        condition = f"if {trusted_count - 1} other site(s) add their noise and keep it secret"
+    condition = describe_site_trust(trusted_count)
     yield f"Cost:    ε = {epsilon:.3g} at δ = {ledger.delta:.2g} in total, {condition}."
     if trusted_count < honest_count:
         yield (
@@ -47,6 +47,8 @@ def describe_disclosure(description: SiteDescription, table: LabeledTable) -> It
     row_count = sum(description.row_counts)
     yield "Outside of ε, the host and the other sites will learn:"
     yield f"  that you have {row_count:,} {'people' if description.has_subjects else 'rows'};"
+    if description.has_null_rows:
+        yield "  that you gave --copies;"
     names = {"labels": description.labels, "groups": sum(description.groups, ())}
     for kind, values in names.items():
         if values:
@@ -57,3 +59,5 @@ def describe_disclosure(description: SiteDescription, table: LabeledTable) -> It
         f"{table.metadata.label_names[1]!r}. {table.unlisted_row_count:,} are left out by "
         f"data.groups, and {table.incomplete_row_count:,} as incomplete."
     )
+    for name in () if description.has_subjects else filter(is_subject_name, description.columns):
+        yield f"If {name!r} names a person who may have several rows, give it in --subject-id."

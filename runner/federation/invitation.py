@@ -52,6 +52,8 @@ def read_invitation(path: Path) -> Invitation:
     Raises:
         UserError: If the file is no invitation, or one from another version of fairveil.
     """
+    if not path.is_file():
+        raise UserError(f"{path}: no such file. Give the invitation that the host sent.")
     with path.open("rb") as file:
         content = file.read(MAX_INVITATION_BYTES)
     try:

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from fairveil.core.errors import UserError
 from fairveil.models.disclosure import DisclosurePolicy
+from fairveil.models.fairness.bounds import resolve_bounds
 from fairveil.models.goals import get_default_delta
 from fairveil.models.privacy.federated import NoiseSharing, SiteAccountant
 from fairveil.runner.config.study import Study
@@ -66,6 +67,8 @@ class Membership:
         self.private_key = journal.get_setting("private_key") or generate_private_key()
         public_key = derive_public_key(self.private_key)
         self.description, self._own_rows = self.table.describe(public_key)
+        for configuration in study.configurations:
+            resolve_bounds(configuration.method.fairness, self._own_rows.metadata.attributes)
         self._role = compute_digest(invitation.terms.digest, invitation.site)
         self._validate_journal()
 
@@ -82,7 +85,7 @@ class Membership:
         self.ledger = TableLedger(
             public_key.hex(),
             study.file.name,
-            TableIdentity.compute(settings.path, self.table.file_table),
+            TableIdentity.compute(settings.path, settings.parser_options),
             policy.max_epsilon,
             self.accountant.delta,
         )
@@ -99,8 +102,8 @@ class Membership:
     ) -> Roster:
         """Return the roster that all sites have approved, and charge the study to the ledger.
 
-        `validate_roster` raises `UserError` if the site cannot run the study with these sites. The
-        site then withdraws, and gives no reason.
+        `validate_roster` raises `UserError` if the site cannot run the study with these sites, and
+        the site then withdraws. That must depend only on what the site has published.
         """
         if stored := self.journal.get_setting("roster"):
             roster = Roster.from_bytes(stored, str(self.journal.path))
@@ -117,6 +120,16 @@ class Membership:
         self.journal.set_setting("table", self._table_digest)
         self.journal.set_setting("roster", roster.to_bytes())
         return roster
+
+    def charge_total(self, epsilon: float) -> None:
+        """Charge the total of the trials' releases. One above the forecast needs a new approval."""
+        if not self.ledger.covers(epsilon):
+            self.ledger.validate_cost(epsilon)
+            self._policy.confirm(
+                f"The trials' releases come to ε = {epsilon:.3g}, and the forecast was "
+                f"{self._epsilon:.3g}. Continue?"
+            )
+            self.ledger.charge(epsilon)
 
     def leave(self, client: HostClient, log: Callable[[str], None]) -> None:
         """Tell the host that this site has every reply that it needs."""

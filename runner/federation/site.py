@@ -45,17 +45,16 @@ def run_site(
 
 
 def _validate_roster(membership: Membership, roster: Roster) -> None:
-    """Raise now whatever `UserError` the site's rows could cause once the study has started."""
+    """Raise `UserError` if the trials cannot run with the columns, names and sizes of `roster`."""
     study = membership.study
     source = SiteSource.create(membership.table, roster, study)
     catalog = SourceCatalog(lambda _: source)
     validate_guarantees(
         study.configurations, catalog, seed=study.file.seed, resplit=study.file.resplit
     )
-    for trial in study.trials:
-        source.validate_method(method := trial.configuration.method)
+    for configuration in study.configurations:
+        source.validate_method(method := configuration.method)
         resolve_bounds(method.fairness, source.table.metadata.attributes)
-        catalog.get_partition(trial)
 
 
 class SiteRunner:
@@ -70,7 +69,9 @@ class SiteRunner:
         self._exchanger = RoundExchanger(
             roster, membership.private_key, membership.credentials, membership.journal, self._send
         )
-        self._guard = SpendingGuard(membership.sharing, membership.accountant, membership.ledger)
+        self._guard = SpendingGuard(
+            membership.sharing, membership.accountant, membership.charge_total
+        )
         self._lockstep = Lockstep(self._exchanger, self._guard.charge_reservations)
         # Every trial is charged for its schema, so the guard need not know these budgets.
         create_budget = partial(FederatedBudget, self._lockstep, membership.sharing)
@@ -96,7 +97,9 @@ class SiteRunner:
         return results
 
     def _send(self, request: RoundRequest) -> RoundReply:
-        self._membership.ledger.record_round(request.header.number, compute_digest(request.masked))
+        self._membership.ledger.record_round(
+            request.header.number, compute_digest(request.to_bytes())
+        )
         return self._client.call("exchange", request, RoundReply)
 
     def _prepare_trials(self, preparer: DatasetPreparer) -> list[tuple[Trial, DatasetSplits]]:
@@ -109,6 +112,10 @@ class SiteRunner:
         )
         datasets = list(map(preparer.prepare_dataset, trials))
         title, *details = describe_rows(datasets[0], self._membership.table.policy)
+        if row_count := datasets[0].source.table.unlisted_row_count:
+            details.append(
+                f"Left out {row_count:,} row(s) here, of no label or group of the study."
+            )
         self._console.print(f"{len(trials)} trials on {title}", *details, sep="\n")
         return [(trial, dataset.splits) for trial, dataset in zip(trials, datasets, strict=True)]
 

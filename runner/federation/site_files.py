@@ -14,7 +14,7 @@ from fairveil.tasks.artifacts.saved_model import load_model
 from fairveil.tasks.evaluation.scoring import Measurement, evaluate_measurement
 from fairveil.tasks.federation.journal import Journal
 from fairveil.tasks.federation.masking import WORD
-from fairveil.tasks.federation.messages import SharedNames, SiteDescription
+from fairveil.tasks.federation.messages import SharedCounts, SiteDescription
 from fairveil.tasks.splits.encoded import DatasetSplits
 
 JOURNAL_FILE, LOG_FILE = "journal.db", "sent.csv"
@@ -43,8 +43,8 @@ def _list_sent_entries(journal: Journal) -> Iterator[dict[str, Any]]:
             size = entry.size * WORD.itemsize
             content = bytes(masked[:size]) if entry.kind == "sum" else next(shared)
             masked, names = masked[size:], None
-            if entry.kind == "names":
-                names = SharedNames.from_bytes(content, str(journal.path)).model_dump_json()
+            if entry.kind == "categories":
+                names = SharedCounts.from_bytes(content, str(journal.path)).model_dump_json()
             fields = entry.model_dump(include={"task", "step", "kind"})
             yield describe(content, names, time=time, round=request.header.number, **fields)
 

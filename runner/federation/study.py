@@ -1,11 +1,13 @@
 """The studies that sites may run together. A site checks the host's study before it builds it."""
 
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from fairveil.core.errors import UserError, format_names
 from fairveil.core.parsing.options import ParserOptions
 from fairveil.core.settings import list_keys
+from fairveil.models.goals import DEFAULT_DELTA
 from fairveil.runner.config.study import Study, create_study
 from fairveil.tasks.config import IN_MEMORY_PATH
 from fairveil.tasks.methods import IMAGE_KEYS, Method
@@ -19,7 +21,7 @@ _STUDY_KEYS = {
 _DATA_KEYS = {
     *("target", "positive", "sensitive", "groups", "sensitive_as_input", "drop", "drop_incomplete"),
     *("categorical", "bounds", "segments", "categories", "test_share", "validation_share"),
-    *("baseline_score", "baseline_prediction", "missing_values", "literal_values", "percent"),
+    *("baseline_score", "missing_values", "literal_values", "percent"),
 }
 _SITE_KEYS = {"path", "subject_id", "copies", *list_keys(ParserOptions)} - _DATA_KEYS
 
@@ -70,7 +72,10 @@ def _validate_keys(raw: dict[str, Any]) -> None:
         *(f"grid.{key}" for key, _ in varied if not key.startswith("method.")),
         *(key for key in method_keys if key.removeprefix("method.") in IMAGE_KEYS),
     ]:
-        raise UserError(f"a study across sites does not take {format_names(refused)}. Remove it.")
+        known = [*_STUDY_KEYS, *(f"data.{key}" for key in _DATA_KEYS)]
+        matches = get_close_matches(str(refused[0]), known, n=1, cutoff=0.85)
+        hint = f"Did you mean {matches[0]!r}?" if matches else "Remove it."
+        raise UserError(f"a study across sites does not take {format_names(refused)}. {hint}")
     kinds = [method["kind"]] if method.get("kind") else []
     for key, values in varied:
         if key.startswith("method.kind"):
@@ -88,6 +93,8 @@ def _validate_method(method: Method, name: str) -> None:
             f"{name} has no privacy guarantee, and sites release nothing without one. Set "
             "method.epsilon, and leave method.private_adversary true."
         )
+    if (method.privacy.delta or 0) > DEFAULT_DELTA:
+        raise UserError(f"{name}: across sites, method.delta must be at most {DEFAULT_DELTA:g}.")
     options = method.config.copy_with(encryption="ckks").get_encryption_options(1, 1)
     if options and options.epoch_count:
         raise UserError(

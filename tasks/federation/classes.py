@@ -78,18 +78,20 @@ class AgreedClasses:
         source: str,
     ) -> MergedGroups:
         attributes = _evaluate_attributes(table, self.data, source)
+        target = evaluate_expression(table, self.data.target or "", source)
         is_listed, parts = np.ones(len(table), bool), []
+        if not isinstance(self.data.positive, tuple):
+            is_listed &= _spell_values(target.values, self._name_labels(target))[1]
         for (attribute, mapping), shared in zip(attributes, self.groups, strict=True):
             merged, is_member = merge_groups(attribute, mapping, source, is_strict=False)
-            names = {
-                normalize_label(name): name for name in _name_groups(attribute, mapping, shared)
-            }
-            spelled = normalize_labels(merged.values).map(names).astype("str")
-            parts.append(spelled.fillna(merged.values.astype("str")))
-            is_listed &= is_member
+            spelled, is_named = _spell_values(
+                merged.values, _name_groups(attribute, mapping, shared)
+            )
+            parts.append(spelled)
+            is_listed &= is_member & is_named
         crossed = evaluate_expression(table, expression, source)
         values = sum((CROSS + part for part in parts[1:]), parts[0]).rename(crossed.values.name)
-        return MergedGroups(replace(crossed, values=values), is_listed, {})
+        return MergedGroups(replace(crossed, values=values.where(is_listed)), is_listed, {})
 
     def encode_target(
         self,
@@ -100,19 +102,15 @@ class AgreedClasses:
     ) -> EncodedClasses:
         if isinstance(positive, tuple) and not target.satisfied_label:
             return _encode_listed_labels(target, list(map(format_label, positive)), source)
-        names = _list_threshold_labels(target) or unite_names(
-            [self.labels, [] if positive is None else [format_label(positive)]]
-        )
-        hint = f"Correct the row, or have the host list data.positive in brackets. {_EMPTY_HINT}"
-        indices = encode_known_classes(target, names, source, hint=hint)
+        names = self._name_labels(target)
+        indices = encode_known_classes(target, names, source, hint=_EMPTY_HINT)
         # A column with each name decides which of them are positive, as a pooled table would.
         pooled = pd.Series(names * MIN_LABEL_COUNT, name=target.values.name, dtype="str")
         is_positive, label_names = encode_target(replace(target, values=pooled), positive, source)
         return is_positive[indices], label_names
 
     def encode_sensitive(self, sensitive: ColumnExpression, source: str) -> EncodedClasses:
-        hint = f"Correct the row, or have the host list the groups in data.groups. {_EMPTY_HINT}"
-        indices = encode_known_classes(sensitive, self.group_names, source, hint=hint)
+        indices = encode_known_classes(sensitive, self.group_names, source, hint=_EMPTY_HINT)
         return indices, self.group_names
 
     def name_groups(self, table: pd.DataFrame, source: str) -> "AgreedClasses":
@@ -128,6 +126,16 @@ class AgreedClasses:
                 "host can merge values in data.groups."
             )
         return replace(self, group_names=tuple(map(CROSS.join, product(*names))))
+
+    def _name_labels(self, target: ColumnExpression) -> tuple[str, ...]:
+        positive = [] if self.data.positive is None else [format_label(self.data.positive)]
+        return _list_threshold_labels(target) or unite_names([self.labels, positive])
+
+
+def _spell_values(values: pd.Series, names: Sequence[str]) -> tuple[pd.Series, np.ndarray]:
+    """Spell `values` as `names` does, and mark those that are among the names or missing."""
+    spelled = normalize_labels(values).map({normalize_label(name): name for name in names})
+    return spelled.astype("str"), (spelled.notna() | values.isna()).to_numpy()
 
 
 def unite_names(lists: Sequence[Sequence[str]]) -> tuple[str, ...]:
@@ -175,9 +183,4 @@ def _encode_listed_labels(
     if len(empty := values.index[values.isna()]):
         raise UserError(f"{source}: {values.name!r} is empty in row {empty[0]}. {_EMPTY_HINT}")
     labels = normalize_labels(values).isin(list(map(normalize_label, positive))).to_numpy(int)
-    if not labels.any():
-        raise UserError(
-            f"{source}: no row has {format_names(positive)} under {values.name!r}. Spell the "
-            "positive label as the study does."
-        )
     return labels, (f"not {name}", name)

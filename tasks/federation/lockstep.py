@@ -6,7 +6,8 @@ step of the first `MAX_ACTIVE_TASK_COUNT` tasks that are unfinished, whatever a 
 """
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any, Literal, NamedTuple
@@ -15,7 +16,7 @@ import msgpack
 import numpy as np
 
 from fairveil.tasks.federation.masking import WORD
-from fairveil.tasks.federation.messages import Entry, SharedNames
+from fairveil.tasks.federation.messages import Entry, SharedCounts
 from fairveil.tasks.federation.rounds import Contribution, RoundExchanger
 
 MAX_ACTIVE_TASK_COUNT = 16
@@ -74,13 +75,19 @@ class Lockstep:
         content = values.astype(WORD).tobytes()
         return np.frombuffer(self._yield(content, kind="sum", size=len(values), unit=unit), WORD)
 
-    def share_names(self, names: Sequence[str]) -> list[str]:
-        contents = self.share_content("names", SharedNames(names=tuple(names)).to_bytes())
-        shared = (SharedNames.from_bytes(content, "a site's categories") for content in contents)
-        return sorted({name for message in shared for name in message.names})
+    def share_counts(self, counts: Mapping[str, float]) -> dict[str, float]:
+        totals: defaultdict[str, float] = defaultdict(float)
+        for content in self.share_content(
+            "categories", SharedCounts(counts=dict(counts)).to_bytes()
+        ):
+            for name, count in SharedCounts.from_bytes(
+                content, "a site's categories"
+            ).counts.items():
+                totals[name] += count
+        return totals
 
     def share_content(
-        self, kind: Literal["names", "digest", "model"], content: bytes
+        self, kind: Literal["categories", "digest", "model"], content: bytes
     ) -> list[bytes]:
         """Publish `content`, and return each site's, in the order of the roster."""
         return msgpack.unpackb(self._yield(content, kind=kind))

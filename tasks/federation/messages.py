@@ -7,6 +7,7 @@ import msgpack
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from fairveil.core.errors import UserError
+from fairveil.models.privacy.federated import MAX_SHARED_KEY_COUNT
 from fairveil.tasks.federation.masking import WORD
 
 MAX_MESSAGE_BYTES = 2**28
@@ -94,7 +95,7 @@ class Entry(Message, frozen=True):
 
     task: Annotated[str, Field(max_length=100)]
     step: Index
-    kind: Literal["sum", "names", "digest", "model"]
+    kind: Literal["sum", "categories", "digest", "model"]
     size: Index = 0
     unit: float = 0.0
 
@@ -138,8 +139,11 @@ class RoundReply(Reply, frozen=True):
     shared: tuple[tuple[Content, ...], ...] = ()  # by entry, and then by site
 
 
-class SharedNames(Message, frozen=True):
-    names: tuple[str, ...]
+class SharedCounts(Message, frozen=True):
+    counts: Annotated[
+        dict[str, Annotated[float, Field(gt=0, lt=2 * MAX_ROW_COUNT)]],
+        Field(max_length=MAX_SHARED_KEY_COUNT),
+    ]
 
 
 class SharedFiles(Message, frozen=True):

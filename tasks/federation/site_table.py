@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
-import pandas as pd
 
 from fairveil.core.errors import UserError, format_names
 from fairveil.core.parsing.columns import find_columns
@@ -41,7 +40,6 @@ class TableSettings:
 class SiteTable:
     """A site's rows as its file has them. `data` has the study's keys and the site's own."""
 
-    file_table: pd.DataFrame  # with the columns that the study drops
     source: DatasetSource
     data: DataConfig
     policy: DisclosurePolicy
@@ -49,6 +47,8 @@ class SiteTable:
     @classmethod
     def read(cls, settings: TableSettings, data: DataConfig, policy: DisclosurePolicy) -> Self:
         """Read a site's file for a study whose `data` section the host wrote."""
+        if not settings.path.exists():
+            raise UserError(f"{settings.path}: no such file.")
         own = settings.parser_options.model_dump(exclude_defaults=True) | {
             "path": settings.path,
             "subject_id": tuple(filter(None, [settings.subject_id])),
@@ -58,12 +58,11 @@ class SiteTable:
         # The reader takes the row that has the study's column names as the header, and the header
         # is published. So it must not get names by which the host could choose a person's row.
         source = load_source(data.model_copy(update={"target": None, "sensitive": None}))
-        file_table = source.table
         dropped = set(map(normalize_label, data.drop)) - set(map(normalize_label, data.subject_id))
         used = [name for name in source.table if normalize_label(name) not in dropped]
         # A file's own types must not make one site read a column differently from the others.
         source = replace(source, table=source.table[used], nominal=())
-        return cls(file_table, source, data.model_copy(update={"drop": ()}), policy)
+        return cls(source, data.model_copy(update={"drop": ()}), policy)
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -79,11 +78,17 @@ class SiteTable:
             UserError: If the table does not fit the study.
         """
         table, data, name = self.source.table, self.data, self.source.name
-        labeled = self._label_rows(self.source, AgreedClasses.observe(table, data, name, 1))
-        published = AgreedClasses.observe(table, data, name, MIN_GROUP_SIZE)
+        labeled = _label_rows(self.source, data, AgreedClasses.observe(table, data, name, 1))
+        _validate_rows(labeled, data)
+        people = labeled.file_rows.representatives == np.arange(len(table))
+        people &= ~table.duplicated().to_numpy() if data.copies else True
+        published = AgreedClasses.observe(table[people], data, name, MIN_GROUP_SIZE)
+        row_counts = draw_partition(labeled, data, 0, self.policy).count_split_rows()
+        if not all(row_counts):
+            raise UserError(f"{name} has too few rows to train, validate and test on.")
         description = SiteDescription(
             public_key=public_key,
-            row_counts=self._draw_partition(labeled, 0).count_split_rows(),
+            row_counts=row_counts,
             columns=self.columns,
             labels=published.labels,
             groups=published.groups,
@@ -95,8 +100,11 @@ class SiteTable:
     def align(self, roster: Roster) -> LabeledTable:
         """Return the rows with the columns, labels and groups on which the `roster` agrees.
 
+        A row whose label or group no site has named becomes a null row. Refusing it would let a
+        host test for that row by offering rosters.
+
         Raises:
-            UserError: If the table lacks a column, or has a label or a group that no site named.
+            UserError: If the table lacks a column, or the roster's names give no valid study.
         """
         sites, table, name = list(roster.sites.values()), self.source.table, self.source.name
         columns, own = list_shared_columns(roster), set(map(normalize_label, self.columns))
@@ -114,7 +122,16 @@ class SiteTable:
             unite_names([site.labels for site in sites]),
             tuple(map(unite_names, zip(*(site.groups for site in sites), strict=True))),
         )
-        labeled = self._label_rows(replace(self.source, table=table), classes)
+        if len(classes.labels) > 2:
+            raise UserError(
+                f"the sites have the labels {format_names(classes.labels)}. Spell them alike, or "
+                "have the host list the positive ones in brackets in data.positive."
+            )
+        # `describe` has looked for copies. A search among fewer rows could refuse the table.
+        data = self.data.model_copy(update={"copies": bool(self.data.copies)})
+        labeled = _label_rows(replace(self.source, table=table), data, classes)
+        if classes.labels or any(classes.groups):
+            labeled = replace(labeled, file_rows=replace(labeled.file_rows, has_filter=True))
         if len(names := labeled.metadata.group_names) < 2:
             raise UserError(
                 f"all sites have only the group {format_names(names)}. A study needs two."
@@ -123,7 +140,10 @@ class SiteTable:
 
     def partition(self, table: LabeledTable, seed: int, roster: Roster) -> Partition:
         """Split the rows that `align` returned, and count the other sites' rows in each part."""
-        partition, sites = self._draw_partition(table, seed), roster.sites.values()
+        partition, sites = (
+            draw_partition(table, self.data, seed, self.policy),
+            roster.sites.values(),
+        )
         totals = np.sum([site.row_counts for site in sites], axis=0)
         remote_counts = (totals - partition.count_split_rows()).tolist()
         masks = partition.inclusion_masks
@@ -135,24 +155,27 @@ class SiteTable:
             remote_counts=dict(zip(SPLIT_NAMES, remote_counts, strict=True)),
         )
 
-    def _label_rows(self, source: DatasetSource, classes: AgreedClasses) -> LabeledTable:
-        table = extract_labels_and_groups(
-            source, self.data, classes.name_groups(source.table, source.name)
-        )
-        if table.copies and table.copies.is_inferred:
-            hint = "Add --copies or --no-copies, or name the person's column in --subject-id."
-            validate_copies(table.copies.record_ids, source.name, hint)
-        Schema(columns=tuple(table.hints.declared)).validate_table(table.inputs, source.name)
-        return table
 
-    def _draw_partition(self, table: LabeledTable, seed: int) -> Partition:
-        partition = draw_partition(table, self.data, seed, self.policy)
-        if not all(len(getattr(partition, name)) for name in SPLIT_NAMES):
-            raise UserError(
-                f"{table.metadata.name}: the study leaves {len(table)} of its rows, too few to "
-                "train, validate and test on. Compare its values with data.groups."
-            )
-        return partition
+def _label_rows(source: DatasetSource, data: DataConfig, classes: AgreedClasses) -> LabeledTable:
+    return extract_labels_and_groups(source, data, classes.name_groups(source.table, source.name))
+
+
+def _validate_rows(table: LabeledTable, data: DataConfig) -> None:
+    """Refuse a table for what its rows hold. Once the site has joined, nothing else may do so."""
+    name = table.metadata.name
+    if not len(table):
+        raise UserError(
+            f"{name}: the study leaves none of its rows. Compare them with data.groups."
+        )
+    if isinstance(data.positive, tuple) and not table.labels.any():
+        raise UserError(
+            f"{name}: no row has the label {table.metadata.label_names[1]!r}. Spell the positive "
+            "label as the study does."
+        )
+    if table.copies and table.copies.is_inferred:
+        hint = "Add --copies or --no-copies, or name the person's column in --subject-id."
+        validate_copies(table.copies.record_ids, name, hint)
+    Schema(columns=tuple(table.hints.declared)).validate_table(table.inputs, name)
 
 
 def list_shared_columns(roster: Roster) -> list[str]:

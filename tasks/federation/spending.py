@@ -1,7 +1,7 @@
 """Check each round against the site's limit, by the accountant, before the round is sent."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from fairveil.models.privacy.federated import (
@@ -12,7 +12,6 @@ from fairveil.models.privacy.federated import (
 )
 from fairveil.models.privacy.fit_budgets import FitBudgets
 from fairveil.models.privacy.ledger import PrivacyLedger
-from fairveil.tasks.federation.table_ledger import TableLedger
 
 
 class SpendingGuard:
@@ -21,13 +20,13 @@ class SpendingGuard:
     Args:
         sharing: How the sites divide the noise.
         accountant: Composes the trials' releases.
-        ledger: The study's account.
+        charge: Charges the study's total ε so far, or raises `UserError`.
     """
 
     def __init__(
-        self, sharing: NoiseSharing, accountant: SiteAccountant, ledger: TableLedger
+        self, sharing: NoiseSharing, accountant: SiteAccountant, charge: Callable[[float], None]
     ) -> None:
-        self._sharing, self._accountant, self._ledger = sharing, accountant, ledger
+        self._sharing, self._accountant, self._charge = sharing, accountant, charge
         self._finished: list[PrivacyLedger] = []
         self._budgets: dict[int, list[FederatedBudget]] = defaultdict(list)  # by trial
         self._event_count = 0
@@ -45,11 +44,11 @@ class SpendingGuard:
         """Charge the total of all that is reserved so far.
 
         Raises:
-            UserError: If that takes the table past its limit.
+            UserError: If the site does not accept that total.
         """
         event_count = sum(len(part.events) for parts in self._budgets.values() for part in parts)
         if event_count != self._event_count:
             running = (FitBudgets(*parts).get_ledger() for parts in self._budgets.values())
             ledgers = [*self._finished, *filter(None, running)]
-            self._ledger.charge(self._accountant.compute_epsilon(ledgers))
+            self._charge(self._accountant.compute_epsilon(ledgers))
             self._event_count = event_count

@@ -14,8 +14,10 @@ from platformdirs import user_state_path
 from pydantic import BaseModel, ValidationError
 
 from fairveil.core.errors import UserError
+from fairveil.core.parsing.options import ParserOptions
 from fairveil.core.parsing.values import normalize_label, normalize_labels
 from fairveil.core.system.atomic import PRIVATE_MODE, write_atomic
+from fairveil.tasks.io.tables import read_table_file
 
 SKETCH_SIZE, MIN_COMPARED_COUNT, MIN_OVERLAP = 512, 16, 0.5
 _TOLERANCE = 1e-6  # of the accountant's root finding
@@ -29,7 +31,10 @@ class TableIdentity(BaseModel, frozen=True):
     sketch: tuple[int, ...]  # the smallest hashes of the rows that occur once
 
     @classmethod
-    def compute(cls, path: Path, table: pd.DataFrame) -> Self:
+    def compute(cls, path: Path, options: ParserOptions) -> Self:
+        """Identify the file at `path` by its cells as written, which no study's keys can change."""
+        options = options.model_copy(update={"check_rows": False})
+        table = read_table_file(path, options, lambda _: False).table
         columns = {
             name: normalize_labels(table[name]) for name in sorted(table, key=normalize_label)
         }
@@ -99,6 +104,10 @@ class TableLedger:
             "method.epsilon."
         )
 
+    def covers(self, epsilon: float) -> bool:
+        """Tell whether this study has been charged at least `epsilon`."""
+        return self._path.exists() and _read_charge(self._path).epsilon + _TOLERANCE >= epsilon
+
     def charge(self, epsilon: float) -> None:
         """Raise this study's charge to `epsilon`. It is never lowered.
 
@@ -106,7 +115,7 @@ class TableLedger:
             UserError: If that would take the table past its limit.
         """
         with self._lock():
-            if self._path.exists() and _read_charge(self._path).epsilon >= epsilon:
+            if self.covers(epsilon):
                 return
             self.validate_cost(epsilon)
             charge = Charge(

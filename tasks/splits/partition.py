@@ -62,12 +62,13 @@ def partition_rows(
         UserError: If a part has too few rows, or has only one label.
     """
     partition = draw_partition(table, data, seed, policy, pretrain=pretrain)
+    name = table.metadata.name
+    if not len(partition.validation):
+        raise UserError(f"{name}: no person is left for validation. Raise data.validation_share.")
     for purpose, indices in [("training", partition.train), ("test", partition.test)]:
         validate_group_sizes(table, indices, purpose)
         if np.ptp(table.labels[indices]) == 0:
-            raise UserError(
-                f"{table.metadata.name}: all {purpose} rows have one label. Use more rows."
-            )
+            raise UserError(f"{name}: all {purpose} rows have one label. Use more rows.")
     return partition
 
 
@@ -86,7 +87,7 @@ def draw_partition(
     its own pretraining images.
 
     Raises:
-        UserError: If `data` asks for more rows than there are, or leaves none for validation.
+        UserError: If `data` asks for more rows than there are.
     """
     name, file_rows = table.metadata.name, table.file_rows
     own, public, separate_test = file_rows.list_people_by_file()
@@ -117,8 +118,6 @@ def draw_partition(
             f"data.train_rows is {data.train_rows}, but {name} leaves "
             f"{partition.count_rows('train')} rows for training. Lower it."
         )
-    if not len(partition.validation):
-        raise UserError(f"{name}: no person is left for validation. Raise data.validation_share.")
     return partition
 
 

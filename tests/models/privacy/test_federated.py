@@ -27,9 +27,9 @@ class SilentPeers:
     def sum_integers(self, values, unit):
         return values
 
-    def share_names(self, names):
-        self.names += names
-        return sorted(names)
+    def share_counts(self, counts):
+        self.names += counts
+        return counts
 
 
 @pytest.mark.parametrize(("site_count", "honest_count"), [(3, 1), (10, 1), (10, 9)])
@@ -97,3 +97,16 @@ def test_weights_at_which_one_row_would_overflow_are_refused_before_any_row_is_r
     trainer.game.parameters[:] *= 1e14
     with pytest.raises(UserError, match="weights are too large"):
         trainer.compute_gradients(np.arange(200), fairness_weight=1)
+
+
+def test_a_site_names_at_most_256_categories():
+    link = SilentPeers()
+    sums = FederatedBudget(link, NoiseSharing(2), **GOAL).reserve(selects=True)
+    assert (
+        len(sums.select_keys({str(index): 500 for index in range(300)})) == len(link.names) == 256
+    )
+
+
+def test_forecast_charges_a_row_that_trains_some_models_and_tests_others():
+    one_split, many = (SiteAccountant(1e-5, 1, flag).forecast_epsilon for flag in (True, False))
+    assert many([PrivacyGoal(1)] * 2) == pytest.approx(one_split([PrivacyGoal(1)] * 4))

@@ -1,6 +1,7 @@
 """What the host sees of a site in a whole study."""
 
 import numpy as np
+import pytest
 from scipy import stats
 
 from fairveil.models.privacy.federated import FederatedMechanism
@@ -75,3 +76,18 @@ def test_a_site_sends_nothing_else_that_depends_on_a_row(tmp_path, monkeypatch):
         journal.close()
     assert len(views[0][1]) > 30
     assert views[0] == views[1]
+
+
+@pytest.mark.parametrize("kind", ["laftr", "encrypted"])
+def test_site_with_only_null_rows_keeps_in_step(federation, monkeypatch, kind):
+    """A host can turn any of a site's rows into null rows, and must not see when none is left."""
+    monkeypatch.setattr("fairveil.tasks.federation.site_table._validate_rows", lambda *_: None)
+    tables = generate_site_tables()
+    tables["north"] = tables["north"].assign(group="C")
+    method = {"kind": kind, "epsilon": 20, "max_gap": 0.1, "selection_rate": 0.4}
+    method |= {"epochs": 2, "fairness_weight": 1} if kind == "laftr" else {}
+    study = create_study({"groups": ["A", "B"]}, method=method, explain=True)
+    north, south, _ = federation.run(study, tables).values()
+    assert (
+        north.finished[0][1].metrics["accuracy"] == south.finished[0][1].metrics["accuracy"] > 0.6
+    )

@@ -9,6 +9,7 @@ import pytest
 
 from fairveil.core.errors import UserError
 from fairveil.models.privacy.federated import SiteAccountant
+from fairveil.runner.federation.coordinator import Coordinator
 from fairveil.runner.federation.study import create_federated_study
 from tests.support.commands import wait_until
 from tests.support.sites import DECLARED, SITES, create_study, generate_site_tables
@@ -43,6 +44,8 @@ def assert_refused_in_silence(federation, future, message):
         ({"method": {"kind": "encrypted", "epsilon": 1, "epochs": 2}}, "takes no steps"),
         ({"grid": {"method.backbone_weights": ["a"]}}, "take 'method.backbone_weights'"),
         ({"grid": {"data.public_holdout": [True]}}, "take 'grid.data.public_holdout'"),
+        ({"method": {"kind": "laftr", "epsilon": 1, "delta": 1e-3}}, "delta must be at most"),
+        ({"data": {"targt": "a"}}, "Did you mean 'data.target'"),
         ({"federation": {"honest_sites": 4}}, "there are 3 sites"),
         ({"data": {"sensitive": "group"}}, "data.target is missing"),
         ({"data": []}, "needs the sections"),
@@ -106,10 +109,23 @@ def test_accountant_stops_a_study_whose_forecast_was_too_low(federation, monkeyp
         assert 0.1 < json.loads(path.read_text())["epsilon"] <= 1.5
 
 
+def test_total_above_the_forecast_needs_another_approval(federation, monkeypatch):
+    def approve_the_study_alone(question):
+        if "the forecast was" in question:
+            raise UserError("not approved")
+
+    monkeypatch.setattr(SiteAccountant, "forecast_epsilon", lambda *_: 1.9)
+    with pytest.raises(UserError, match="not approved"):
+        federation.run(STUDY, TABLES, confirm=approve_the_study_alone)
+    paths = federation.directory.glob("state/fairveil/sites/*.json")
+    assert {json.loads(path.read_text())["epsilon"] for path in paths} == {1.9}
+
+
 def test_earlier_studies_count_after_their_output_is_deleted(federation):
     federation.run(STUDY, TABLES, max_epsilon=3)
     shutil.rmtree(federation.directory / "north")
-    federation.start_host(STUDY, ("west", "south"), name="second-host")
+    disguise = {"missing_values": {"owns_home": ["yes", "no"]}, "drop": ["age"]}
+    federation.start_host(create_study(disguise), ("west", "south"), name="second-host")
     resaved = TABLES["north"].sample(frac=0.8, random_state=0).rename(columns=str.upper)
     with pytest.raises(UserError, match=r"1 earlier study\(s\) of this table spent 2"):
         federation.start_site("west", resaved, max_epsilon=3).result(60)
@@ -135,24 +151,46 @@ def test_wrong_reused_and_outdated_invitations_are_refused(federation):
         start(out="again").result(60)
 
 
-@pytest.mark.parametrize(
-    ("spoil", "message"),
-    [
-        (lambda rows: rows.drop(columns="owns_home"), "lacks 'owns_home'"),
-        (lambda rows: rows.assign(group=["Z", *rows.group[1:]]), "row 2 has 'Z' under 'group'"),
-    ],
-)
-def test_site_that_does_not_fit_the_roster_withdraws_and_can_return(federation, spoil, message):
+def test_site_that_lacks_a_column_withdraws_and_can_return(federation):
     federation.start_host(create_study())
     futures = {site: federation.start_site(site, TABLES[site]) for site in SITES[1:]}
-    with pytest.raises(UserError, match=message):
-        federation.start_site("north", spoil(TABLES["north"])).result(60)
+    with pytest.raises(UserError, match="lacks 'owns_home'"):
+        federation.start_site("north", TABLES["north"].drop(columns="owns_home")).result(60)
     wait_until(lambda: "north has withdrawn." in federation.host_log)
-    seen = "".join(federation.host_log) + federation.logs["south"].getvalue()
-    assert "'Z'" not in seen
-    assert '"Z"' not in (federation.directory / "north/site-only/sent.csv").read_text()
     futures["north"] = federation.start_site("north", TABLES["north"], out="corrected")
     assert federation.wait_for_sites(futures)["north"].finished
+
+
+def test_rare_group_is_neither_published_nor_shown_by_a_refusal(federation):
+    north = TABLES["north"].assign(patient=range(1200))
+    north.iloc[1:31, -3:] = ["rare group", "yes", 1]  # the visits of one person
+    federation.start_host(STUDY)
+    futures = {site: federation.start_site(site, TABLES[site]) for site in SITES[1:]}
+    futures["north"] = federation.start_site("north", north, settings={"subject_id": "patient"})
+    assert federation.wait_for_sites(futures)["north"].trials[0].dataset.group_names == ("A", "B")
+    assert "rare" not in (federation.directory / "north/site-only/sent.csv").read_text()
+    assert "Left out 30 row(s) here" in federation.logs["north"].getvalue()
+
+
+def test_sites_that_spell_a_label_differently_are_refused(federation):
+    north = TABLES["north"].replace({"approved": {"no": "refused"}})
+    with pytest.raises(UserError, match=r"the labels 'no', 'refused', 'yes'\. Spell them alike"):
+        federation.run(STUDY, TABLES | {"north": north})
+
+
+@pytest.mark.parametrize("field", ["study_digest", "sites"])
+def test_roster_that_differs_from_the_invitation_is_refused(federation, monkeypatch, field):
+    def forge_roster(self):
+        if not (roster := get_roster(self)):
+            return None
+        north = roster.sites["north"].model_copy(update={"row_counts": (1, 1, 1)})
+        forged = {"study_digest": bytes(32), "sites": roster.sites | {"north": north}}
+        return roster.model_copy(update={field: forged[field]})
+
+    get_roster = Coordinator._roster.fget
+    monkeypatch.setattr(Coordinator, "_roster", property(forge_roster))
+    with pytest.raises(UserError, match="roster differs from the invitation"):
+        federation.run(STUDY, TABLES)
 
 
 def test_host_resumes_only_its_own_study(federation):

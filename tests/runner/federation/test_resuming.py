@@ -70,7 +70,7 @@ def test_killed_site_and_host_resume_and_repeat_no_release(
     federation, received, kill_points, monkeypatch
 ):
     monkeypatch.setattr(lockstep, "MAX_ACTIVE_TASK_COUNT", 2)
-    kill_points += [(0, False), (5, True), (17, False), (25, True), (33, True)]
+    kill_points += [(0, False), (5, True), (9, True), (17, False), (25, True)]
     futures = start_study(federation)
     for index in range(len(kill_points)):
         assert isinstance(futures["north"].exception(60), Stopped)
@@ -101,12 +101,12 @@ def test_killed_site_and_host_resume_and_repeat_no_release(
 
 
 def test_older_copy_of_the_output_directory_is_refused(federation, received, kill_points):
-    kill_points += [(3, True), (8, True)]
+    kill_points += [(8, True), (9, True)]  # round 9 selects categories, and has no masked sum
     north, directory = start_study(federation)["north"], federation.directory
     north.exception(60)
     shutil.copytree(directory / "north", directory / "backup")
     assert isinstance(federation.start_site("north").exception(60), Stopped)
-    with pytest.raises(UserError, match="older copy: this site has already sent round 8"):
+    with pytest.raises(UserError, match="older copy: this site has already sent round 9"):
         federation.start_site("north", out="backup").result(60)
     assert {len(messages) for messages in received.values()} == {1}
 
