@@ -29,6 +29,8 @@ def split_table(
     if settings.get("max_gap") or settings.get("min_ratio"):
         data = data.model_copy(update={"validation_share": DEFAULT_VALIDATION_SHARE})
     table = extract_labels_and_groups(load_source(data, frames={"path": frame}), data)
+    if settings["kind"] == "postprocess":
+        table = table.add_score_input()
     policy = table.metadata.create_policy(create_method(settings, PluginLoader()).privacy)
     partition = partition_rows(table, data, seed, policy)
     return encode_splits(table, partition, fit_training_schema(table, partition, policy), policy)

@@ -390,6 +390,7 @@ class FairClassifier(TableArguments, MethodConfig, ClassifierMixin, BaseEstimato
             self.meets_bounds_ = candidate.meets_bounds and not is_trivial
         self.privacy_ledger_ = budgets.get_ledger()
         self.resolved_parameters_, self.fit_metrics_ = result.resolved, result.metrics
+        self.feature_means_ = result.feature_means
         self.config_ = config.copy_with(**result.resolved)
         self.predictor_ = model.predictor
 

@@ -76,6 +76,7 @@ class FitResult:
         metrics: Further columns for the trial's results.
         resolved: The values that replaced hyperparameters whose default follows the data.
         base_rate: The positive label's rate in training rows that are encrypted.
+        feature_means: The training features' means, if the fit's released moments give them.
     """
 
     predictor: Predictor
@@ -83,3 +84,4 @@ class FitResult:
     metrics: dict[str, float] = field(default_factory=dict)
     resolved: dict[str, Any] = field(default_factory=dict)
     base_rate: float | None = None
+    feature_means: np.ndarray | None = None

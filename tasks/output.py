@@ -45,6 +45,8 @@ class LocalExplanation(StoredModel):
     title: str
     values: Array
     image: Array | None = None
+    labels: list[str] = []  # each column's name and value
+    base_score: float | None = None  # the background's mean score, from which `values` count
 
 
 class Explanation(StoredModel):
@@ -52,6 +54,8 @@ class Explanation(StoredModel):
     examples: list[LocalExplanation]
     has_real_examples: bool
     is_noised: bool
+    # Each column's mean absolute contribution. It is None for images, and in formats 1 and 2.
+    importances: Array | None = None
     averages: dict[str, Array]  # by group
     embeddings: dict[str, Array]  # by group: t-SNE of the representation, if the model has one
     distances: dict[str, float]

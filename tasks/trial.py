@@ -32,7 +32,7 @@ from fairveil.tasks.evaluation.holdout import (
     HoldoutReleases,
     PlaintextHoldout,
 )
-from fairveil.tasks.explainability.explainer import compute_baseline_features, explain_model
+from fairveil.tasks.explainability.explainer import compute_baseline_features, create_background, explain_model
 from fairveil.tasks.methods import Method
 from fairveil.tasks.output import TrainingProgress, TrialOutput
 from fairveil.tasks.splits.encoded import DatasetSplits
@@ -103,7 +103,8 @@ def run_trial(method: Method, splits: DatasetSplits, options: TrialOptions) -> T
     )
     output = assess_test_rows(fitted, method, holdout, releases, splits, options.metrics)
     settings = _get_resolved_settings(method, estimator, splits)
-    model = create_saved_model(estimator, settings, splits, *baseline)
+    background = create_background(splits, policy, baseline, estimator.feature_means_)
+    model = create_saved_model(estimator, settings, splits, *baseline, background)
 
     metrics = {"epsilon_spent": ledger.epsilon, "delta": ledger.delta} if ledger else {}
     if method.tags.learns_representation and model.network:

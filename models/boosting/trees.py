@@ -88,34 +88,6 @@ class TreeEnsemble:
         logits = self.compute_logits(features)
         return softmax(logits, axis=1) if len(logits) else logits
 
-    def attribute_logits(
-        self, features: np.ndarray, baseline: np.ndarray, column_ids: np.ndarray
-    ) -> np.ndarray:
-        """Attribute each row's logits minus the baseline's to columns: [row, class, column].
-
-        In each tree, the splits switch from the baseline to the row, once from the root down and
-        once in reverse. The mean is the Shapley value where columns interact only in pairs.
-        `column_ids` gives each feature's column.
-        """
-        inputs, (reference,) = (
-            sum_inputs(rows, self.input_weights, self.input_starts)
-            for rows in (features, baseline[None])
-        )
-        parts = np.zeros((len(features), len(self.intercepts), column_ids.max() + 1))
-        arrays = self.trees, self.nodes, self.values, column_ids[self.input_starts]
-        _add_path_changes(inputs, reference, *arrays, parts)
-        return parts
-
-    def attribute_scores(
-        self, features: np.ndarray, baseline: np.ndarray, column_ids: np.ndarray
-    ) -> np.ndarray:
-        """Return attributions [row, column] of the positive class's logit.
-
-        The logit rises with the score, so these attributions rank the columns by their effect on
-        it.
-        """
-        return self.attribute_logits(features, baseline, column_ids)[:, 1]
-
     def predict(
         self, features: np.ndarray, sensitive_features: np.ndarray | None = None
     ) -> Predictions:
@@ -143,30 +115,3 @@ def _add_leaves(
             logits[row, trees[tree, 1]] += _find_leaf_value(
                 inputs[row], trees[tree, 0], nodes, values
             )
-
-
-@compile_cached(None)
-def _add_path_changes(
-    inputs: np.ndarray,
-    reference: np.ndarray,
-    trees: np.ndarray,
-    nodes: np.ndarray,
-    values: np.ndarray,
-    column_ids: np.ndarray,
-    parts: np.ndarray,
-) -> None:
-    for row in range(len(inputs)):
-        for tree in range(len(trees)):
-            root, totals = trees[tree, 0], parts[row, trees[tree, 1]]
-            for own, other, weight in (
-                (inputs[row], reference, 0.5),
-                (reference, inputs[row], -0.5),
-            ):
-                node, previous = root, _find_leaf_value(other, root, nodes, values)
-                while nodes[node, 1]:
-                    index, threshold = nodes[node, 0], values[node]
-                    node = nodes[node, 1 + (own[index] > threshold)]
-                    if (own[index] > threshold) != (other[index] > threshold):
-                        current = _find_leaf_value(other, node, nodes, values)
-                        totals[column_ids[index]] += weight * (current - previous)
-                        previous = current

@@ -15,7 +15,7 @@ from fairveil.models.ckks.parameters import SLOT_COUNT
 from fairveil.models.data import EncodedDataset
 from fairveil.models.encrypted.config import EncryptedConfig
 from fairveil.models.fitting import FitContext, FitResult
-from fairveil.models.linear.inputs import compute_norm_bound, transform_inputs
+from fairveil.models.linear.inputs import compute_feature_means, compute_norm_bound, transform_inputs
 from fairveil.models.preprocessing.schema import Schema
 from fairveil.models.quadratic.aggregator import (
     GradientAggregator,
@@ -107,13 +107,16 @@ class EncryptedClassifier(EncryptedConfig, FairClassifier):
             fraction = select_step_fraction(weights, regression, config, held_out)
             weights = add_step_fraction(weights, fraction, regression, final, config)
             metrics["retained_step_fraction"] = fraction
-        adjustment, base_rate = None, None
+        adjustment, base_rate, means = None, None, None
         if config.has_bound:
             adjustment = build_adjustment(weights, fit_moments(aggregator, schema))
         if not len(train) and (config.precondition or config.fairness_weight):
             sizes = aggregator.aggregate_moments()[:, -1, -1]
             base_rate = float(BINARY_TARGET.select_positive(sizes).sum() / sizes.sum())
-        return FitResult(build_network(weights, schema), adjustment, metrics, resolved, base_rate)
+        if config.precondition or config.fairness_weight or config.has_bound:
+            means = compute_feature_means(aggregator.aggregate_moments(), schema)
+        network = build_network(weights, schema)
+        return FitResult(network, adjustment, metrics, resolved, base_rate, means)
 
 
 def _hold_out_rows(

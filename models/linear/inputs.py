@@ -31,3 +31,10 @@ def transform_inputs(features: np.ndarray, schema: Schema) -> np.ndarray:
     matrix = build_input_transform(schema)
     scaled = features * matrix.diagonal()[:-1]
     return np.column_stack([scaled, np.zeros(len(features))]) + matrix[-1]
+
+
+def compute_feature_means(moments: np.ndarray, schema: Schema) -> np.ndarray:
+    """Return the features' means, from the `moments` [stratum, width, width] of such rows."""
+    matrix, sums = build_input_transform(schema), moments[:, -1].sum(axis=0)
+    mean_row = sums / sums[-1] * matrix[-1, -1]
+    return ((mean_row - matrix[-1]) / matrix.diagonal())[:-1]

@@ -106,13 +106,14 @@ def explain(
     from fairveil.tasks.explainability.decisions import explain_file
 
     saved = load_model(model, trust or ())
-    example, columns = explain_file(saved, case, row, parser_options), saved.metadata.input_columns
+    example = explain_file(saved, case, row, parser_options)
     out.parent.mkdir(parents=True, exist_ok=True)
-    out.write_bytes(plot_decision(example, columns).png)
+    out.write_bytes(plot_decision(example).png)
     console.print(example.title)
     if example.image is None:
-        for contribution, column in sorted(zip(example.values, columns, strict=True), reverse=True):
-            console.print(f"{contribution:+.3f}  {column}")
+        console.print(f"{example.base_score:6.3f}  the mean score of typical rows")
+        for value, label in sorted(zip(example.values, example.labels, strict=True), reverse=True):
+            console.print(f"{value:+.3f}  {label}")
     console.print(f"Wrote {out}.")
 
 

@@ -49,7 +49,7 @@ if TYPE_CHECKING:  # PyTorch and scikit-learn are slow to import
 
 FORMAT_VERSION = 3
 METADATA_FILE, WEIGHTS_FILE, ESTIMATOR_FILE = "model.json", "weights.safetensors", "estimator.skops"
-VISION_PREFIX = "vision."
+VISION_PREFIX, BACKGROUND_NAME = "vision.", "background"
 IMAGE_BATCH_SIZE = 256
 
 
@@ -160,6 +160,8 @@ class SavedModel:
     metadata: ModelMetadata
     raw_predictor: Predictor  # before `metadata.rule`
     image_encoder: ImageEncoder | None = None
+    # The synthetic rows [row, feature] that attributions compare with. Formats 1 and 2 have none.
+    background: np.ndarray | None = None
 
     @property
     def predictor(self) -> Predictor:
@@ -238,6 +240,8 @@ class SavedModel:
             tensors |= add_prefix(
                 VISION_PREFIX, {n: t.numpy(force=True) for n, t in vision.items()}
             )
+        if self.background is not None:
+            tensors[BACKGROUND_NAME] = self.background
         files, serialization_error = {}, ""
         if external:
             from fairveil.tasks.artifacts.estimator_files import serialize_predictor
@@ -276,6 +280,7 @@ def create_saved_model(
     splits: DatasetSplits,
     baseline_features: list[float],
     baseline_error: float,
+    background: np.ndarray | None,
 ) -> SavedModel:
     predictor, source, images = estimator.predictor_.base, splits.metadata, splits.images
     state = images.network if images else None
@@ -301,9 +306,8 @@ def create_saved_model(
         groups=source.group_names if needs_groups else (),
         group_members=source.group_members if needs_groups else {},
     )
-    return SavedModel(
-        metadata, predictor, ImageEncoder(images.column, state) if images and state else None
-    )
+    image_encoder = ImageEncoder(images.column, state) if images and state else None
+    return SavedModel(metadata, predictor, image_encoder, background)
 
 
 def load_model(directory: Path, trusted: Sequence[str] = ()) -> SavedModel:
@@ -325,10 +329,16 @@ def load_model(directory: Path, trusted: Sequence[str] = ()) -> SavedModel:
         tensors = safetensors.numpy.load(files[WEIGHTS_FILE])
         if not all(np.isfinite(tensor).all() for tensor in tensors.values()):
             raise ValueError("its weights are not finite, so they are damaged")
+        background = tensors.pop(BACKGROUND_NAME, None)
+        if background is not None and not (
+            background.size and background.shape[1:] == (metadata.inputs.feature_count,)
+        ):
+            raise ValueError(f"its background has the shape {background.shape}")
         return SavedModel(
             metadata,
             _load_predictor(directory, metadata, tensors, trusted),
             _load_image_encoder(metadata, tensors),
+            background,
         )
     except UserError:
         raise

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fairveil.core.errors import UserError
+from fairveil.core.parsing.columns import select_columns
 from fairveil.core.parsing.options import DEFAULT_OPTIONS, ParserOptions
+from fairveil.core.parsing.values import factorize_values
 from fairveil.tasks.artifacts.saved_model import ImageEncoder, SavedModel
-from fairveil.tasks.explainability.attributions import (
-    compute_attributions,
-    scale_to_peak,
-)
+from fairveil.tasks.explainability.attributions import scale_to_peak
+from fairveil.tasks.explainability.shapley import ShapleyExplainer
+from fairveil.tasks.explainability.value_labels import format_value_label
 from fairveil.tasks.output import LocalExplanation
 
 if TYPE_CHECKING:
@@ -40,20 +41,35 @@ def explain_file(
         raise UserError(
             f"--row is {row_number}, but that row of {path} is empty or holds no record."
         )
-    return explain_rows(
-        model, model.encode(row, source), model.read_groups(row, source), [f"row {row_number}"]
-    )[0]
+    features, groups = model.encode(row, source), model.read_groups(row, source)
+    names = model.metadata.input_columns
+    labels = [
+        format_value_label(name, [*texts, None][codes[0]])
+        for name, values in zip(names, select_columns(row, names, source), strict=True)
+        for codes, texts in [factorize_values(values)]
+    ]
+    groups = np.zeros(1, int) if groups is None else groups
+    return explain_rows(ShapleyExplainer(model), features, groups, [f"row {row_number}"], [labels])[0]
 
 
 def explain_rows(
-    model: SavedModel, features: np.ndarray, groups: np.ndarray | None, names: list[str]
+    explainer: ShapleyExplainer,
+    features: np.ndarray,
+    groups: np.ndarray,
+    names: list[str],
+    value_labels: list[list[str]],
 ) -> list[LocalExplanation]:
-    pairs = zip(
-        _format_titles(model, features, groups, names),
-        compute_attributions(model, features, groups),
-        strict=True,
-    )
-    return [LocalExplanation(title=title, values=values) for title, values in pairs]
+    """Explain a few encoded rows. Each has a name, and a label for each column's value."""
+    return [
+        LocalExplanation(title=title, values=values, labels=labels, base_score=base_score)
+        for title, values, labels, base_score in zip(
+            _format_titles(explainer.model, features, groups, names),
+            explainer.compute_values(features, groups),
+            value_labels,
+            explainer.compute_base_scores(groups),
+            strict=True,
+        )
+    ]
 
 
 def explain_images(

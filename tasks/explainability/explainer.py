@@ -9,18 +9,19 @@ from fairveil.models.privacy.recorder import StepRecorder
 from fairveil.models.privacy.row_sums import ReplayedSums, RowSums
 from fairveil.models.target import BINARY_TARGET
 from fairveil.tasks.artifacts.saved_model import SavedModel
-from fairveil.tasks.explainability.attributions import (
-    compute_attributions,
-    compute_frobenius_distance,
-)
+from fairveil.tasks.explainability.attributions import compute_frobenius_distance
 from fairveil.tasks.explainability.averages import average_by_group
+from fairveil.tasks.explainability.background import sample_from_means, sample_from_rows
 from fairveil.tasks.explainability.decisions import compute_attention, explain_images, explain_rows
-from fairveil.tasks.explainability.examples import create_example_rows
+from fairveil.tasks.explainability.hybrids import predict_scores
+from fairveil.tasks.explainability.shapley import ShapleyExplainer
+from fairveil.tasks.explainability.value_labels import decode_value_labels
 from fairveil.tasks.output import Explanation, LocalExplanation
 from fairveil.tasks.splits.encoded import DatasetSplits
 
 MAX_EXAMPLE_GROUP_COUNT = 8
-MAX_ROW_COUNT, MAX_SHAPLEY_ROW_COUNT = 3_000, 1_000
+EXAMPLE_QUANTILES = {"low": 0.1, "middle": 0.5, "high": 0.95}  # of the background's scores
+MAX_ROW_COUNT, MAX_PLUGIN_ROW_COUNT, MAX_BACKGROUND_SOURCE_COUNT = 3_000, 500, 20_000
 MAX_NOISED_ROW_COUNT = 20_000  # more rows dilute the noise
 ATTRIBUTION_NORM_BOUND = 0.5  # in units of the score, under ε
 BASELINE_FRACTION = 0.01  # the fraction of the privacy budget for the mean training row
@@ -37,21 +38,25 @@ def explain_model(
 ) -> Explanation | None:
     """Explain a model on `test`, which holds its predictor's inputs. `sums` releases the averages.
 
-    Returns None for a model of images that is not a network.
+    Returns None for a model of images that is not a network, and for one of a table that has no
+    background.
     """
     network = model.network
     group_names, images = splits.metadata.group_names, splits.images
     max_count = MAX_NOISED_ROW_COUNT if sums.noise_multiplier else MAX_ROW_COUNT
-    sample = test.sample_rows(max_count if network else MAX_SHAPLEY_ROW_COUNT)
-    if not images:
+    has_plugin = model.metadata.has_estimator_file
+    sample = test.sample_rows(MAX_PLUGIN_ROW_COUNT if has_plugin else max_count)
+    displayed, importances = policy.filter_displayed_rows(test), None
+    if model.background is not None:
+        explainer = ShapleyExplainer(model)
         groups, norm_bound = sample.sensitive_features, ATTRIBUTION_NORM_BOUND
-        # The number of column orders depends on the row count. Null rows keep that count public.
-        features, padded_groups = map(sample.insert_null_rows, (sample.features, groups))
-        values = compute_attributions(model, features, padded_groups)
-        values = values if sample.is_included is None else values[sample.is_included]
-    elif network:
+        values = explainer.estimate_values(sample.features, groups)
+        importances = _compute_importances(explainer, policy.filter_holdout_rows(values))
+        examples = _explain_example_rows(explainer, splits, displayed)
+    elif images and network:
         values, groups = compute_attention(model, images.attention), images.attention_groups
         norm_bound = np.sqrt(values[0].size) / 2
+        examples = _explain_example_images(model, splits, displayed)
     else:
         return None
     records = values if images else sample.features
@@ -69,12 +74,12 @@ def explain_model(
             for index, name in enumerate(group_names)
         }
         distances["ks"] = compute_ks_distance(points, sample.sensitive_features)
-    displayed = policy.filter_displayed_rows(test)
     return Explanation(
         columns=[] if images else model.metadata.input_columns,
-        examples=_explain_examples(model, splits, displayed),
+        examples=examples,
         has_real_examples=bool(len(displayed)),
         is_noised=bool(sums.noise_multiplier),
+        importances=importances,
         averages={group_names[index]: mean for index, mean in averages.items()},
         embeddings=embeddings,
         distances=distances,
@@ -84,10 +89,10 @@ def explain_model(
 def compute_baseline_features(
     splits: DatasetSplits, budget: Budget, recorder: StepRecorder
 ) -> tuple[list[float], float]:
-    """Return the baseline row of attributions, and a bound on each feature's error.
+    """Return the mean training row, which is noised under ε, and a bound on each feature's error.
 
-    The baseline is the mean training row, which is noised under ε. Owners' encrypted rows cannot be
-    read, so for them it is the center of the schema. An error of 1 marks the mean as unknown.
+    Owners' encrypted rows cannot be read, so for them it is the center of the schema. An error of 1
+    marks the mean as unknown.
     """
     schema = splits.schema
     if splits.images:
@@ -102,27 +107,74 @@ def compute_baseline_features(
     return mean.clip(0, 1).tolist(), min(error, 1)
 
 
-def _explain_examples(
-    model: SavedModel, splits: DatasetSplits, test: EncodedDataset
-) -> list[LocalExplanation]:
-    """Explain the first row of each stratum in `test`, or synthetic rows if `test` is empty.
+def create_background(
+    splits: DatasetSplits,
+    policy: DisclosurePolicy,
+    baseline: tuple[list[float], float],
+    fitted_means: np.ndarray | None,
+) -> np.ndarray | None:
+    """Return a model's background. Of protected rows, it reads only means that are released.
 
-    There are no synthetic images, so a model of images then has no examples.
+    `baseline` is the result of `compute_baseline_features`. `fitted_means` are the features' means
+    by the fit's own moments, if it has any, which carry less noise. The result is None for images,
+    and for owners' rows whose moments the fit did not read.
     """
-    metadata = splits.metadata
-    if not len(test):
-        if splits.images:
-            return []
-        rows, names = create_example_rows(model)
-        return explain_rows(model, rows, np.zeros(len(rows), int), names)
-    stratum_ids, indices = np.unique(test.stratum_ids, return_index=True)
-    indices = indices[stratum_ids < BINARY_TARGET.count_strata(MAX_EXAMPLE_GROUP_COUNT)]
-    shown = test[indices]
-    titles = [
-        f"{metadata.group_names[group]}, {metadata.label_names[label]}"
-        for group, label in zip(shown.sensitive_features, shown.labels, strict=True)
-    ]
-    if not splits.images:
-        return explain_rows(model, shown.features, shown.sensitive_features, titles)
+    if splits.images:
+        return None
+    if len(rows := policy.filter_training_rows(splits.train)):
+        sample = rows.sample_rows(MAX_BACKGROUND_SOURCE_COUNT)
+        return sample_from_rows(splits.schema, sample.features)
+    if fitted_means is not None:
+        return sample_from_means(splits.schema, fitted_means)
+    if splits.encrypted_row_count:
+        return None
+    return sample_from_means(splits.schema, np.array(baseline[0]))
+
+
+def _compute_importances(explainer: ShapleyExplainer, readable_values: np.ndarray) -> np.ndarray:
+    """Return each column's mean absolute contribution, over the test rows that may be read.
+
+    If none may, it is over the background, which costs no privacy and adds no noise.
+    """
+    if not len(values := readable_values):
+        rows = explainer.background
+        values = explainer.estimate_values(rows, np.zeros(len(rows), int))
+    return np.abs(values).mean(axis=0)
+
+
+def _explain_example_rows(
+    explainer: ShapleyExplainer, splits: DatasetSplits, displayed: EncodedDataset
+) -> list[LocalExplanation]:
+    """Explain the first row of each stratum in `displayed`, or background rows if it is empty."""
+    if len(displayed):
+        indices, names = _select_examples(splits, displayed)
+        rows, groups = displayed.features[indices], displayed.sensitive_features[indices]
+    else:
+        rows, groups = explainer.background, np.zeros(len(explainer.background), int)
+        order = predict_scores(explainer.model.predictor, rows, groups).argsort(kind="stable")
+        indices = order[[int(quantile * len(rows)) for quantile in EXAMPLE_QUANTILES.values()]]
+        rows, groups = rows[indices], groups[indices]
+        names = [f"synthetic row, {level} score" for level in EXAMPLE_QUANTILES]
+    labels = [decode_value_labels(splits.schema, row) for row in rows]
+    return explain_rows(explainer, rows, groups, names, labels)
+
+
+def _explain_example_images(
+    model: SavedModel, splits: DatasetSplits, displayed: EncodedDataset
+) -> list[LocalExplanation]:
+    """Explain the first image of each stratum in `displayed`. There are no synthetic images."""
+    if not (splits.images and len(displayed)):
+        return []
+    indices, names = _select_examples(splits, displayed)
     features = splits.images.test.select(indices)
-    return explain_images(model, features.files, features, titles)
+    return explain_images(model, features.files, features, names)
+
+
+def _select_examples(splits: DatasetSplits, rows: EncodedDataset) -> tuple[np.ndarray, list[str]]:
+    """Return the index and the name of the first of `rows` in each of the first strata."""
+    stratum_ids, indices = np.unique(rows.stratum_ids, return_index=True)
+    indices = indices[stratum_ids < BINARY_TARGET.count_strata(MAX_EXAMPLE_GROUP_COUNT)]
+    return indices, [
+        f"{splits.metadata.group_names[group]}, {splits.metadata.label_names[label]}"
+        for group, label in zip(rows.sensitive_features[indices], rows.labels[indices], strict=True)
+    ]

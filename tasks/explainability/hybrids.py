@@ -1,0 +1,272 @@
+"""Score hybrid rows, which take some columns from a row and the others from a background row.
+
+A built-in model is a function of a few channels, each of which is a sum of one term for each
+column. A hybrid then costs one addition and that function. A network's channels are the outputs of
+its first layer, so its hybrids are exact. Boosted trees' channels are their logits, and the terms
+are the logits' Shapley values, so their hybrids are exact only where no columns interact.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+import numpy as np
+
+from fairveil.models.data import MIN_THRESHOLD, Predictor
+from fairveil.models.fairness.decision_rule import DecisionRule, ThresholdedPredictor
+from fairveil.models.nn.array_network import NEGATIVE_SLOPE, ArrayNetwork
+
+if TYPE_CHECKING:  # it imports Numba, which a saved network does not need
+    from fairveil.models.boosting.trees import TreeEnsemble
+
+CACHED_VALUE_COUNT = 2**16  # the size of a float32 array that stays in the CPU's cache
+PREDICTED_VALUE_COUNT = 2**21  # rows × features in one call of a predictor
+
+
+class Samples(NamedTuple):
+    """A set of hybrids, which is the same for every row."""
+
+    masks: np.ndarray  # [column, sample]: whether the column comes from the row
+    background_ids: np.ndarray  # [sample]: the background row that gives the other columns
+
+    def select(self, indices: np.ndarray | slice) -> "Samples":
+        return Samples(self.masks[:, indices], self.background_ids[indices])
+
+
+class HybridBatch(Protocol):
+    """The hybrids of a batch of rows."""
+
+    def compute_differences(
+        self, row_ids: np.ndarray, columns: np.ndarray, samples: Samples
+    ) -> np.ndarray:
+        """Return the score with a column from the row, minus that with it from the background.
+
+        `row_ids` and `columns` list pairs of a row and a column. The result is [pair, sample].
+        """
+
+    def screen_columns(self) -> np.ndarray | None:
+        """Return rough attributions [row, column] in any unit, or None if they are not cheap."""
+
+
+@dataclass(frozen=True)
+class PredictedBatch:
+    """A `HybridBatch` for any predictor. It builds each hybrid's features."""
+
+    predictor: Predictor
+    background: np.ndarray
+    column_ids: np.ndarray
+    features: np.ndarray
+    groups: np.ndarray | None
+
+    def compute_differences(
+        self, row_ids: np.ndarray, columns: np.ndarray, samples: Samples
+    ) -> np.ndarray:
+        distinct_ids, positions = np.unique(row_ids, return_inverse=True)
+        unflipped = self._score_hybrids(distinct_ids, np.full(len(distinct_ids), -1), samples)
+        flipped = self._score_hybrids(row_ids, columns, samples)
+        return np.where(samples.masks[columns], -1, 1) * (flipped - unflipped[positions])
+
+    def screen_columns(self) -> None:
+        return None
+
+    def _score_hybrids(
+        self, row_ids: np.ndarray, flipped_columns: np.ndarray, samples: Samples
+    ) -> np.ndarray:
+        masks, others = samples.masks[self.column_ids].T, self.background[samples.background_ids]
+        scores = np.empty((len(row_ids), len(others)))
+        for batch in list_batches(len(row_ids), PREDICTED_VALUE_COUNT // others.size):
+            ids, is_flipped = row_ids[batch], self.column_ids == flipped_columns[batch, None]
+            hybrids = np.where(masks ^ is_flipped[:, None], self.features[ids, None], others)
+            groups = None if self.groups is None else self.groups[ids].repeat(len(others))
+            rows = hybrids.reshape(-1, others.shape[1])
+            scores[batch] = predict_scores(self.predictor, rows, groups).reshape(len(ids), -1)
+        return scores
+
+
+class AdditiveForm(NamedTuple):
+    """A model whose raw score is `compute_scores(offsets + the sum of the columns' terms)`."""
+
+    compute_terms: Callable[[np.ndarray], np.ndarray]  # features to [channel, column, row]
+    offsets: np.ndarray  # [channel]
+    compute_scores: Callable[[np.ndarray], np.ndarray]  # [channel, row] to scores, before clipping
+
+
+@dataclass(frozen=True)
+class AdditiveBatch:
+    """A `HybridBatch` for a model with an `AdditiveForm`."""
+
+    form: AdditiveForm
+    rule: DecisionRule
+    background_terms: np.ndarray
+    terms: np.ndarray
+
+    def compute_differences(
+        self, row_ids: np.ndarray, columns: np.ndarray, samples: Samples
+    ) -> np.ndarray:
+        masks = samples.masks.astype(np.float32)
+        signs, others = 1 - 2 * masks, self.background_terms.take(samples.background_ids, axis=2)
+        constants = self.form.offsets[:, None] + np.einsum("cjs,js->cs", others, 1 - masks)
+        distinct_ids, positions = np.unique(row_ids, return_inverse=True)
+        differences = np.empty((len(row_ids), masks.shape[1]), np.float32)
+        pair_count = CACHED_VALUE_COUNT // constants.size
+        for rows in list_batches(len(distinct_ids), pair_count):
+            terms = self.terms.take(distinct_ids[rows], axis=2)
+            sums = terms.transpose(0, 2, 1) @ masks  # [channel, row, sample]
+            sums += constants[:, None]
+            unflipped = self._score_sums(sums)
+            pairs = np.flatnonzero((positions >= rows.start) & (positions < rows.stop))
+            for batch in list_batches(len(pairs), pair_count):
+                ids, flipped = positions[pairs[batch]] - rows.start, columns[pairs[batch]]
+                hybrids, sign = others.take(flipped, axis=1), signs[flipped]
+                np.subtract(terms[:, flipped, ids][..., None], hybrids, out=hybrids)
+                hybrids *= sign
+                hybrids += sums.take(ids, axis=1)
+                differences[pairs[batch]] = sign * (self._score_sums(hybrids) - unflipped[ids])
+        return differences
+
+    def screen_columns(self) -> np.ndarray:
+        """Return each column's effect on the raw score, halfway from the background's mean."""
+        channel_count, column_count, row_count = self.terms.shape
+        means = self.background_terms.mean(axis=2, keepdims=True)
+        centers = (self.terms.sum(axis=1) + means.sum(axis=1)) / 2 + self.form.offsets[:, None]
+        scores = np.empty((column_count, row_count), np.float32)
+        for batch in list_batches(column_count, CACHED_VALUE_COUNT // max(1, centers.size)):
+            points = self.terms[:, batch] - means[:, batch]
+            points /= 2
+            points += centers[:, None]
+            flat = points.reshape(channel_count, -1)
+            scores[batch] = self.form.compute_scores(flat).reshape(points.shape[1:])
+        return (scores - self.form.compute_scores(centers)).T
+
+    def _score_sums(self, sums: np.ndarray) -> np.ndarray:
+        raw = self.form.compute_scores(sums.reshape(len(sums), -1))
+        return self.rule.calibrate(raw.clip(0, 1)).reshape(sums.shape[1:])
+
+
+BatchFactory = Callable[[np.ndarray, np.ndarray | None], HybridBatch]  # from features and groups
+
+
+def create_batch_factory(
+    predictor: Predictor,
+    rule: DecisionRule,
+    background: np.ndarray,
+    column_ids: np.ndarray,
+    *,
+    is_exact: bool = False,
+) -> BatchFactory:
+    """Return the fastest factory for the raw `predictor`. With `is_exact`, none approximates."""
+    form = None
+    if isinstance(predictor, ArrayNetwork) or not is_exact:
+        form = _decompose_predictor(predictor, background, column_ids)
+    if form is None:
+        return partial(PredictedBatch, ThresholdedPredictor(predictor, rule), background, column_ids)
+    background_terms = form.compute_terms(background)
+    return lambda rows, _: AdditiveBatch(form, rule, background_terms, form.compute_terms(rows))
+
+
+def predict_scores(
+    predictor: Predictor, features: np.ndarray, groups: np.ndarray | None
+) -> np.ndarray:
+    """Return the scores of `predictor`, or its decisions as 0 and 1 if it has no scores."""
+    decisions, scores = predictor.predict(features, groups)
+    return decisions.astype(float) if scores is None else scores
+
+
+def list_batches(count: int, batch_size: int) -> list[slice]:
+    size = max(1, batch_size)
+    return [slice(start, start + size) for start in range(0, count, size)]
+
+
+def _decompose_predictor(
+    predictor: Predictor, background: np.ndarray, column_ids: np.ndarray
+) -> AdditiveForm | None:
+    """Return the additive form of a built-in `predictor`, or None for a plug-in."""
+    if isinstance(predictor, ArrayNetwork):
+        return _decompose_network(predictor, column_ids)
+    from fairveil.models.boosting.adjusted import AdjustedPredictor  # Numba is slow to import
+    from fairveil.models.boosting.trees import TreeEnsemble
+
+    if isinstance(predictor, TreeEnsemble):
+        logits = _decompose_logits(predictor, background, column_ids)
+        return AdditiveForm(*logits, lambda sums: _compute_sigmoid(sums[1] - sums[0]))
+    if not isinstance(predictor, AdjustedPredictor):
+        return None
+    if (base := _decompose_predictor(predictor.base, background, column_ids)) is None:
+        return None
+    compute_group_terms, offsets = _decompose_logits(predictor.group_model, background, column_ids)
+
+    def compute_scores(sums: np.ndarray) -> np.ndarray:
+        own, logits = sums[: len(base.offsets)], sums[len(base.offsets) :]
+        odds = np.exp(logits - logits.max(axis=0))
+        scores = base.compute_scores(own).clip(0, 1)
+        return predictor.adjust_scores(scores, (odds / odds.sum(axis=0)).T)
+
+    return AdditiveForm(
+        lambda rows: np.concatenate([base.compute_terms(rows), compute_group_terms(rows)]),
+        np.concatenate([base.offsets, offsets]),
+        compute_scores,
+    )
+
+
+def _decompose_logits(
+    ensemble: "TreeEnsemble", background: np.ndarray, column_ids: np.ndarray
+) -> tuple[Callable[[np.ndarray], np.ndarray], np.ndarray]:
+    """Return the function that gives the terms of the logits of `ensemble`, and their offsets."""
+    from fairveil.models.boosting.tree_shapley import attribute_logits
+
+    compute_terms = partial(
+        attribute_logits, ensemble, background=background, column_ids=column_ids
+    )
+    row = background[:1]
+    offsets = ensemble.compute_logits(row)[0] - compute_terms(row).sum(axis=(1, 2))
+    return compute_terms, offsets.astype(np.float32)
+
+
+def _decompose_network(network: ArrayNetwork, column_ids: np.ndarray) -> AdditiveForm:
+    """Return the form whose channels are the first layer's outputs, and then any shift."""
+    (_, first), *layers = _list_layers(network, "encoder", "classifier")
+    inputs = [first, *(parameters for _, parameters in _list_layers(network, "shift"))]
+    weight, bias = map(np.concatenate, zip(*inputs, strict=True))
+    bounds = np.searchsorted(column_ids, np.arange(column_ids[-1] + 2))
+
+    def compute_terms(features: np.ndarray) -> np.ndarray:
+        terms = np.empty((len(weight), len(bounds) - 1, len(features)), np.float32)
+        for column, block in enumerate(map(slice, bounds, bounds[1:])):
+            multiply = np.multiply if block.stop - block.start == 1 else np.matmul
+            multiply(weight[:, block], features[:, block].T, out=terms[:, column])
+        return terms
+
+    def compute_scores(sums: np.ndarray) -> np.ndarray:
+        x, shift = sums[: len(first[1])], sums[len(first[1]) :]
+        for name, parameters in layers:
+            if name == "linear":
+                x = parameters[0] @ x
+                x += parameters[1][:, None]
+            elif name == "square":
+                x = x * x
+            else:
+                scaled = NEGATIVE_SLOPE * x
+                x = np.maximum(x, scaled, out=scaled)
+        if len(x) == 2:
+            return (1 + x[1] - x[0]) / 2
+        if len(shift):
+            thresholds = (0.5 - shift).clip(MIN_THRESHOLD, 1 - MIN_THRESHOLD)
+            x = x - np.log(thresholds / (1 - thresholds))
+        return _compute_sigmoid(x[0])
+
+    return AdditiveForm(compute_terms, bias, compute_scores)
+
+
+def _list_layers(network: ArrayNetwork, *parts: str) -> list[tuple[str, list[np.ndarray]]]:
+    """Return each layer's name, with the float32 weight and bias of a linear one."""
+    return [
+        (name, [array.astype(np.float32) for array in parameters])
+        for part in parts
+        for index, name in enumerate(network.layer_names.get(part, []))
+        for parameters in [network.get_parameters(part, index) if name == "linear" else ()]
+    ]
+
+
+def _compute_sigmoid(logits: np.ndarray) -> np.ndarray:
+    return 1 / (1 + np.exp(-logits.clip(-60, 60)))

@@ -1,0 +1,188 @@
+"""Interventional Shapley values of a model's score, against its background of synthetic rows.
+
+Take a background row, and a probability q that is uniform in [0, 1]. Take each column from the
+explained row with probability q, and otherwise from the background row. A column's Shapley value is
+the expected difference that its own source then makes to the score (Owen, 1972). All rows share the
+same samples of these hybrids, so a row's result does not depend on the other rows.
+"""
+
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+
+from fairveil.tasks.artifacts.saved_model import SavedModel
+from fairveil.tasks.explainability.background import get_background
+from fairveil.tasks.explainability.hybrids import (
+    BatchFactory,
+    Samples,
+    create_batch_factory,
+    list_batches,
+    predict_scores,
+)
+
+PRECISE_SAMPLE_COUNT = 2_048
+CANDIDATE_SAMPLE_COUNT = 512  # the samples from which the few for many rows are selected
+PILOT_PAIR_COUNT = 512  # the pairs of a background row and a column that guide this selection
+AVERAGE_SAMPLE_COUNT = 32
+STAGE_SAMPLE_COUNTS = (16, 64, 256)  # the cumulative numbers of samples of the stages of a ranking
+EXTRA_CANDIDATE_COUNT = 3  # the columns that pass the screening, beyond the number of reasons
+# Two estimates are close if they differ by less than this fraction of their standard errors' sum.
+# Those errors are of random samples, and selected samples have smaller ones.
+CLOSE_ERROR_FRACTION = 0.35
+NEGLIGIBLE_ERROR_FRACTION = 0.1  # a standard error, relative to the row's largest contribution
+MIN_CONTRIBUTION = 1e-6  # float32 rounding stays below it
+MAX_BATCH_SIZE, MAX_BATCH_PAIR_COUNT = 1_024, 2**16
+
+
+class ShapleyExplainer:
+    """The contributions of a table's columns to the scores of `model`.
+
+    `features` are encoded rows. `groups` are their group indices, for a model that reads them.
+    """
+
+    def __init__(self, model: SavedModel) -> None:
+        self.model, self.background = model, get_background(model)
+        sizes = [len(column.feature_names) for column in model.metadata.inputs.columns]
+        self.column_count, self._column_ids = len(sizes), np.repeat(np.arange(len(sizes)), sizes)
+        self.batch_size = int(np.clip(MAX_BATCH_PAIR_COUNT // len(sizes), 1, MAX_BATCH_SIZE))
+
+    def compute_base_scores(self, groups: np.ndarray) -> np.ndarray:
+        """Return the background's mean score, as a member of each of `groups`."""
+        distinct, positions = np.unique(groups, return_inverse=True)
+        rows, predictor = self.background, self.model.predictor
+        means = [predict_scores(predictor, rows, np.full(len(rows), g)).mean() for g in distinct]
+        return np.array(means)[positions]
+
+    def compute_values(self, features: np.ndarray, groups: np.ndarray) -> np.ndarray:
+        """Return precise contributions [row, column] for a few rows.
+
+        Each row's sum to its score minus the base score. The sampling error of that sum is
+        divided among the columns by their variances.
+        """
+        samples = draw_samples(self.column_count, len(self.background), PRECISE_SAMPLE_COUNT)
+        differences = self._compute_all_differences(
+            self._create_factory(is_exact=True), features, groups, samples
+        )
+        values, variances = differences.mean(axis=2, dtype=float), differences.var(axis=2)
+        scores = predict_scores(self.model.predictor, features, groups)
+        residuals = scores - self.compute_base_scores(groups) - values.sum(axis=1)
+        values += residuals[:, None] * variances / variances.sum(axis=1, keepdims=True).clip(1e-30)
+        return _drop_rounding_errors(values)
+
+    def estimate_values(self, features: np.ndarray, groups: np.ndarray) -> np.ndarray:
+        """Return coarser contributions [row, column], for averages over many rows."""
+        samples = self._selected_samples.select(slice(AVERAGE_SAMPLE_COUNT))
+        values = np.empty((len(features), self.column_count))
+        for batch in list_batches(len(features), self.batch_size):
+            values[batch] = self._compute_all_differences(
+                self._factory, features[batch], groups[batch], samples
+            ).mean(axis=2)
+        return _drop_rounding_errors(values)
+
+    def rank_columns(
+        self, features: np.ndarray, groups: np.ndarray | None, decisions: np.ndarray, count: int
+    ) -> np.ndarray:
+        """Return the `count` columns that support each row's decision most, as [row, rank].
+
+        A row with fewer supporting columns is padded with -1. Each stage takes further samples only
+        for the columns whose rank is still in doubt. Pass at most `batch_size` rows.
+        """
+        batch, signs = self._factory(features, groups), np.where(decisions, 1, -1)[:, None]
+        columns = np.tile(np.arange(self.column_count), (len(features), 1))
+        if (rough := batch.screen_columns()) is not None:
+            columns = np.argsort(-signs * rough, axis=1)[:, : count + EXTRA_CANDIDATE_COUNT]
+        totals, squares, sizes = np.zeros((3, *columns.shape))
+        is_active = np.ones(columns.shape, bool)
+        for start, stop in pairwise([0, *STAGE_SAMPLE_COUNTS]):
+            is_active &= sizes == start
+            if not is_active.any():
+                break
+            differences = batch.compute_differences(
+                is_active.nonzero()[0],
+                columns[is_active],
+                self._selected_samples.select(slice(start, stop)),
+            )
+            totals[is_active] += differences.sum(axis=1)
+            squares[is_active] += np.einsum("ps,ps->p", differences, differences)
+            sizes[is_active] = stop
+            errors = np.sqrt((squares - totals**2 / sizes).clip(0)) / sizes
+            is_active = _find_unsettled(signs * totals / sizes, errors, count)
+        support = signs * totals / sizes.clip(1)
+        order = np.argsort(-support, axis=1, kind="stable")[:, :count]
+        ranked = np.take_along_axis(np.where(support > MIN_CONTRIBUTION, columns, -1), order, 1)
+        return np.pad(ranked, [(0, 0), (0, count - ranked.shape[1])], constant_values=-1)
+
+    @cached_property
+    def _factory(self) -> BatchFactory:
+        return self._create_factory(is_exact=False)
+
+    @cached_property
+    def _selected_samples(self) -> Samples:
+        """Samples in an order whose every prefix reproduces the values of some background rows."""
+        samples = draw_samples(self.column_count, len(self.background), CANDIDATE_SAMPLE_COUNT)
+        rows = self.background[: max(2, PILOT_PAIR_COUNT // self.column_count)]
+        differences = self._compute_all_differences(
+            self._factory, rows, np.zeros(len(rows), int), samples
+        )
+        return samples.select(_order_by_herding(differences.reshape(-1, CANDIDATE_SAMPLE_COUNT)))
+
+    def _create_factory(self, *, is_exact: bool) -> BatchFactory:
+        predictor, rule = self.model.raw_predictor, self.model.metadata.rule
+        if self.model.metadata.layers and hasattr(predictor, "to_arrays"):
+            predictor = predictor.to_arrays()
+        return create_batch_factory(
+            predictor, rule, self.background, self._column_ids, is_exact=is_exact
+        )
+
+    def _compute_all_differences(
+        self, factory: BatchFactory, features: np.ndarray, groups: np.ndarray, samples: Samples
+    ) -> np.ndarray:
+        """Return the differences of every row and column, as [row, column, sample]."""
+        row_ids, columns = np.indices((len(features), self.column_count)).reshape(2, -1)
+        differences = factory(features, groups).compute_differences(row_ids, columns, samples)
+        return differences.reshape(len(features), self.column_count, -1)
+
+
+def draw_samples(column_count: int, background_count: int, sample_count: int) -> Samples:
+    """Draw `sample_count` hybrids, in pairs whose masks are complements.
+
+    The probabilities q are evenly spaced, and the background rows are used in rotation.
+    """
+    rng, pair_count = np.random.default_rng(0), sample_count // 2
+    probabilities = rng.permutation(np.arange(pair_count) + 0.5) / pair_count
+    masks = rng.random((column_count, pair_count)) < probabilities
+    return Samples(np.hstack([masks, ~masks]), np.tile(np.arange(pair_count) % background_count, 2))
+
+
+def _order_by_herding(values: np.ndarray) -> np.ndarray:
+    """Order the samples of `values` [quantity, sample] so that each prefix has about their mean.
+
+    This is kernel herding (Chen, Welling and Smola, 2010), without replacement.
+    """
+    centered = values - values.mean(axis=1, keepdims=True)
+    gram = centered.T @ centered
+    costs, order = gram.diagonal().astype(float), []
+    for _ in range(STAGE_SAMPLE_COUNTS[-1]):
+        order.append(index := costs.argmin())
+        costs += 2 * gram[index]
+        costs[index] = np.inf
+    return np.array(order)
+
+
+def _find_unsettled(support: np.ndarray, errors: np.ndarray, count: int) -> np.ndarray:
+    """Mark the estimates in `support` [row, column] that may change the first `count` ranks."""
+    order = np.argsort(-support, axis=1)[:, :count]
+    leaders, leader_errors = (np.take_along_axis(a, order, 1)[..., None] for a in (support, errors))
+    joint_errors = leader_errors + errors[:, None]  # [row, rank, column]
+    is_close = np.abs(leaders - support[:, None]) < CLOSE_ERROR_FRACTION * joint_errors
+    is_close &= joint_errors > NEGLIGIBLE_ERROR_FRACTION * leaders[:, :1]
+    np.put_along_axis(is_close, order[..., None], False, axis=2)
+    is_unsettled = is_close.any(axis=1)
+    has_unsure_sign = np.abs(leaders) < 2 * CLOSE_ERROR_FRACTION * leader_errors
+    is_unsettled[np.arange(len(order))[:, None], order] |= (is_close | has_unsure_sign).any(axis=2)
+    return is_unsettled
+
+
+def _drop_rounding_errors(values: np.ndarray) -> np.ndarray:
+    return np.where(np.abs(values) > MIN_CONTRIBUTION, values, 0.0)

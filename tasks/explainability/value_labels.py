@@ -1,0 +1,40 @@
+"""Label a row's columns with their values, as in `age = 39`."""
+
+import numpy as np
+
+from fairveil.models.preprocessing.schema import CategoricalColumn, Column, NumericColumn, Schema
+
+
+def format_value_label(name: str, value: str | None) -> str:
+    """Return the label of the column `name`, whose `value` is None if it is missing."""
+    return f"{name} is missing" if value is None else f"{name} = {value.removesuffix('T00:00:00')}"
+
+
+def decode_value_labels(schema: Schema, features: np.ndarray) -> list[str]:
+    """Return each column's label for one encoded row. A number is as the model reads it: clipped."""
+    return [
+        format_value_label(column.name, _decode_value(column, block))
+        for column, block in zip(schema.columns, schema.split_by_column(features), strict=True)
+    ]
+
+
+def _decode_value(column: Column, block: np.ndarray) -> str | None:
+    if isinstance(column, CategoricalColumn):
+        if not block.any():
+            return "(another value)"
+        pools = (f"one of {', '.join(pool)}" for pool in column.pools)
+        return [*column.categories, *pools][block.argmax()] or None
+    indicators = block[column.segment_count :]
+    if not indicators.any():
+        return _decode_number(column, block[: column.segment_count])
+    missing = [None] if column.flag_missing else []
+    return [*missing, *(f"{code:.15g}" for code in column.codes), *column.words][indicators.argmax()]
+
+
+def _decode_number(column: NumericColumn, hats: np.ndarray) -> str:
+    """Return the number without the digits that its float32 features do not determine."""
+    edge_ids = np.arange(len(hats) + 1)
+    position = hats @ edge_ids[1:]
+    width = np.diff(column.edges)[min(int(position), len(hats) - 1)]
+    number = round(np.interp(position, edge_ids, column.edges), 4 - int(np.floor(np.log10(width))))
+    return f"{number + 0.0:.10g}"
