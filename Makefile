@@ -4,7 +4,8 @@ BIN := .venv/bin
 UV ?= $(or $(shell command -v uv),.uv/bin/uv)
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-KERNELS := models.ckks.backends.cpu models.laftr.trainer tasks.explainability.tsne_gradient
+KERNELS := models.ckks.backends.cpu models.laftr.trainer tasks.explainability.tsne_gradient \
+	tasks.explainability.hybrid_kernels
 
 .PHONY: install demo test test-slow test-all lint
 

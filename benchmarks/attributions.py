@@ -4,7 +4,9 @@
     python benchmarks/attributions.py speed        # at 50,000 × 50
 
 The oracle is `shap`'s permutation explainer of the saved model's score. Its background is real
-training rows, so the figures include the error of fairveil's synthetic background.
+training rows, so the figures include the error of fairveil's synthetic background. With
+`--background stored` it is that synthetic background. `speed` needs an otherwise idle machine for
+its wall times.
 """
 
 import argparse
@@ -28,10 +30,10 @@ from trials import split_table
 from fairveil.tasks.artifacts.saved_model import load_model
 from fairveil.tasks.config import IN_MEMORY_PATH, DataConfig
 from fairveil.tasks.datasets.loading import load_source
-from fairveil.tasks.splits.table import extract_labels_and_groups
 from fairveil.tasks.explainability.shapley import ShapleyExplainer
 from fairveil.tasks.methods import create_method
 from fairveil.tasks.plugins import PluginLoader
+from fairveil.tasks.splits.table import extract_labels_and_groups
 from fairveil.tasks.trial import TrialOptions, run_trial
 
 MIN_REASON_AGREEMENT, MIN_TOP_FIVE_COUNT = 0.95, 4
@@ -66,7 +68,9 @@ def add_scores(frame, data):
     trees = HistGradientBoostingClassifier(max_iter=40, random_state=0)
     scores = cross_val_predict(trees, features, table.labels, cv=2, method="predict_proba")[:, 1]
     scored = table.inputs.assign(y=table.labels, g=table.sensitive_features, score=scores)
-    return scored, DataConfig(path=IN_MEMORY_PATH, target="y", sensitive="g", baseline_score="score")
+    return scored, DataConfig(
+        path=IN_MEMORY_PATH, target="y", sensitive="g", baseline_score="score"
+    )
 
 
 def train_model(frame, data, settings, directory, *, explain):
@@ -78,11 +82,11 @@ def train_model(frame, data, settings, directory, *, explain):
     result = run_trial(method, splits, TrialOptions(explain=explain))
     for name, content in result.model_files.items():
         Path(directory, name).write_bytes(content)
-    return splits, load_model(Path(directory)), result.output.explanation
+    return splits, load_model(Path(directory), ["sklearn"]), result.output.explanation
 
 
 def compute_oracle(model, rows, background, part_count=1, **options):
-    """Return shap's values [row, column]. It masks row indices, so a column's features stay whole."""
+    """Return shap's values [row, column]. It masks row indices, to keep each column whole."""
     features = np.vstack([rows, background])
     blocks = model.metadata.inputs.split_by_column(features)
     indices = np.tile(np.arange(len(features), dtype=float)[:, None], len(blocks))
@@ -100,7 +104,7 @@ def compute_oracle(model, rows, background, part_count=1, **options):
     return np.mean(values, axis=0)
 
 
-def measure_agreement(table, method, row_count):
+def measure_agreement(table, method, row_count, has_real_background):
     frame, data = TABLES[table]()
     with TemporaryDirectory() as directory:
         splits, model, explanation = train_model(
@@ -108,7 +112,10 @@ def measure_agreement(table, method, row_count):
         )
     rows, column_count = splits.test.sample_rows(row_count).features, len(splits.schema.columns)
     background = splits.train.sample_rows(ORACLE_BACKGROUND_COUNT).features
-    expected = compute_oracle(model, rows, background, part_count=ORACLE_PART_COUNT, max_evals=2 * column_count + 1)
+    background = background if has_real_background else model.background
+    expected = compute_oracle(
+        model, rows, background, part_count=ORACLE_PART_COUNT, max_evals=2 * column_count + 1
+    )
     decisions = model.predictor.predict(rows).decisions
     first = ShapleyExplainer(model).rank_columns(rows, None, decisions, 3)[:, 0]
     support = expected * np.where(decisions, 1, -1)[:, None]
@@ -125,11 +132,11 @@ def measure_agreement(table, method, row_count):
 
 
 def time_command(*arguments):
-    """Return the CPU seconds of a fairveil command."""
-    start = sum(os.times()[2:4])
-    command = [sys.executable, "-m", "fairveil", *map(str, arguments)]
+    """Return the wall seconds and the CPU seconds of a fairveil command."""
+    wall, cpu = time.perf_counter(), sum(os.times()[2:4])
+    command = [sys.executable, "-m", "fairveil", *map(str, arguments), "--trust", "sklearn"]
     subprocess.run(command, check=True, capture_output=True)
-    return sum(os.times()[2:4]) - start
+    return time.perf_counter() - wall, sum(os.times()[2:4]) - cpu
 
 
 def measure_speed(table, method, round_count):
@@ -139,16 +146,19 @@ def measure_speed(table, method, round_count):
     with TemporaryDirectory() as directory:
         splits, model, _ = train_model(frame, data, METHODS[method], directory, explain=False)
         command = ["predict", directory, table, "--out", Path(directory, "out.csv"), "--overwrite"]
-        plain, reasons = np.transpose(
-            [[time_command(*command, "--reasons", n) for n in (0, 3)] for _ in range(round_count)]
-        )
+        rounds = [
+            [time_command(*command, "--reasons", n) for n in (0, 3)] for _ in range(round_count)
+        ]
     rows, background = splits.test.features[:TIMED_SHAP_ROW_COUNT], splits.train.features[:100]
     compute_oracle(model, rows[:1], background)  # compiles shap's kernels
     start = time.process_time()
     compute_oracle(model, rows, background)
     shap_seconds = (time.process_time() - start) * ROW_COUNT / len(rows)
-    print(f"{method}: {np.median(plain):.2f} s, and {np.median(reasons):.2f} s with reasons")
-    print(" ", format_target("over predict", list(reasons / plain), "×", high=MAX_PREDICT_RATIO))
+    for clock, (plain, reasons) in zip(["wall", "CPU"], np.transpose(rounds), strict=True):
+        print(
+            f"{method}, {clock}: {np.median(plain):.2f} s, with reasons {np.median(reasons):.2f} s"
+        )
+        print(" ", format_target("ratio", list(reasons / plain), "×", high=MAX_PREDICT_RATIO))
     speedups = list(shap_seconds / reasons)
     print(" ", format_target("faster than shap", speedups, "×", low=MIN_SHAP_SPEEDUP), flush=True)
 
@@ -161,12 +171,13 @@ def main():
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--rows", type=int, default=200, help="the test rows to compare")
+    parser.add_argument("--background", choices=["real", "stored"], default="real")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     if options.measurement == "agreement":
         for table in options.tables:
             for method in options.methods:
-                measure_agreement(table, method, options.rows)
+                measure_agreement(table, method, options.rows, options.background == "real")
         return
     with TemporaryDirectory() as directory:
         write_table(table := f"{directory}/table.csv", ROW_COUNT, COLUMN_COUNT)

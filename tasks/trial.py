@@ -32,7 +32,11 @@ from fairveil.tasks.evaluation.holdout import (
     HoldoutReleases,
     PlaintextHoldout,
 )
-from fairveil.tasks.explainability.explainer import compute_baseline_features, create_background, explain_model
+from fairveil.tasks.explainability.explainer import (
+    compute_baseline_features,
+    create_background,
+    explain_model,
+)
 from fairveil.tasks.methods import Method
 from fairveil.tasks.output import TrainingProgress, TrialOutput
 from fairveil.tasks.splits.encoded import DatasetSplits

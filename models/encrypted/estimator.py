@@ -15,7 +15,11 @@ from fairveil.models.ckks.parameters import SLOT_COUNT
 from fairveil.models.data import EncodedDataset
 from fairveil.models.encrypted.config import EncryptedConfig
 from fairveil.models.fitting import FitContext, FitResult
-from fairveil.models.linear.inputs import compute_feature_means, compute_norm_bound, transform_inputs
+from fairveil.models.linear.inputs import (
+    compute_feature_means,
+    compute_norm_bound,
+    transform_inputs,
+)
 from fairveil.models.preprocessing.schema import Schema
 from fairveil.models.quadratic.aggregator import (
     GradientAggregator,

@@ -17,6 +17,7 @@ from fairveil.runner.reporting.style import Plot
 from fairveil.runner.storage.directory import STUDY_FILE
 from fairveil.runner.storage.records import ConfigurationRecord, DatasetRecord
 from fairveil.tasks.artifacts.model_card import describe_encrypted_work, describe_key_holder
+from fairveil.tasks.explainability.summary import describe_main_inputs
 from fairveil.tasks.output import TrialOutput
 
 MAX_DETAILED_COUNT = 9  # how many configurations get explanations and a row in each matrix
@@ -58,9 +59,9 @@ def render_report(results: StudyResults) -> tuple[str, list[Plot]]:
         plots = plot_comparisons(results, recommendations[0]) + plot_calibration(
             {name: outputs[name].evaluation for name in ranked}
         )
-    explanation_plots = plot_explanations(
-        {name: explanation for name in names if (explanation := outputs[name].explanation)}
-    )
+    explanations = {name: found for name in names if (found := outputs[name].explanation)}
+    recommended = [item.name for item in recommendations if item.name in explanations]
+    explanation_plots = plot_explanations(explanations, recommended)
     page = render_page(
         "report.html",
         manifest=manifest,
@@ -97,6 +98,7 @@ def render_report(results: StudyResults) -> tuple[str, list[Plot]]:
         ),
         plots=plots,
         explanation_plots=explanation_plots,
+        main_inputs={name: describe_main_inputs(explanations[name]) for name in recommended},
         verdicts=[
             (name, verdict)
             for name, output in outputs.items()

@@ -31,7 +31,8 @@ def get_background(model: SavedModel) -> np.ndarray:
     if model.metadata.baseline_error >= 1:
         raise UserError(
             "this model was saved without the distribution of its training rows, so its decisions "
-            "cannot be explained. Train it again with this release, or predict without --reasons."
+            "cannot be explained. Train it again with this release and method.precondition: true, "
+            "or predict without --reasons."
         )
     return sample_from_means(model.metadata.inputs, np.array(model.metadata.baseline_features))
 

@@ -8,7 +8,7 @@ are the logits' Shapley values, so their hybrids are exact only where no columns
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
@@ -20,8 +20,10 @@ from fairveil.models.nn.array_network import NEGATIVE_SLOPE, ArrayNetwork
 if TYPE_CHECKING:  # it imports Numba, which a saved network does not need
     from fairveil.models.boosting.trees import TreeEnsemble
 
-CACHED_VALUE_COUNT = 2**16  # the size of a float32 array that stays in the CPU's cache
+CACHED_VALUE_COUNT = 2**17  # the size of a float32 array that stays in the CPU's cache
 PREDICTED_VALUE_COUNT = 2**21  # rows × features in one call of a predictor
+
+_Layer = tuple[str, list[np.ndarray]]  # a name, and the float32 weight and bias of a linear layer
 
 
 class Samples(NamedTuple):
@@ -46,7 +48,7 @@ class HybridBatch(Protocol):
         """
 
     def screen_columns(self) -> np.ndarray | None:
-        """Return rough attributions [row, column] in any unit, or None if they are not cheap."""
+        """Return rough attributions [row, column], or None if the model has no cheap ones."""
 
 
 @dataclass(frozen=True)
@@ -84,12 +86,38 @@ class PredictedBatch:
         return scores
 
 
+def flip_columns(
+    sums: np.ndarray,
+    terms: np.ndarray,
+    others: np.ndarray,
+    signs: np.ndarray,
+    row_ids: np.ndarray,
+    columns: np.ndarray,
+) -> np.ndarray:
+    """Return the channels [channel, pair, sample] of hybrids after one column's source changes.
+
+    Args:
+        sums: The channels before that change, as [channel, row, sample].
+        terms: The rows' terms, as [channel, row, column].
+        others: The background's terms, as [channel, column, sample].
+        signs: 1 where a column comes from the background, and else -1, as [column, sample].
+        row_ids: Each pair's row.
+        columns: Each pair's column.
+    """
+    hybrids = others.take(columns, axis=1)
+    np.subtract(terms[:, row_ids, columns][..., None], hybrids, out=hybrids)
+    hybrids *= signs[columns]
+    hybrids += sums.take(row_ids, axis=1)
+    return hybrids
+
+
 class AdditiveForm(NamedTuple):
     """A model whose raw score is `compute_scores(offsets + the sum of the columns' terms)`."""
 
     compute_terms: Callable[[np.ndarray], np.ndarray]  # features to [channel, column, row]
     offsets: np.ndarray  # [channel]
     compute_scores: Callable[[np.ndarray], np.ndarray]  # [channel, row] to scores, before clipping
+    flip_columns: Callable[..., np.ndarray] = flip_columns
 
 
 @dataclass(frozen=True)
@@ -104,25 +132,23 @@ class AdditiveBatch:
     def compute_differences(
         self, row_ids: np.ndarray, columns: np.ndarray, samples: Samples
     ) -> np.ndarray:
-        masks = samples.masks.astype(np.float32)
+        masks = samples.masks.astype(np.float32, order="C")
         signs, others = 1 - 2 * masks, self.background_terms.take(samples.background_ids, axis=2)
         constants = self.form.offsets[:, None] + np.einsum("cjs,js->cs", others, 1 - masks)
         distinct_ids, positions = np.unique(row_ids, return_inverse=True)
         differences = np.empty((len(row_ids), masks.shape[1]), np.float32)
         pair_count = CACHED_VALUE_COUNT // constants.size
         for rows in list_batches(len(distinct_ids), pair_count):
-            terms = self.terms.take(distinct_ids[rows], axis=2)
-            sums = terms.transpose(0, 2, 1) @ masks  # [channel, row, sample]
+            terms = self._row_terms.take(distinct_ids[rows], axis=1)
+            sums = terms @ masks  # [channel, row, sample]
             sums += constants[:, None]
             unflipped = self._score_sums(sums)
             pairs = np.flatnonzero((positions >= rows.start) & (positions < rows.stop))
             for batch in list_batches(len(pairs), pair_count):
                 ids, flipped = positions[pairs[batch]] - rows.start, columns[pairs[batch]]
-                hybrids, sign = others.take(flipped, axis=1), signs[flipped]
-                np.subtract(terms[:, flipped, ids][..., None], hybrids, out=hybrids)
-                hybrids *= sign
-                hybrids += sums.take(ids, axis=1)
-                differences[pairs[batch]] = sign * (self._score_sums(hybrids) - unflipped[ids])
+                hybrids = self.form.flip_columns(sums, terms, others, signs, ids, flipped)
+                changes = self._score_sums(hybrids) - unflipped[ids]
+                differences[pairs[batch]] = signs[flipped] * changes
         return differences
 
     def screen_columns(self) -> np.ndarray:
@@ -137,7 +163,11 @@ class AdditiveBatch:
             points += centers[:, None]
             flat = points.reshape(channel_count, -1)
             scores[batch] = self.form.compute_scores(flat).reshape(points.shape[1:])
-        return (scores - self.form.compute_scores(centers)).T
+        return 2 * (scores - self.form.compute_scores(centers)).T
+
+    @cached_property
+    def _row_terms(self) -> np.ndarray:
+        return np.ascontiguousarray(self.terms.transpose(0, 2, 1))
 
     def _score_sums(self, sums: np.ndarray) -> np.ndarray:
         raw = self.form.compute_scores(sums.reshape(len(sums), -1))
@@ -160,7 +190,9 @@ def create_batch_factory(
     if isinstance(predictor, ArrayNetwork) or not is_exact:
         form = _decompose_predictor(predictor, background, column_ids)
     if form is None:
-        return partial(PredictedBatch, ThresholdedPredictor(predictor, rule), background, column_ids)
+        return partial(
+            PredictedBatch, ThresholdedPredictor(predictor, rule), background, column_ids
+        )
     background_terms = form.compute_terms(background)
     return lambda rows, _: AdditiveBatch(form, rule, background_terms, form.compute_terms(rows))
 
@@ -237,17 +269,16 @@ def _decompose_network(network: ArrayNetwork, column_ids: np.ndarray) -> Additiv
             multiply(weight[:, block], features[:, block].T, out=terms[:, column])
         return terms
 
+    apply_layers: Callable[[np.ndarray], np.ndarray] = partial(_apply_layers, layers)
+    flip = flip_columns
+    if _is_deep_perceptron(layers):
+        from fairveil.tasks.explainability import hybrid_kernels  # Numba is slow to import
+
+        packed = hybrid_kernels.PackedLayers.from_parameters([p for _, p in layers[1::2]])
+        apply_layers, flip = packed.compute_outputs, hybrid_kernels.flip_columns
+
     def compute_scores(sums: np.ndarray) -> np.ndarray:
-        x, shift = sums[: len(first[1])], sums[len(first[1]) :]
-        for name, parameters in layers:
-            if name == "linear":
-                x = parameters[0] @ x
-                x += parameters[1][:, None]
-            elif name == "square":
-                x = x * x
-            else:
-                scaled = NEGATIVE_SLOPE * x
-                x = np.maximum(x, scaled, out=scaled)
+        x, shift = apply_layers(sums[: len(first[1])]), sums[len(first[1]) :]
         if len(x) == 2:
             return (1 + x[1] - x[0]) / 2
         if len(shift):
@@ -255,11 +286,26 @@ def _decompose_network(network: ArrayNetwork, column_ids: np.ndarray) -> Additiv
             x = x - np.log(thresholds / (1 - thresholds))
         return _compute_sigmoid(x[0])
 
-    return AdditiveForm(compute_terms, bias, compute_scores)
+    return AdditiveForm(compute_terms, bias, compute_scores, flip)
 
 
-def _list_layers(network: ArrayNetwork, *parts: str) -> list[tuple[str, list[np.ndarray]]]:
-    """Return each layer's name, with the float32 weight and bias of a linear one."""
+def _is_deep_perceptron(layers: list[_Layer]) -> bool:
+    """Tell whether `layers` are pairs of a LeakyReLU and a linear layer, and have one output."""
+    names, depth = [name for name, _ in layers], len(layers) // 2
+    return depth > 1 and names == ["leaky_relu", "linear"] * depth and len(layers[-1][1][1]) == 1
+
+
+def _apply_layers(layers: list[_Layer], x: np.ndarray) -> np.ndarray:
+    """Return the outputs of `layers` for `x` [input, row]."""
+    for name, parameters in layers:
+        if name == "linear":
+            x = parameters[0] @ x + parameters[1][:, None]
+        else:
+            x = x * x if name == "square" else np.maximum(x, NEGATIVE_SLOPE * x)
+    return x
+
+
+def _list_layers(network: ArrayNetwork, *parts: str) -> list[_Layer]:
     return [
         (name, [array.astype(np.float32) for array in parameters])
         for part in parts

@@ -9,7 +9,7 @@ from fairveil.core.parsing.values import factorize_values
 from fairveil.core.system.threads import map_in_threads
 from fairveil.tasks.artifacts.saved_model import SavedModel
 from fairveil.tasks.explainability.hybrids import list_batches
-from fairveil.tasks.explainability.shapley import ShapleyExplainer
+from fairveil.tasks.explainability.shapley import STAGE_SAMPLE_COUNTS, ShapleyExplainer
 from fairveil.tasks.explainability.value_labels import format_value_label
 
 NO_REASON = "none: a typical row gets this decision too"
@@ -41,7 +41,9 @@ def list_reasons(
     if model.metadata.has_estimator_file:  # a plug-in need not be thread-safe
         ranked = list(map(rank_batch, batches))
     else:
-        ranked = map_in_threads(rank_batch, batches, row_count=len(table))
+        ranked = list(map(rank_batch, batches[:1]))  # fills the explainer's caches
+        hybrid_count = len(table) * STAGE_SAMPLE_COUNTS[0]
+        ranked += map_in_threads(rank_batch, batches[1:], row_count=hybrid_count)
     column_ids = np.concatenate([np.empty((0, count), np.int16), *ranked], dtype=np.int16)
     texts, text_ids = list[str](), np.full(column_ids.shape, -1)
     for index, values in enumerate(select_columns(table, names, "the table")):

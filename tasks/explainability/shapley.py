@@ -8,6 +8,7 @@ same samples of these hybrids, so a row's result does not depend on the other ro
 
 from functools import cached_property
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,16 +24,25 @@ from fairveil.tasks.explainability.hybrids import (
 
 PRECISE_SAMPLE_COUNT = 2_048
 CANDIDATE_SAMPLE_COUNT = 512  # the samples from which the few for many rows are selected
-PILOT_PAIR_COUNT = 512  # the pairs of a background row and a column that guide this selection
+# The pairs of a background row and a column that guide this selection.
+PILOT_PAIR_COUNT, PLUGIN_PILOT_PAIR_COUNT = 2_048, 256
 AVERAGE_SAMPLE_COUNT = 32
-STAGE_SAMPLE_COUNTS = (16, 64, 256)  # the cumulative numbers of samples of the stages of a ranking
+STAGE_SAMPLE_COUNTS = (16, 32, 96)  # the cumulative numbers of samples of the stages of a ranking
+SCREENING_MARGIN = 0.5  # for the error of a rough attribution, in its column's mean absolute values
 EXTRA_CANDIDATE_COUNT = 3  # the columns that pass the screening, beyond the number of reasons
-# Two estimates are close if they differ by less than this fraction of their standard errors' sum.
-# Those errors are of random samples, and selected samples have smaller ones.
-CLOSE_ERROR_FRACTION = 0.35
+# Two estimates are close if they differ by less than this fraction of their standard errors' sum:
+# for the first reason, and for a later one. Selected samples err less than those errors say.
+FIRST_CLOSE_FRACTION, LATER_CLOSE_FRACTION = 0.6, 0.15
 NEGLIGIBLE_ERROR_FRACTION = 0.1  # a standard error, relative to the row's largest contribution
 MIN_CONTRIBUTION = 1e-6  # float32 rounding stays below it
-MAX_BATCH_SIZE, MAX_BATCH_PAIR_COUNT = 1_024, 2**16
+MAX_BATCH_SIZE, MAX_BATCH_PAIR_COUNT = 1_000, 2**16  # a stride of 1,024 would thrash the cache
+
+
+class _Pilot(NamedTuple):
+    """What the contributions of a few background rows tell about those of all rows."""
+
+    samples: Samples  # in an order whose every prefix nearly reproduces those contributions
+    importances: np.ndarray  # each column's mean absolute contribution
 
 
 class ShapleyExplainer:
@@ -72,7 +82,7 @@ class ShapleyExplainer:
 
     def estimate_values(self, features: np.ndarray, groups: np.ndarray) -> np.ndarray:
         """Return coarser contributions [row, column], for averages over many rows."""
-        samples = self._selected_samples.select(slice(AVERAGE_SAMPLE_COUNT))
+        samples = self._pilot.samples.select(slice(AVERAGE_SAMPLE_COUNT))
         values = np.empty((len(features), self.column_count))
         for batch in list_batches(len(features), self.batch_size):
             values[batch] = self._compute_all_differences(
@@ -91,7 +101,8 @@ class ShapleyExplainer:
         batch, signs = self._factory(features, groups), np.where(decisions, 1, -1)[:, None]
         columns = np.tile(np.arange(self.column_count), (len(features), 1))
         if (rough := batch.screen_columns()) is not None:
-            columns = np.argsort(-signs * rough, axis=1)[:, : count + EXTRA_CANDIDATE_COUNT]
+            priorities = signs * rough + SCREENING_MARGIN * self._pilot.importances
+            columns = np.argsort(-priorities, axis=1)[:, : count + EXTRA_CANDIDATE_COUNT]
         totals, squares, sizes = np.zeros((3, *columns.shape))
         is_active = np.ones(columns.shape, bool)
         for start, stop in pairwise([0, *STAGE_SAMPLE_COUNTS]):
@@ -101,13 +112,14 @@ class ShapleyExplainer:
             differences = batch.compute_differences(
                 is_active.nonzero()[0],
                 columns[is_active],
-                self._selected_samples.select(slice(start, stop)),
+                self._pilot.samples.select(slice(start, stop)),
             )
             totals[is_active] += differences.sum(axis=1)
             squares[is_active] += np.einsum("ps,ps->p", differences, differences)
             sizes[is_active] = stop
             errors = np.sqrt((squares - totals**2 / sizes).clip(0)) / sizes
-            is_active = _find_unsettled(signs * totals / sizes, errors, count)
+            rank_count = 1 if start else count  # the last stage is only for the first reason
+            is_active = _find_unsettled(signs * totals / sizes, errors, rank_count)
         support = signs * totals / sizes.clip(1)
         order = np.argsort(-support, axis=1, kind="stable")[:, :count]
         ranked = np.take_along_axis(np.where(support > MIN_CONTRIBUTION, columns, -1), order, 1)
@@ -118,14 +130,16 @@ class ShapleyExplainer:
         return self._create_factory(is_exact=False)
 
     @cached_property
-    def _selected_samples(self) -> Samples:
-        """Samples in an order whose every prefix reproduces the values of some background rows."""
+    def _pilot(self) -> _Pilot:
         samples = draw_samples(self.column_count, len(self.background), CANDIDATE_SAMPLE_COUNT)
-        rows = self.background[: max(2, PILOT_PAIR_COUNT // self.column_count)]
+        has_plugin = self.model.metadata.has_estimator_file
+        pair_count = PLUGIN_PILOT_PAIR_COUNT if has_plugin else PILOT_PAIR_COUNT
+        rows = self.background[: max(2, pair_count // self.column_count)]
         differences = self._compute_all_differences(
             self._factory, rows, np.zeros(len(rows), int), samples
         )
-        return samples.select(_order_by_herding(differences.reshape(-1, CANDIDATE_SAMPLE_COUNT)))
+        order = _order_by_herding(differences.reshape(-1, CANDIDATE_SAMPLE_COUNT))
+        return _Pilot(samples.select(order), np.abs(differences.mean(axis=2)).mean(axis=0))
 
     def _create_factory(self, *, is_exact: bool) -> BatchFactory:
         predictor, rule = self.model.raw_predictor, self.model.metadata.rule
@@ -175,11 +189,12 @@ def _find_unsettled(support: np.ndarray, errors: np.ndarray, count: int) -> np.n
     order = np.argsort(-support, axis=1)[:, :count]
     leaders, leader_errors = (np.take_along_axis(a, order, 1)[..., None] for a in (support, errors))
     joint_errors = leader_errors + errors[:, None]  # [row, rank, column]
-    is_close = np.abs(leaders - support[:, None]) < CLOSE_ERROR_FRACTION * joint_errors
+    fractions = np.where(np.arange(order.shape[1]), LATER_CLOSE_FRACTION, FIRST_CLOSE_FRACTION)
+    is_close = np.abs(leaders - support[:, None]) < fractions[:, None] * joint_errors
     is_close &= joint_errors > NEGLIGIBLE_ERROR_FRACTION * leaders[:, :1]
     np.put_along_axis(is_close, order[..., None], False, axis=2)
     is_unsettled = is_close.any(axis=1)
-    has_unsure_sign = np.abs(leaders) < 2 * CLOSE_ERROR_FRACTION * leader_errors
+    has_unsure_sign = np.abs(leaders) < FIRST_CLOSE_FRACTION * leader_errors
     is_unsettled[np.arange(len(order))[:, None], order] |= (is_close | has_unsure_sign).any(axis=2)
     return is_unsettled
 

@@ -11,7 +11,7 @@ def format_value_label(name: str, value: str | None) -> str:
 
 
 def decode_value_labels(schema: Schema, features: np.ndarray) -> list[str]:
-    """Return each column's label for one encoded row. A number is as the model reads it: clipped."""
+    """Return each column's label for one encoded row. A number is clipped to its bounds."""
     return [
         format_value_label(column.name, _decode_value(column, block))
         for column, block in zip(schema.columns, schema.split_by_column(features), strict=True)
@@ -28,7 +28,9 @@ def _decode_value(column: Column, block: np.ndarray) -> str | None:
     if not indicators.any():
         return _decode_number(column, block[: column.segment_count])
     missing = [None] if column.flag_missing else []
-    return [*missing, *(f"{code:.15g}" for code in column.codes), *column.words][indicators.argmax()]
+    return [*missing, *(f"{code:.15g}" for code in column.codes), *column.words][
+        indicators.argmax()
+    ]
 
 
 def _decode_number(column: NumericColumn, hats: np.ndarray) -> str:

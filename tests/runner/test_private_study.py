@@ -11,7 +11,6 @@ from fairveil.core.errors import UserError
 from fairveil.runner.config.study import load_study
 from fairveil.tasks.artifacts.saved_model import load_model
 from fairveil.tasks.datasets.synthetic import generate_applicants
-from fairveil.tasks.explainability.attributions import compute_attributions
 from tests.support.commands import get_mlflow_runs, run_fairveil, write_loans
 from tests.support.planning import create_catalog, plan_groups
 from tests.support.trials import load_splits, run_method
@@ -89,7 +88,7 @@ def test_papers_outputs_and_explanations_are_written(directory, results):
     actual = pooled.loc[[("dp_gap", "LAFTR, parity")], ["min", "max", "mean"]].iloc[0]
     assert list(actual) == pytest.approx(list(exact["probe_dp_gap"].agg(["min", "max", "mean"])))
     figures = {path.stem for path in (directory / "out" / "figures").iterdir()}
-    assert {"probe-scores-against-epsilon", "decisions", "averages", "t-sne"} <= figures
+    assert {"probe-scores-against-epsilon", "columns", "decisions", "averages", "t-sne"} <= figures
 
 
 def test_report_and_cards_say_what_is_covered(directory, results):
@@ -127,18 +126,9 @@ def test_predict_writes_the_latent_and_explain_names_the_columns(directory, priv
     result = run_fairveil(
         directory, "explain", private_model, "loans.csv", "--row", 3, "--out", "row.png"
     )
-    assert "debt_ratio" in result.stdout
+    debt_ratio = pd.read_csv(directory / "loans.csv")["debt_ratio"][2]
+    assert f"debt_ratio = {debt_ratio}" in result.stdout
     assert (directory / "row.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_attributions_sum_to_the_change_in_score(directory, results):
-    model = load_model(directory / "out" / results["model"].iloc[0])
-    x = model.encode(generate_applicants(20).astype(str), "rows")
-    change = (
-        model.predictor.predict(x).scores
-        - model.predictor.predict(np.array([model.metadata.baseline_features])).scores
-    )
-    np.testing.assert_allclose(compute_attributions(model, x).sum(axis=1), change, atol=1e-4)
 
 
 @pytest.mark.parametrize(

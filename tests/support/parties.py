@@ -64,7 +64,8 @@ def assert_same_model(model, result):
     """Compare the scores' quadratic forms, which no reordering or scaling of units changes."""
 
     def compute_form(tensors):
-        first_bias, first, bias, second = (tensors[name] for name in sorted(tensors, key=order))
+        names = sorted(tensors.keys() - {"background"}, key=order)
+        first_bias, first, bias, second = (tensors[name] for name in names)
         w1 = np.column_stack([first, first_bias])
         form = w1.T * (second[1] - second[0]) @ w1
         form[-1, -1] += bias[1] - bias[0]

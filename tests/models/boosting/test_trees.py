@@ -1,15 +1,16 @@
 """The stored trees, against scikit-learn's own predictions."""
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
 from sklearn.ensemble import HistGradientBoostingClassifier
 
-from fairveil.models.boosting.adjusted import AdjustedPredictor, compute_terms
+from fairveil.models.boosting.tree_shapley import attribute_logits
 from fairveil.models.boosting.trees import TreeEnsemble
 from fairveil.tasks.artifacts.saved_model import load_model
-from fairveil.tasks.explainability.attributions import estimate_shapley_values
+from tests.support.shapley import enumerate_shapley_values
 from tests.support.trials import load_splits, run_method
 
 
@@ -33,29 +34,18 @@ def test_probabilities_equal_scikit_learns(classes):
 
 
 @pytest.mark.parametrize("classes", [[0, 1], [0, 1, 3]])
-def test_attributions_sum_to_the_logit_difference(classes):
+def test_attributions_of_the_logits_equal_exact_enumeration(classes):
     x, _, trees = fit_trees(classes)
-    parts = trees.attribute_logits(x, x[0], np.array([0, 1, 1, 2]))
-    logits = trees.compute_logits(x)[:, classes]
-    np.testing.assert_allclose(parts.sum(axis=2)[:, classes], logits - logits[0], atol=1e-12)
-
-
-def test_attributions_of_depth_two_are_shapley_values():
-    x, classifier, trees = fit_trees([0, 1], max_depth=2)
-    arguments = x[:200], x.mean(axis=0), np.arange(4)
-    expected = estimate_shapley_values(classifier.decision_function, *arguments)
-    np.testing.assert_allclose(trees.attribute_scores(*arguments), expected, atol=1e-10)
-
-
-def test_attributions_under_a_bound_sum_to_the_shifted_score_difference():
-    x, _, base = fit_trees([0, 1], class_count=2)
-    shift = np.random.default_rng(0).uniform(-0.4, 0.4, 9)
-    predictor = AdjustedPredictor(base, fit_trees([0, 1, 2, 3])[2], shift)
-    scores = base.predict(x).scores
-    terms = compute_terms(scores, predictor.group_model.compute_probabilities(x))
-    expected = scores + terms @ predictor.shift
-    parts = predictor.attribute_scores(x, x[0], np.arange(4))
-    np.testing.assert_allclose(parts.sum(axis=1), expected - expected[0], atol=0.002)
+    column_ids = np.array([0, 1, 1, 2])
+    independent = np.array(
+        [[a[0], b[1], b[2], c[3]] for a, b, c in product(x[-6:], repeat=3)]  # by column
+    )
+    actual = attribute_logits(trees, x[:20], x[-6:], column_ids)
+    for label in classes:
+        expected = enumerate_shapley_values(
+            lambda rows, k=label: trees.compute_logits(rows)[:, k], x[:20], independent, column_ids
+        )
+        np.testing.assert_allclose(actual[label].T, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(("column", "value"), [(0, 4), (0, -1), (1, 10**6), (2, 0), (2, -1)])

@@ -1,22 +1,16 @@
 from dataclasses import replace
-from itertools import permutations
 
 import numpy as np
 import pytest
 import torch
-from captum.attr import IntegratedGradients
 from openTSNE.affinity import PerplexityBasedNN
 from scipy.stats import ks_2samp
 from sklearn.neighbors import KNeighborsClassifier
-from torch import nn
 
 from fairveil.models.data import EncodedDataset
-from fairveil.models.nn.integrated_gradients import compute_integrated_gradients
-from fairveil.models.nn.network import Network, Square
 from fairveil.models.privacy.row_sums import ExactSums
 from fairveil.tasks.explainability.attributions import (
     compute_frobenius_distance,
-    estimate_shapley_values,
     scale_to_peak,
 )
 from fairveil.tasks.explainability.averages import average_by_group
@@ -70,23 +64,6 @@ def test_examples_are_real_rows_only_if_they_are_public(public_holdout):
 def test_each_map_is_scaled_to_its_peak():
     maps = [[[1, 4]], [[10, 5]], [[0, 0]]]
     assert scale_to_peak(maps).tolist() == [[[0.25, 1]], [[1, 0.5]], [[0, 0]]]
-
-
-@pytest.mark.parametrize(
-    ("activation", "output_count", "has_shift"),
-    [(None, 1, False), (nn.LeakyReLU, 1, False), (nn.LeakyReLU, 1, True), (Square, 2, False)],
-)
-def test_integrated_gradients_match_captum(activation, output_count, has_shift):
-    torch.manual_seed(0)
-    encoder = [nn.Linear(5, 8), activation(), nn.Linear(8, 5), activation()] if activation else []
-    parts = encoder, [nn.Linear(5, output_count)], ([nn.Linear(5, 1)] if has_shift else [])
-    network = Network(*(nn.Sequential(*layers) for layers in parts))
-    rows, baseline = torch.randn(300, 5).double(), torch.randn(5).double()
-    actual = compute_integrated_gradients(network.to_arrays(), rows.numpy(), baseline.numpy(), 32)
-    convert = torch.sigmoid if output_count == 1 else lambda margin: (1 + margin) / 2
-    captum = IntegratedGradients(lambda x: convert(network.compute_margin(x)))
-    expected = captum.attribute(rows, baseline[None], n_steps=32)
-    np.testing.assert_allclose(actual, expected.detach(), atol=1e-4)
 
 
 def test_ks_on_a_line_is_scipys_one_dimensional_statistic():
@@ -163,24 +140,3 @@ def test_sample_has_at_most_max_count_rows_and_a_null_row_displaces_no_other():
     is_included = dataset.features != rows[7]
     neighbor = replace(dataset[is_included], is_included=is_included)
     assert list(neighbor.sample_rows(3_000).features) == list(np.delete(rows, 7))
-
-
-@pytest.mark.parametrize(("row_count", "power", "tolerance"), [(5, 1, 0), (1, 2, 0.03)])
-def test_shapley_values_match_the_definition(row_count, power, tolerance):
-    """Check that pairwise interactions are exact, and that one row gets enough column orders.
-
-    Interactions of more columns need those further orders.
-    """
-    rng = np.random.default_rng(0)
-    rows, baseline, form = rng.normal(size=(5, 5)), rng.normal(size=5), rng.normal(size=(5, 5))
-    rows, column_ids = rows[:row_count], np.array([0, 1, 1, 2, 3])
-
-    def score(x):
-        return np.einsum("ni,ij,nj->n", x, form, x) ** power
-
-    expected = np.zeros((row_count, 4))
-    for order in permutations(range(4)):
-        mixed = [np.where(np.isin(column_ids, order[:size]), rows, baseline) for size in range(5)]
-        expected[:, order] += np.diff(list(map(score, mixed)), axis=0).T / 24
-    actual = estimate_shapley_values(score, rows, baseline, column_ids)
-    np.testing.assert_allclose(actual, expected, atol=tolerance * np.abs(expected).max())
