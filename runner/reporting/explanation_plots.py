@@ -132,9 +132,9 @@ def _draw_examples(explanation: Explanation) -> CaptionedFigures:
     for examples in batched(explanation.examples, per_figure, strict=False):
         height = len(examples) * (0.95 + BAR_HEIGHT * (MAX_EXAMPLE_COLUMN_COUNT + 1))
         figure = Figure(figsize=(WIDTH, height))
-        panels = figure.subfigures(len(examples), squeeze=False).ravel()
-        for panel, example in zip(panels, examples, strict=True):
-            _draw_contributions(panel.subplots(), example, MAX_EXAMPLE_COLUMN_COUNT)
+        subfigures = figure.subfigures(len(examples), squeeze=False).ravel()
+        for subfigure, example in zip(subfigures, examples, strict=True):
+            _draw_contributions(subfigure.subplots(), example, MAX_EXAMPLE_COLUMN_COUNT)
         yield caption, figure
 
 

@@ -145,8 +145,8 @@ def _couple_columns(
     def compute_log_ratios(first: int, second: int) -> tuple[np.ndarray, np.ndarray]:
         """Return two columns' pointwise mutual information, and the counts of their pairs."""
         height, width = sizes[first], sizes[second]
-        counts = np.bincount(codes[first] * width + codes[second], minlength=height * width)
-        counts = counts.reshape(height, width)
+        pair_ids = codes[first] * width + codes[second]
+        counts = np.bincount(pair_ids, minlength=height * width).reshape(height, width)
         expected = np.outer(counts.sum(axis=1), counts.sum(axis=0)) / len(codes[0])
         return np.log((counts + PRIOR_COUNT) / (expected + PRIOR_COUNT)), counts
 

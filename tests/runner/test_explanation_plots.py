@@ -103,6 +103,7 @@ def test_long_names_and_32_groups_fit_a_phone_and_a_page(figures, reads_images):
     for name, figure in figures.items():
         assert min(text.get_fontsize() for text in list_texts(figure)) >= 8
         width, height = figure.get_size_inches()
+        figure.draw_without_rendering()  # lays it out at the resolution of the next line
         content = figure.get_tightbbox()
         assert -0.01 < content.x0 < content.x1 < width + 0.01, name
         assert -0.01 < content.y0 < content.y1 < height + 0.01 < 9.3
