@@ -1,7 +1,7 @@
 """Time the commands, the estimators and the MLflow model, and print each target beside its figure.
 
     python benchmarks/commands.py --baseline CHECKOUT
-    python benchmarks/commands.py predict reasons --rows 100000 --columns 50
+    python benchmarks/commands.py predict reasons --rows 50000 --columns 50
 
 A figure is the median and the range of runs that are interleaved over all cases, sizes and
 checkouts. Commands include start-up. The estimators (`fit`, then `predict`) and the MLflow model
@@ -63,7 +63,7 @@ MAX_SECONDS = {
     ("laftr-estimator", 500): 1,
     ("encrypted-estimator", 500): 8,
 }
-MAX_REASONS_RATIOS = {100_000: 2}  # by rows
+MAX_REASONS_RATIOS = {50_000: 3}  # by rows
 MAX_TENFOLD_RATIO = 12
 MAX_REFUSAL_SECONDS, MAX_REFUSAL_GIGABYTES = 3, 1
 

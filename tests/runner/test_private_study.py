@@ -89,6 +89,7 @@ def test_papers_outputs_and_explanations_are_written(directory, results):
     assert list(actual) == pytest.approx(list(exact["probe_dp_gap"].agg(["min", "max", "mean"])))
     figures = {path.stem for path in (directory / "out" / "figures").iterdir()}
     assert {"probe-scores-against-epsilon", "columns", "decisions", "averages", "t-sne"} <= figures
+    assert "Its scores depend most on “" in (directory / "out/report.html").read_text()
 
 
 def test_report_and_cards_say_what_is_covered(directory, results):

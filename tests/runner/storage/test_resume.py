@@ -138,6 +138,7 @@ def test_overwrite_deletes_only_what_fairveil_wrote(directory):
         "models/trial-0007/model.json",
         "models/trial-0008/MLmodel",
         "figures/t-sne-2.png",
+        "figures/columns.png",
         "report.html",
     ]
     with open_study(directory) as (first, _):
