@@ -145,6 +145,9 @@ def measure_speed(table, method, round_count):
     data = DataConfig(path=IN_MEMORY_PATH, target="approved", sensitive="group")
     with TemporaryDirectory() as directory:
         splits, model, _ = train_model(frame, data, METHODS[method], directory, explain=False)
+        if METHODS[method]["kind"] == "postprocess":  # its model also reads a column of scores
+            scored = pd.read_csv(table).assign(score=np.linspace(0, 1, ROW_COUNT))
+            scored.to_csv(table := Path(directory, "scored.csv"), index=False)
         command = ["predict", directory, table, "--out", Path(directory, "out.csv"), "--overwrite"]
         rounds = [
             [time_command(*command, "--reasons", n) for n in (0, 3)] for _ in range(round_count)
