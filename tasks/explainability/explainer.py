@@ -155,7 +155,9 @@ def _explain_example_rows(
         indices = order[[int(quantile * len(rows)) for quantile in EXAMPLE_QUANTILES.values()]]
         rows, groups = rows[indices], groups[indices]
         names = [f"synthetic row, {level} score" for level in EXAMPLE_QUANTILES]
-    labels = [decode_value_labels(splits.schema, row) for row in rows]
+    labels = [
+        decode_value_labels(splits.schema, row, is_synthetic=not len(displayed)) for row in rows
+    ]
     return explain_rows(explainer, rows, groups, names, labels)
 
 

@@ -4,21 +4,27 @@ import numpy as np
 
 from fairveil.models.preprocessing.schema import CategoricalColumn, Column, NumericColumn, Schema
 
+# The digits of a number, relative to its segment's width. float32 features determine about five.
+REAL_DIGIT_COUNT, SYNTHETIC_DIGIT_COUNT = 5, 3
+
 
 def format_value_label(name: str, value: str | None) -> str:
     """Return the label of the column `name`, whose `value` is None if it is missing."""
     return f"{name} is missing" if value is None else f"{name} = {value.removesuffix('T00:00:00')}"
 
 
-def decode_value_labels(schema: Schema, features: np.ndarray) -> list[str]:
+def decode_value_labels(
+    schema: Schema, features: np.ndarray, *, is_synthetic: bool = False
+) -> list[str]:
     """Return each column's label for one encoded row. A number is clipped to its bounds."""
+    digit_count = SYNTHETIC_DIGIT_COUNT if is_synthetic else REAL_DIGIT_COUNT
     return [
-        format_value_label(column.name, _decode_value(column, block))
+        format_value_label(column.name, _decode_value(column, block, digit_count))
         for column, block in zip(schema.columns, schema.split_by_column(features), strict=True)
     ]
 
 
-def _decode_value(column: Column, block: np.ndarray) -> str | None:
+def _decode_value(column: Column, block: np.ndarray, digit_count: int) -> str | None:
     if isinstance(column, CategoricalColumn):
         if not block.any():
             return "(another value)"
@@ -26,17 +32,17 @@ def _decode_value(column: Column, block: np.ndarray) -> str | None:
         return [*column.categories, *pools][block.argmax()] or None
     indicators = block[column.segment_count :]
     if not indicators.any():
-        return _decode_number(column, block[: column.segment_count])
+        return _decode_number(column, block[: column.segment_count], digit_count)
     missing = [None] if column.flag_missing else []
     return [*missing, *(f"{code:.15g}" for code in column.codes), *column.words][
         indicators.argmax()
     ]
 
 
-def _decode_number(column: NumericColumn, hats: np.ndarray) -> str:
-    """Return the number without the digits that its float32 features do not determine."""
+def _decode_number(column: NumericColumn, hats: np.ndarray, digit_count: int) -> str:
     edge_ids = np.arange(len(hats) + 1)
     position = hats @ edge_ids[1:]
     width = np.diff(column.edges)[min(int(position), len(hats) - 1)]
-    number = round(np.interp(position, edge_ids, column.edges), 4 - int(np.floor(np.log10(width))))
+    decimal_count = digit_count - 1 - int(np.floor(np.log10(width)))
+    number = round(np.interp(position, edge_ids, column.edges), decimal_count)
     return f"{number + 0.0:.10g}"
