@@ -20,6 +20,7 @@ from fairveil.runner.reporting.page import render_page
 from fairveil.runner.reporting.style import Plot
 from fairveil.runner.storage.directory import STUDY_FILE
 from fairveil.runner.storage.records import DatasetRecord
+from fairveil.tasks.explainability.summary import describe_main_inputs
 from fairveil.tasks.output import TrialOutput
 
 MAX_DETAILED_COUNT = 9  # how many configurations get explanations and a row of differences
@@ -59,9 +60,9 @@ def render_report(results: StudyResults) -> tuple[str, list[Plot]]:
         plots = plot_comparisons(results, recommendations[0]) + plot_calibration(
             {name: outputs[name].evaluation for name in ranked}
         )
-    explanation_plots = plot_explanations(
-        {name: explanation for name in names if (explanation := outputs[name].explanation)}
-    )
+    explanations = {name: found for name in names if (found := outputs[name].explanation)}
+    recommended = [item.name for item in recommendations if item.name in explanations]
+    explanation_plots = plot_explanations(explanations, recommended)
     published_source, published = compare_with_published(results)
     page = render_page(
         "report.html",
@@ -75,6 +76,7 @@ def render_report(results: StudyResults) -> tuple[str, list[Plot]]:
         published=published,
         plots=plots,
         explanation_plots=explanation_plots,
+        main_inputs={name: describe_main_inputs(explanations[name]) for name in recommended},
         verdicts=[
             (name, verdict)
             for name, output in outputs.items()

@@ -1,5 +1,7 @@
 """Each group's average explanation, in a form that shows no single row."""
 
+import math
+
 import numpy as np
 
 from fairveil.models.privacy.row_sums import RowSums
@@ -41,7 +43,8 @@ def release_group_averages(
     sums: RowSums,
 ) -> dict[int, np.ndarray]:
     """Release the groups' means at once, and omit the groups whose size may be noise."""
-    rows = np.nan_to_num(explanations.reshape(len(groups), -1), posinf=0, neginf=0) / norm_bound
+    flat = explanations.reshape(len(groups), math.prod(explanations.shape[1:]))
+    rows = np.nan_to_num(flat, posinf=0, neginf=0) / norm_bound
     rows /= np.linalg.norm(rows, axis=1, keepdims=True).clip(1)
     totals = np.eye(group_count)[groups].T @ np.column_stack(
         [rows, np.full(len(rows), SIZE_WEIGHT)]
