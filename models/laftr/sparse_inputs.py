@@ -47,7 +47,9 @@ def list_entries(features: np.ndarray, stride: int) -> np.ndarray:
     rows, columns = np.divmod(np.flatnonzero(features != 0), features.shape[1])
     counts = np.bincount(rows, minlength=len(features))
     slots = 1 + np.arange(len(rows)) - (counts.cumsum() - counts)[rows]
-    entries = np.zeros((len(features), 1 + counts.max()), [("value", "f4"), ("offset", "i4")])
+    entries = np.zeros(
+        (len(features), 1 + counts.max(initial=0)), [("value", "f4"), ("offset", "i4")]
+    )
     # Padding has the value 0, at distinct offsets so that its additions do not wait for each other.
     entries["offset"], entries["value"][:, 0] = stride * np.arange(entries.shape[1]), 1
     entries["offset"][rows, slots] = stride * (1 + columns)

@@ -1,6 +1,5 @@
 """Plots of explanations. Each is of one model, and is narrow enough for a phone."""
 
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import batched
@@ -11,7 +10,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
-from fairveil.runner.reporting.style import COLORS, Plot, render_plot, use_report_style
+from fairveil.runner.reporting.style import (
+    COLORS,
+    Plot,
+    count_columns,
+    render_plot,
+    use_report_style,
+)
 from fairveil.tasks.explainability.summary import (
     HORIZONTAL_REGIONS,
     VERTICAL_REGIONS,
@@ -303,8 +308,7 @@ def _wrap_text(text: str, width: int, line_count: int = 2) -> str:
     A longer text loses its middle, since a value, or what tells two names apart, is at the end.
     """
     text = text.replace("\n", " ")
-    wide_count = sum(unicodedata.east_asian_width(character) in "WF" for character in text)
-    width = max(4, width * len(text) // max(1, len(text) + wide_count))
+    width = max(4, width * len(text) // max(1, count_columns(text)))
     if len(lines := wrap(text, width, break_on_hyphens=False)) <= line_count:
         return "\n".join(lines)
     if len(text) > (limit := width * line_count):
