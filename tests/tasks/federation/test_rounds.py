@@ -41,7 +41,7 @@ def test_masks_cancel_in_the_total(values, context):
     assert not ((total - values.astype(object).sum(axis=0)) % 2**64).any()
 
 
-@pytest.mark.parametrize("other", [PUBLIC_KEYS[0], bytes(32)])
+@pytest.mark.parametrize("other", [PUBLIC_KEYS[0], bytes(32)], ids=["own", "zero"])
 def test_key_that_would_void_a_mask_is_refused(other):
     with pytest.raises(UserError, match="key"):
         PairwiseMasks(KEYS[0], [PUBLIC_KEYS[0], other])
