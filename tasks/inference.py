@@ -64,6 +64,11 @@ def predict_table(
         return result
     if not model.network:
         raise UserError("this model has no representation. Remove --latent.")
+    if not model.network.quantizer:
+        warn(
+            "This model's representation is not built to hide the group. That of `kind: laftr` is, "
+            "with fairness on."
+        )
     return result.join(
         pd.DataFrame(model.network.compute_representation(features)).add_prefix("latent_")
     )

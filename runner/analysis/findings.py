@@ -114,7 +114,8 @@ class GroupFindings:
         )
         if not disparity.is_clear:
             return f"{rates} {size}, so it may be chance."
-        text = f"{rates} {size}, so it is not chance."
+        verdict = "not chance" if gap.low >= 0.0005 else "barely beyond chance"
+        text = f"{rates} {size}, so it is {verdict}."
         if not self.effect:
             disadvantage = DISADVANTAGES[effect, disparity.rate]
             text = f"{quote_name(disparity.worst_group)} is {disadvantage}. {text}"

@@ -91,7 +91,11 @@ def _list_training_protections(results: StudyResults, trial: RecordedTrial) -> l
                 "enforced, if its keys and its file of groups came from unmodified fairveil."
             )
             groups = "It saw the groups only as ciphertexts, and the candidates that they gave."
-            if not trial.configuration.privacy.covers_model:
+            if ledger := trial.record.progress.ledger:
+                groups += (
+                    f" For a person's group, each trial has ε = {ledger.replacement_epsilon:.3g}."
+                )
+            else:
                 groups += " Without method.epsilon, those may reveal a person's group."
             return [
                 Fact(_KEY_HOLDER, text),

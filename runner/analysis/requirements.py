@@ -157,6 +157,7 @@ def score_on_validation(
                 for limit in supported
             ]
         )
+    steps = compute_means("encrypted_steps")
     return scores.assign(
         bound=np.min(allowed, axis=0),
         excess=pd.concat(excesses, axis=1).max(axis=1),
@@ -164,5 +165,11 @@ def score_on_validation(
         is_usable=is_useful.groupby(trials["configuration"]).all()
         & scores[["score", "gap"]].notna().all(axis=1),
         is_existing=[candidates[name].is_existing for name in scores.index],
-        is_plaintext=[not candidates[name].tags.is_encrypted for name in scores.index],
+        is_plaintext=[not _used_ciphertexts(candidates[name], steps[name]) for name in steps.index],
     )
+
+
+def _used_ciphertexts(configuration: ConfigurationRecord, step_count: float) -> bool:
+    """Tell whether a fit ran on ciphertexts. `step_count` is NaN in format 2, where all did."""
+    has_work = configuration.data["secret_key"] or step_count != 0
+    return bool(configuration.tags.is_encrypted and has_work)

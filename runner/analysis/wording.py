@@ -78,7 +78,7 @@ class TargetNames:
             return "all rows"
         is_column = self.target and not set(self.target) & set("<>=")
         label = quote_name(self.labels[rate == "tpr"])
-        return f"rows whose true {shorten_name(self.target) if is_column else 'outcome'} is {label}"
+        return f"rows whose true {quote_name(self.target) if is_column else 'outcome'} is {label}"
 
     def describe_rates(self, rate: RateName, values: Mapping[str, float]) -> str:
         """Return a sentence that sets the first group's value of `rate` against the others'."""

@@ -92,7 +92,11 @@ def run_encrypted_audit(
         if math.isinf(cost[0]):
             total = "No ε holds for this directory: an earlier audit decrypted exact counts."
         if limit := location.limit:
-            total += f" The server holds all its replies to ε = {limit.max_epsilon:g} in total."
+            total += (
+                f" The server holds all its replies to ε = {limit.max_epsilon:g} in total, if "
+                "fairveil wrote the keys and the groups. Its operator knows the noise, so keep "
+                "this report from them."
+            )
         privacy = f"Each count of decisions has noise of standard deviation {std:.2g}. {total}"
     matrices = overall_measurement.counts
     counts = WeightedCounts(matrices, matrices, overall_measurement.count_noise)

@@ -220,8 +220,9 @@ def plot_against_epsilon(results: StudyResults, prefix: str) -> list[Plot]:
         return figure
 
     subject = "a logistic regression on the latent" if prefix else "the saved model"
+    intervals = ", with 95% intervals over the repeats" if results.manifest.repeats > 1 else ""
     caption = (
-        f"Scores of {subject} against the privacy budget, with 95% intervals over the repeats. A "
+        f"Scores of {subject} against the privacy budget{intervals}. A "
         "smaller ε is more private. The accuracy axes do not start at zero."
     )
     name = f"{prefix.replace('_', '-')}scores-against-epsilon"

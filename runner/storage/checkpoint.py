@@ -114,9 +114,7 @@ class StudyCheckpoint:
     def record_attempt(self, trial_index: int) -> None:
         """Count a new attempt of a trial. A trial that waited for scores continues its attempt."""
         if trial_index in self.records and self.records[trial_index].status == TrialStatus.WAITING:
-            self._store.delete_record(trial_index)
-            del self.records[trial_index]
-            return
+            return  # it replays all that it has released, however often it is resumed
         attempt_count = self.attempt_counts.get(trial_index, 0) + 1
         self._store.write_attempt_count(trial_index, attempt_count)
         self.attempt_counts[trial_index] = attempt_count

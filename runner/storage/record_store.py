@@ -81,9 +81,6 @@ class RecordStore:
     def write_record(self, index: int, record: TrialRecord) -> None:
         write_atomic(self._get_path(index, "json"), record.model_dump_json().encode())
 
-    def delete_record(self, index: int) -> None:
-        self._get_path(index, "json").unlink()
-
     def write_attempt_count(self, index: int, attempt_count: int) -> None:
         write_atomic(self._get_path(index, "attempts"), b"%d\n" % attempt_count)
 

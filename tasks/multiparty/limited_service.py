@@ -33,6 +33,10 @@ from fairveil.tasks.multiparty.key_files import PublicKeyBundle
 from fairveil.tasks.multiparty.owner_files import OwnerFiles
 from fairveil.tasks.multiparty.row_files import TRAINING_CONTENTS, RowFile
 
+# A reply with more noise than this many times the least is charged as if it had that much. Each
+# reply is stored, so free ones could fill the disk.
+MAX_CHARGED_NOISE_RATIO = 100
+
 
 @dataclass(frozen=True)
 class LimitedCountService:
@@ -155,8 +159,12 @@ class LimitedCountService:
             owner_files = self.inner.owner_files
             partners = [owner_files.find_groups(f).digest for f in files if not f.has_groups]
         request_id = sha256(repr((name, partners, request)).encode()).hexdigest()
+        max_multiplier = MAX_CHARGED_NOISE_RATIO * self.ledger.limit.min_noise_multiplier
         reply, is_new = self.ledger.release(
-            request_id, people, noise_std / sensitivity, lambda: compute(request)
+            request_id,
+            people,
+            min(noise_std / sensitivity, max_multiplier),
+            lambda: compute(request),
         )
         action = f"Answered a {name}" if is_new else f"Repeated the reply to a {name}, at no cost,"
         rows = f"the {' and '.join(message.parts)} rows" if message.parts else "all rows"

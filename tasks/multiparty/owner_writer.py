@@ -104,7 +104,12 @@ class OwnerWriter:
         )
         if rule := outputs.describe_rule(scores):
             self.table.log(rule)
-        if scores is not None and (scores.min() < 0 or scores.max() > 1):
+        if scores is not None and (is_outside := (scores < 0) | (scores > 1)).any():
+            if is_outside.mean() < 0.5:  # the file's header must not show that one row is outside
+                raise UserError(
+                    f"{self.table.source}: {outputs.score!r} is outside [0, 1] in only "
+                    f"{is_outside.sum():,} row(s). Correct them, or give decisions in --prediction."
+                )
             self.table.log(
                 f"{outputs.score!r} is no probability, so only the decisions are encrypted."
             )

@@ -82,3 +82,13 @@ def test_labels_from_a_text_file_get_the_type_that_pandas_reads(path, labels, ex
     metadata = train_and_load(load_loans(path), path.parent).metadata
     values = metadata.model_copy(update={"labels": labels}).get_label_values().tolist()
     assert (values, list(map(type, values))) == (expected, list(map(type, expected)))
+
+
+@pytest.mark.parametrize(("weight", "warning_count"), [(0, 1), (4, 0)])
+def test_latent_that_is_not_built_to_hide_the_group_gets_a_warning(path, weight, warning_count):
+    result = run_method(load_loans(path), "laftr", fairness_weight=weight, epochs=1)
+    for name, content in result.model_files.items():
+        (path.parent / name).write_bytes(content)
+    model, warnings = load_model(path.parent), []
+    predict_table(model, model.read_table(path).table, "", latent=True, warn=warnings.append)
+    assert sum("not built to hide the group" in text for text in warnings) == warning_count

@@ -167,3 +167,18 @@ def test_existing_model_takes_operating_points_and_epsilon_from_the_grid():
     existing = [record for record in create_candidates(raw).values() if record.is_existing]
     actual = [(record.fairness.selection_rate, record.privacy.epsilon) for record in existing]
     assert actual == [(0.03, 3), (0.2, 3)]
+
+
+@pytest.mark.parametrize(("step_count", "expected"), [(0, "laftr"), (24, "encrypted")])
+def test_encryption_breaks_a_tie_only_if_steps_ran_on_ciphertexts(step_count, expected):
+    grid = {"method.kind": ["laftr", "encrypted"]}
+    candidates = create_candidates({"name": "s", "data": {"dataset": "adult"}, "grid": grid})
+    results = pd.DataFrame(
+        {
+            "configuration": list(candidates),
+            "validation_accuracy": [0.805, 0.8],
+            "encrypted_steps": [None, step_count],
+        }
+    ).assign(status="finished", repeat=0, model="", accuracy=0.8, dp_gap=0.01, validation_useful=1)
+    results = results.assign(validation_dp_gap=0.01, validation_gap_error=0.01)
+    assert select_model("", ATTRIBUTES, candidates, results, None).name == expected

@@ -1,5 +1,6 @@
 """`fairveil serve --max-epsilon`, with a key holder that does not follow the protocol."""
 
+import re
 import shutil
 from contextlib import chdir, contextmanager
 from dataclasses import replace
@@ -227,6 +228,12 @@ def test_restarted_server_repeats_its_replies_and_refuses_past_the_limit(ledger)
     assert "ε = 8 of 8" in service.describe_spending()
     with pytest.raises(RefusedRequestError, match="over --max-epsilon 8"):
         service.sum_strata(create_request(StratumRequest, "employer.rows", noise_std=100.0))
+
+
+def test_reply_with_huge_noise_is_not_free(ledger):
+    service = open_service(ledger).count_service
+    service.sum_moments(create_request(MomentRequest, "employer.rows", order=2, noise_std=1e5))
+    assert float(re.search(r"ε = ([\d.]+)", service.describe_spending())[1]) > 0.01
 
 
 def test_ledger_recognizes_the_people_under_a_new_key_schema_and_index(table, ledger):

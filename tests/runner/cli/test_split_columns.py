@@ -201,6 +201,13 @@ def test_invalid_identifiers_are_refused(directory, table, change, expected):
     assert not (directory / "bad.rows").exists()
 
 
+def test_one_score_outside_the_probabilities_does_not_change_the_files_header(directory, table):
+    scores = [1.01, *table["old_score"][1:]]
+    table.assign(old_score=scores).to_csv(directory / "bad.csv", index=False)
+    with pytest.raises(UserError, match=r"outside \[0, 1\] in only 1 row"):
+        invoke(directory, f"{ENCRYPT} bad.csv --score old_score --threshold 0.5 --out bad.audit")
+
+
 def test_index_of_another_key_is_refused(directory, table):
     invoke(directory, "keys schema.yaml --out second")
     with pytest.raises(UserError, match=r"people\.index was made for another key"):

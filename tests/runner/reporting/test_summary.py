@@ -130,7 +130,7 @@ def test_side_effect_gives_both_groups_rates(results):
     output = record.output.model_copy(update={"evaluation": evaluation})
     changed = replace(results, records={0: record.model_copy(update={"output": output})})
     assert dict(summarize_with_metrics(changed).facts)["Side effect"] == (
-        "Among rows whose true approved is “yes”, it selects 50.0% of “A”, against 80.0% of “B”."
+        "Among rows whose true “approved” is “yes”, it selects 50.0% of “A”, against 80.0% of “B”."
     )
 
 
