@@ -198,7 +198,8 @@ class Coordinator:
         members = self._members.model_copy(update=changes)
         write_atomic(self._members_path, members.to_bytes(), mode=PRIVATE_MODE)
         self._members = members
-        self._changed.notify_all()
+        if len(members.descriptions) == len(self._sites):  # until then, no waiting site has news
+            self._changed.notify_all()
 
     def _add_to_round(self, site: str, request: RoundRequest) -> None:
         header = request.header

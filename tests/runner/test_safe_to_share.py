@@ -52,7 +52,7 @@ def run_study(tmp_path_factory, monkeypatch, capsys):
     select_keys = GaussianMechanism.select_keys
     monkeypatch.setattr(GaussianMechanism, "release", wrap_with_replay("release"))
     # The keys of that histogram are private too, so the release within it is not replayed.
-    exact = SimpleNamespace(release=lambda total, sensitivity: total)
+    exact = SimpleNamespace(_add_noise=lambda total, noise_std: total)
     monkeypatch.setattr(
         GaussianMechanism,
         "select_keys",

@@ -12,6 +12,9 @@ ALLOWED_PREFIXES = (
     # The privacy code.
     *("models/disclosure.py", "models/goals.py", "models/privacy/"),
     "models/preprocessing/private_schema.py",
+    # A site's limit on the total ε.
+    *("tasks/federation/table_ledger.py", "runner/federation/membership.py"),
+    "runner/federation/study.py",
     # The validation of settings and their defaults.
     *("models/base.py", "models/config.py", "models/encrypted/config.py"),
     *("models/laftr/config.py", "tasks/config.py", "tasks/methods.py"),

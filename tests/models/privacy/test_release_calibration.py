@@ -141,8 +141,12 @@ def test_operating_point_releases_attain_their_sensitivity(releases):
 
 @pytest.mark.parametrize("values", [[2.5, 5.5], ["red", "blue"]], ids=str)
 def test_both_schema_histograms_attain_their_sensitivity(releases, monkeypatch, values):
+    def record(self, total, noise_std):
+        return 1.0 * release(self, total, sensitivity=noise_std / self.noise_multiplier)
+
     release = GaussianMechanism.release  # the recording one, which would return integers
     monkeypatch.setattr(GaussianMechanism, "release", lambda *a, **k: release(*a, **k) * 1.0)
+    monkeypatch.setattr(GaussianMechanism, "_add_noise", record)  # which `select_keys` calls
     table = pd.DataFrame({"column": np.repeat(values, 1000)})
     for rows in (table, table[:-1]):
         estimate_schema(rows, [], create_budget(len(table)))
