@@ -14,7 +14,12 @@ import numpy as np
 
 from fairveil.core.errors import UserError
 from fairveil.models.goals import PrivacyGoal
-from fairveil.models.privacy.accounting import GaussianDpEvent, compute_epsilon, compute_mu
+from fairveil.models.privacy.accounting import (
+    PRV_TOLERANCE,
+    GaussianDpEvent,
+    compute_epsilon,
+    compute_mu,
+)
 from fairveil.models.privacy.budget import PrivacyBudget
 from fairveil.models.privacy.grid import get_grid_spacing
 from fairveil.models.privacy.ledger import PrivacyLedger, compose_ledgers
@@ -138,17 +143,18 @@ class SiteAccountant:
     trusted_fraction: float
     has_one_split: bool
 
-    def forecast_epsilon(self, goals: Iterable[PrivacyGoal]) -> float:
-        """Return the total ε of trials with these `goals`, if none of their releases is sampled.
+    def forecast_epsilon(self, goals: Sequence[PrivacyGoal]) -> float:
+        """Estimate the total ε of trials with these `goals`, as if no release were sampled.
 
-        Sampled releases usually compose to slightly less. They compose to more if the batches are
-        very small, or if only a part of their noise is trusted.
+        Sampled releases compose to about the same, within the accountant's tolerance. They compose
+        to more if the batches are very small, or if only a part of their noise is trusted.
         """
         squared_mu = sum(
             compute_mu(goal.epsilon or math.inf, goal.delta or self.delta) ** 2 for goal in goals
         )
         squared_mu *= (1 if self.has_one_split else 2) / self.trusted_fraction
-        return compute_epsilon([GaussianDpEvent(squared_mu**-0.5, 1, 1)], delta=self.delta)
+        epsilon = compute_epsilon([GaussianDpEvent(squared_mu**-0.5, 1, 1)], delta=self.delta)
+        return epsilon * (1 + 2 * PRV_TOLERANCE if len(goals) > 1 else 1)
 
     def compute_epsilon(self, ledgers: Iterable[PrivacyLedger]) -> float:
         """Return the total ε of the releases in `ledgers`, counting only the trusted noise."""

@@ -80,7 +80,7 @@ class Membership:
             self._trusted_count / honest_count,
             has_one_split=not study.file.resplit or study.file.repeats == 1,
         )
-        goals = (trial.configuration.method.privacy for trial in study.trials)
+        goals = [trial.configuration.method.privacy for trial in study.trials]
         self._epsilon = self.accountant.forecast_epsilon(goals)
         self.ledger = TableLedger(
             public_key.hex(),

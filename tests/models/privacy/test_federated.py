@@ -110,3 +110,17 @@ def test_a_site_names_at_most_256_categories():
 def test_forecast_charges_a_row_that_trains_some_models_and_tests_others():
     one_split, many = (SiteAccountant(1e-5, 1, flag).forecast_epsilon for flag in (True, False))
     assert many([PrivacyGoal(1)] * 2) == pytest.approx(one_split([PrivacyGoal(1)] * 4))
+
+
+@pytest.mark.parametrize(("epsilon", "trial_count"), [(0.5, 2), (1, 4), (1, 20), (4, 6)])
+def test_forecast_covers_a_grid_of_sampled_and_unsampled_trials(epsilon, trial_count):
+    def create_ledger(**schedule):
+        budget = PrivacyBudget(**GOAL | {"epsilon": epsilon})
+        budget.charge(fraction=0.4, steps=1)
+        budget.charge(fraction=1, **schedule)
+        return PrivacyLedger(training=budget.events, delta=1e-5)
+
+    ledgers = [create_ledger(steps=1), create_ledger(sample_rate=0.07, steps=460)]
+    accountant = SiteAccountant(1e-5, 1, has_one_split=True)
+    forecast = accountant.forecast_epsilon([PrivacyGoal(epsilon)] * trial_count)
+    assert 0.95 * forecast < accountant.compute_epsilon(ledgers * (trial_count // 2)) <= forecast

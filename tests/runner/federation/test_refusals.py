@@ -86,8 +86,8 @@ def test_nothing_is_sent_before_approval_or_past_the_limit(federation):
     start = partial(federation.start_site, "north", TABLES["north"])
     assert_refused_in_silence(federation, start(confirm=decline), "not approved")
     shown = federation.logs["north"].getvalue()
-    assert all(text in shown for text in ("kind: encrypted", ", ".join(SITES), "ε = 4.3", "1,200"))
-    assert_refused_in_silence(federation, start(max_epsilon=4), r"ε = 4\.3.* past --max-epsilon 4")
+    assert all(text in shown for text in ("kind: encrypted", ", ".join(SITES), "ε = 4.4", "1,200"))
+    assert_refused_in_silence(federation, start(max_epsilon=4), r"ε = 4\.4.* past --max-epsilon 4")
 
 
 def test_host_cannot_lower_a_sites_noise_without_its_consent(federation):
