@@ -41,6 +41,7 @@ def list_group_mappings(groups: Mapping[str, Any]) -> list[Mapping[str, Sequence
 
 # Stands for a table that the Python interface was given, and that is never written to disk.
 IN_MEMORY_PATH = Path("<DataFrame>")
+SITE_PATH = Path("<each site's table>")  # stands for the tables of a federated study
 _OWNER_KEYS = {"encrypted", "cluster", "certificate", "secret_key", "holdout", "key_holder_epsilon"}
 
 

@@ -8,6 +8,7 @@ import pandas as pd
 
 from fairveil.runner.analysis.wording import join_phrases
 from fairveil.runner.storage.records import ConfigurationRecord
+from fairveil.tasks.config import SITE_PATH
 
 GAP_METRICS = ["dp_gap", "tpr_gap", "fpr_gap"]
 # Maps each protection to a predicate for a configuration that has it, and to its `method` keys.
@@ -52,6 +53,8 @@ def compare_costs(
     )
     if chosen.data["secret_key"] or means.loc[chosen.name].get("encrypted_steps") == 0:
         counterparts.pop("encryption", None)  # it cannot be turned off, or nothing was encrypted
+    if chosen.data["path"] == str(SITE_PATH):
+        counterparts.pop("differential privacy", None)  # sites run no trial without it
     rows = {"the choice": chosen.name} | {
         f"without {key}" if key in _PROTECTIONS else key: other
         for key, other in counterparts.items()

@@ -10,7 +10,7 @@ import typer
 
 from fairveil.core.errors import UserError
 from fairveil.runner.cli.options import add_reader_options, console
-from fairveil.runner.cli.owners import SubjectColumn
+from fairveil.runner.cli.owners import Copies, SubjectColumn
 from fairveil.runner.cli.studies import StudyPath
 
 if TYPE_CHECKING:
@@ -45,13 +45,7 @@ def join(
     out: Annotated[Path, typer.Option(help="The output directory.")],
     yes: Annotated[bool, typer.Option("--yes", help="Approve the study without a prompt.")] = False,
     subject_id: SubjectColumn = None,
-    copies: Annotated[
-        bool | None,
-        typer.Option(
-            "--copies/--no-copies",
-            help="Whether equal rows are one person. Required if chance does not explain them.",
-        ),
-    ] = None,
+    copies: Copies = None,
     honest_sites: Annotated[
         int,
         typer.Option(min=1, help="How many sites, with this one, you trust to add their noise."),

@@ -23,6 +23,13 @@ OutputPath = Annotated[Path, typer.Option(help="The file to write.")]
 SubjectColumn = Annotated[
     str | None, typer.Option(help="A column that names the person, of whom one row is kept.")
 ]
+Copies = Annotated[
+    bool | None,
+    typer.Option(
+        "--copies/--no-copies",
+        help="Whether equal rows are one person. Required if chance does not explain them.",
+    ),
+]
 
 
 def _declare_index(description: str, *flags: str, **limits: Any) -> Any:
@@ -49,13 +56,7 @@ def encrypt(
         ),
     ] = False,
     subject_id: SubjectColumn = None,
-    copies: Annotated[
-        bool | None,
-        typer.Option(
-            "--copies/--no-copies",
-            help="Whether equal rows are one person. Required if chance does not explain them.",
-        ),
-    ] = None,
+    copies: Copies = None,
     groups: Annotated[
         str | None, typer.Option(help="Leave out the rows of other groups than these: F,M.")
     ] = None,

@@ -16,7 +16,7 @@ from ruamel.yaml.representer import RoundTripRepresenter
 from fairveil.core.errors import UserError
 from fairveil.core.settings import validate_settings
 from fairveil.runner.config.search import convert_domain
-from fairveil.tasks.config import IN_MEMORY_PATH
+from fairveil.tasks.config import IN_MEMORY_PATH, SITE_PATH
 
 # The limits of a YAML file. Its depth and its nodes are counted with its aliases expanded.
 MAX_BYTES, MAX_DEPTH, MAX_NODE_COUNT = 2**20, 32, 200_000
@@ -60,7 +60,11 @@ def resolve_paths(key: str, value: Any, directory: Path) -> Any:
     if isinstance(value, list):
         return [resolve_paths(key, item, directory) for item in value]
     setting = key.removeprefix("grid.").removeprefix("search.space.").removesuffix(".choice")
-    if isinstance(value, str) and setting in PATH_KEYS and value != str(IN_MEMORY_PATH):
+    if (
+        isinstance(value, str)
+        and setting in PATH_KEYS
+        and Path(value) not in (IN_MEMORY_PATH, SITE_PATH)
+    ):
         return str((directory / Path(value).expanduser()).resolve())
     return value
 

@@ -9,7 +9,7 @@ from fairveil.core.parsing.options import ParserOptions
 from fairveil.core.settings import list_keys
 from fairveil.models.goals import DEFAULT_DELTA
 from fairveil.runner.config.study import Study, create_study
-from fairveil.tasks.config import IN_MEMORY_PATH
+from fairveil.tasks.config import SITE_PATH
 from fairveil.tasks.methods import IMAGE_KEYS, Method
 
 KINDS = ("laftr", "encrypted", "postprocess")
@@ -33,7 +33,7 @@ def create_federated_study(raw: dict[str, Any], site_count: int) -> Study:
         UserError: If the study is invalid, or sites cannot run it under their own guarantee.
     """
     _validate_keys(raw)
-    data = raw["data"] | {"path": str(IN_MEMORY_PATH)}
+    data = raw["data"] | {"path": str(SITE_PATH)}
     study = create_study(raw | {"data": data}, {}, Path())
     for configuration in study.configurations:
         _validate_method(configuration.method, configuration.name)

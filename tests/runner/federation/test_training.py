@@ -11,6 +11,7 @@ from sklearn.metrics import accuracy_score, roc_auc_score
 
 from fairveil.core.errors import UserError
 from fairveil.models.laftr import quantization
+from fairveil.runner.analysis.selection import list_recommendations
 from fairveil.runner.federation import site
 from fairveil.tasks.artifacts.saved_model import load_model
 from tests.support.sites import DECLARED, SITES, create_study, generate_site_tables
@@ -60,6 +61,8 @@ def test_grid_gives_every_site_the_same_models_and_true_figures(federation):
     rates = pd.Series(predict(first, fresh, 1).decisions).groupby(fresh.group).mean()
     assert np.ptp(rates) < 0.12
     assert "ward" not in load_model(first / "models/trial-0000").metadata.input_columns
+
+    assert "differential privacy" not in " ".join(list_recommendations(results["south"])[0].costs)
 
     own = pd.read_csv(first / "site-only/groups.csv").query("configuration.str.contains('0.1')")
     assert own["group"].tolist() == ["A", "B"]
