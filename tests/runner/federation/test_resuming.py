@@ -10,6 +10,7 @@ from fairveil.core.errors import UserError
 from fairveil.runner.federation.client import HostClient
 from fairveil.runner.federation.coordinator import Coordinator
 from fairveil.tasks.federation import lockstep
+from fairveil.tasks.federation.journal import Journal
 from fairveil.tasks.federation.messages import RoundRequest
 from tests.support.commands import wait_until
 from tests.support.sites import SITES, Stopped, create_study, generate_site_tables
@@ -100,8 +101,17 @@ def test_killed_site_and_host_resume_and_repeat_no_release(
     assert federation.start_site("north").result(60).finished
 
 
-def test_older_copy_of_the_output_directory_is_refused(federation, received, kill_points):
-    kill_points += [(8, True), (9, True)]  # round 9 selects categories, and has no masked sum
+def test_older_copy_of_the_output_directory_is_refused(
+    federation, received, kill_points, monkeypatch
+):
+    def stop_before_storing(self, request):
+        if request.header.number == 9 and "north" in self.path.parts and errors:
+            raise errors.pop()
+        add_request(self, request)
+
+    add_request, errors = Journal.add_request, [Stopped()]
+    monkeypatch.setattr(Journal, "add_request", stop_before_storing)
+    kill_points.append((9, True))  # round 9 selects categories, and has no masked sum
     north, directory = start_study(federation)["north"], federation.directory
     north.exception(60)
     shutil.copytree(directory / "north", directory / "backup")
