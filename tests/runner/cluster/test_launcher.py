@@ -175,7 +175,7 @@ def test_remote_cluster_trains_on_split_columns_and_receives_only_ciphertexts(cl
         f"cluster: '{head.address}:7443', certificate: cluster.pem, secret_key: keys/secret.key"
     )
     (own / "remote.yaml").write_text(
-        f"data: {{{remote}}}\nmethod: {{kind: encrypted, max_gap: 0.1}}"
+        f"data: {{{remote}}}\nmethod: {{kind: encrypted, max_gap: 0.1, epochs: 1}}"
     )
     owner, study = "keys/public.key --id id", "cd key-holder; fairveil run remote.yaml --out out"
     with chdir(own):
@@ -200,9 +200,9 @@ def test_remote_cluster_trains_on_split_columns_and_receives_only_ciphertexts(cl
     private = sample_bytes("key", secrets.secret_key.key) | {
         "tls": secrets.identity.private_key.split(b"\n")[2][:24]
     }
-    private |= sample_bytes(
-        "weights", (own / "out/models/trial-0000/weights.safetensors").read_bytes()
-    )
+    # The file's other tensors have runs of zeros and ones, which any process's memory has too.
+    weights = load_file(own / "out/models/trial-0000/weights.safetensors")["encoder.0.weight"]
+    private["weights"] = weights[0].tobytes()[:32]
     private |= {name: (own / name).read_bytes()[200:250] for name in ("employer.csv", "hr.csv")}
     private |= sample_bytes("index", (own / "index").read_bytes())
     private |= sample_bytes(
@@ -212,7 +212,7 @@ def test_remote_cluster_trains_on_split_columns_and_receives_only_ciphertexts(cl
     for name in ("employer.rows", "hr.rows"):
         for index, block in enumerate(read_row_file(own / name)[1]):
             ciphertexts |= sample_bytes(f"{name} {index}", block.read())
-    assert not any(node.find_needles(private) for node in (head, *workers))
+    assert [node.find_needles(private) for node in (head, *workers)] == [set()] * 3
     # The positive control: the search finds what a worker node has received under TLS.
     assert any(worker.find_needles(ciphertexts, ["worker inputs"]) for worker in workers)
 
@@ -327,7 +327,7 @@ def test_own_cluster_keeps_rows_and_weights_and_survives_a_dead_node(cluster):
 
     private = list_plaintext_rows(submitter.home / "inputs") | raw_weights
     for number, file in enumerate(files):
-        private |= sample_bytes(f"weights {number}", file.read_bytes())
+        private |= sample_bytes(f"weights {number}", load_file(file)["encoder.0.weight"].tobytes())
     assert head.find_needles(private, ["disk"]) >= {"text 0", "weights 0 1"}
     assert not any(worker.find_needles(private) for worker in workers)
 

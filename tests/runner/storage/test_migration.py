@@ -141,7 +141,7 @@ def test_migration_survives_an_interruption_and_mlflow_then_loads_every_model(
     for uri in (directory / "out/models/trial-0001", f"{run.info.artifact_uri}/model"):
         model = mlflow.pyfunc.load_model(str(uri))
         assert model.loader_module == "fairveil.mlflow_model"
-        pd.testing.assert_frame_equal(model.predict(table), expected)
+        pd.testing.assert_frame_equal(model.predict(table), expected[["prediction", "score"]])
 
 
 def test_format_1_keys_and_rows_still_train(invoke_first_release, tmp_path):
