@@ -58,7 +58,11 @@ class GroupFindings:
     def headline(self) -> str:
         if self.is_constant:
             return "Every row gets the same decision."
-        clear = {effect: found for effect, found in self.disparities.items() if found.is_clear}
+        clear = {
+            effect: disparity
+            for effect, disparity in self.disparities.items()
+            if disparity.is_clear
+        }
         if not clear:
             return NO_DISPARITY
         if self.effect:
@@ -102,7 +106,7 @@ class GroupFindings:
         if self.is_constant or not (disparity and check):
             return []
         sentences = [describe_four_fifths_rule(check, self.effect)]
-        if all(found.rate != "positive_rate" for found in self.disparities.values()):
+        if all(other.rate != "positive_rate" for other in self.disparities.values()):
             sentences.insert(0, self.names.describe_rates("positive_rate", disparity.values))
         return [Fact("Selection", " ".join(sentences))]
 
@@ -131,10 +135,10 @@ class GroupFindings:
         ]
         text = f"With under {MIN_GROUP_SIZE} rows, rates are unreliable: {join_phrases(listed, 3)}."
         for effect in self.disparities:
-            found = _find_main_disparity(effect, self.comparison.include_small_groups())
-            if found and found.is_clear and found.worst_group in small_groups:
-                disadvantage = DISADVANTAGES[effect, found.rate]
-                text += f" Even so, {quote_name(found.worst_group)} is clearly {disadvantage}."
+            disparity = _find_main_disparity(effect, self.comparison.include_small_groups())
+            if disparity and disparity.is_clear and disparity.worst_group in small_groups:
+                disadvantage = DISADVANTAGES[effect, disparity.rate]
+                text += f" Even so, {quote_name(disparity.worst_group)} is clearly {disadvantage}."
         return text
 
 

@@ -60,7 +60,9 @@ def render_report(results: StudyResults) -> tuple[str, list[Plot]]:
         plots = plot_comparisons(results, recommendations[0]) + plot_calibration(
             {name: outputs[name].evaluation for name in ranked}
         )
-    explanations = {name: found for name in names if (found := outputs[name].explanation)}
+    explanations = {
+        name: explanation for name in names if (explanation := outputs[name].explanation)
+    }
     recommended = [item.name for item in recommendations if item.name in explanations]
     explanation_plots = plot_explanations(explanations, recommended)
     published_source, published = compare_with_published(results)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fairveil.core.errors import UserError, format_names
+from fairveil.core.errors import UserError
 from fairveil.core.parsing.values import count_labels, normalize_label, normalize_labels
 from fairveil.models.data import MAX_GROUP_COUNT
 from fairveil.models.goals import CROSS
@@ -22,6 +22,7 @@ from fairveil.tasks.splits.roles import (
     evaluate_expression,
     find_common_spellings,
     merge_groups,
+    pair_group_mappings,
 )
 
 _EMPTY_HINT = "To leave out rows where it is empty, the host sets data.drop_incomplete."
@@ -148,21 +149,10 @@ def _evaluate_attributes(
     table: pd.DataFrame, data: DataConfig, source: str
 ) -> list[tuple[ColumnExpression, Mapping[str, Any]]]:
     """Evaluate each sensitive attribute, and pair it with its mapping in `data.groups`, if any."""
-    sensitive, location = data.sensitive or "", f"{source}, data.sensitive"
-    nested: dict[str, Mapping[str, Any]] = {
-        normalize_label(k): v for k, v in data.groups.items() if isinstance(v, Mapping)
-    }
-    if data.groups and not nested:  # the mapping is of the crossed values
-        return [(evaluate_expression(table, sensitive, location), data.groups)]
-    names = sensitive.split(CROSS) if isinstance(sensitive, str) else sensitive
-    parts = [evaluate_expression(table, name, location) for name in names]
-    pairs = [(part, nested.pop(normalize_label(part.values.name), {})) for part in parts]
-    if nested:
-        raise UserError(
-            f"data.groups: {min(nested)!r} is not one of the sensitive attributes, "
-            f"{format_names(names)}."
-        )
-    return pairs
+    sensitive, location = data.sensitive or "", f"{source}, data.sensitive and data.groups"
+    if any(not isinstance(values, Mapping) for values in data.groups.values()):
+        return [(evaluate_expression(table, sensitive, location), data.groups)]  # crossed values
+    return pair_group_mappings(table, sensitive, data.groups, location)
 
 
 def _list_threshold_labels(expression: ColumnExpression) -> tuple[str, ...]:

@@ -128,20 +128,31 @@ def cross_group_mappings(
     """
     if not any(isinstance(mapping, Mapping) for mapping in groups.values()):
         return dict(groups)
+    pairs = pair_group_mappings(table, sensitive, groups, location)
+    parts = [part for part, _ in pairs]
+    merged = [merge_groups(part, mapping, location)[0] for part, mapping in pairs]
+    members = _cross_expressions(parts).values.groupby(_cross_expressions(merged).values.to_numpy())
+    return {str(name): tuple(values.unique()) for name, values in members}
+
+
+def pair_group_mappings(
+    table: pd.DataFrame, sensitive: str | Sequence[str], groups: Mapping[str, Any], location: str
+) -> list[tuple[ColumnExpression, Mapping[str, Sequence[Label]]]]:
+    """Evaluate each sensitive attribute, and pair it with its mapping in `groups`, or an empty one.
+
+    Raises:
+        UserError: If a key of `groups` names no sensitive attribute.
+    """
     names = sensitive.split(CROSS) if isinstance(sensitive, str) else sensitive
     parts = [evaluate_expression(table, name, location) for name in names]
     mappings = {normalize_label(name): mapping for name, mapping in groups.items()}
-    merged = [
-        merge_groups(part, mappings.pop(normalize_label(part.values.name), {}), location)[0]
-        for part in parts
-    ]
+    pairs = [(part, mappings.pop(normalize_label(part.values.name), {})) for part in parts]
     if mappings:
         raise UserError(
             f"{location}: {min(mappings)!r} is not one of the sensitive attributes, "
             f"{format_names(names)}."
         )
-    members = _cross_expressions(parts).values.groupby(_cross_expressions(merged).values.to_numpy())
-    return {str(name): tuple(values.unique()) for name, values in members}
+    return pairs
 
 
 def encode_unmerged_groups(sensitive: ColumnExpression, group_count: int) -> UnmergedGroups | None:
