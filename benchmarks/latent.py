@@ -21,7 +21,7 @@ from sklearn.metrics import roc_auc_score
 from tables import TUNING_TABLES, Table
 from trials import fit_saved_model, split_table
 
-from fairveil.models.fairness.metrics import compute_confusion_matrices, compute_metrics
+from fairveil.models.fairness.metrics.binary import BINARY_METRICS, compute_confusion_matrices
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.evaluation.probes import compute_leak_auc
 
@@ -77,7 +77,7 @@ def measure_latent(table: Table, settings: dict, seed: int, part: str) -> dict[s
     }
     own_decisions = model.predictor.predict(held_out.features).decisions
     for name, decisions in {"trees": scores > 0.5, "model": own_decisions}.items():
-        metrics = compute_metrics(compute_confusion_matrices(decisions, held_out))
+        metrics = BINARY_METRICS.compute_metrics(compute_confusion_matrices(decisions, held_out))
         figures |= {f"{name}_{key}": metrics[key] for key in ("accuracy", "dp_gap")}
     return figures
 

@@ -23,7 +23,7 @@ from tables import FRESH_TABLES, TUNING_TABLES, Table
 from trials import predict_test_rows, split_table
 
 from fairveil.models.data import Predictions
-from fairveil.models.fairness.metrics import compute_confusion_matrices, compute_metrics
+from fairveil.models.fairness.metrics.binary import BINARY_METRICS, compute_confusion_matrices
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.splits.encoded import DatasetSplits
 
@@ -103,7 +103,7 @@ def measure(
     for seed in range(repeat_count):
         splits = split_table(*table, settings, seed)
         decisions, scores = method(settings, splits, seed)
-        metrics = compute_metrics(compute_confusion_matrices(decisions, splits.test))
+        metrics = BINARY_METRICS.compute_metrics(compute_confusion_matrices(decisions, splits.test))
         rows.append(metrics | {"auc": roc_auc_score(splits.test.labels, scores)})
     return pd.DataFrame(rows).mean()
 

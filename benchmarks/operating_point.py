@@ -13,9 +13,10 @@ import sys
 import pandas as pd
 from trials import predict_test_rows, split_table
 
-from fairveil.models.fairness.metrics import compute_confusion_matrices
+from fairveil.models.fairness.metrics.binary import compute_confusion_matrices
 from fairveil.tasks.config import DataConfig
-from fairveil.tasks.evaluation.scoring import Measurement, evaluate_measurement
+from fairveil.tasks.evaluation.measurement import Measurement
+from fairveil.tasks.evaluation.scoring import evaluate_measurement
 
 HEAD = {"kind": "encrypted", "encryption": "none", "fairness_weight": 0}
 LAFTR = {"kind": "laftr", "fairness_weight": 0}

@@ -9,16 +9,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fairveil.core.errors import UserError as StudyError  # noqa: F401
     from fairveil.core.settings import declare_parameters as declare_parameters
-    from fairveil.models.base import FairClassifier as FairClassifier
     from fairveil.models.boosting.estimator import BoostingClassifier as BoostingClassifier
+    from fairveil.models.boosting.estimator import BoostingRegressor as BoostingRegressor
+    from fairveil.models.classifier import FairClassifier as FairClassifier
     from fairveil.models.config import PrivacyConfig as PrivacyConfig
     from fairveil.models.data import Predictions as Predictions
     from fairveil.models.encrypted.estimator import EncryptedClassifier as EncryptedClassifier
     from fairveil.models.fitting import FitContext as FitContext
     from fairveil.models.fitting import FitResult as FitResult
     from fairveil.models.laftr.estimator import LAFTRClassifier as LAFTRClassifier
+    from fairveil.models.logistic.estimator import LinearRegressor as LinearRegressor
     from fairveil.models.logistic.estimator import LogisticClassifier as LogisticClassifier
     from fairveil.models.postprocess.wrapper import FairPostprocessor as FairPostprocessor
+    from fairveil.models.regressor import FairRegressor as FairRegressor
     from fairveil.models.vision.estimator import FinetuneClassifier as FinetuneClassifier
     from fairveil.runner.api import audit as audit
     from fairveil.runner.api import check as check
@@ -29,14 +32,17 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "BoostingClassifier": "models.boosting.estimator",
+    "BoostingRegressor": "models.boosting.estimator",
     "DatasetSource": "tasks.datasets.source",
     "EncryptedClassifier": "models.encrypted.estimator",
-    "FairClassifier": "models.base",
+    "FairClassifier": "models.classifier",
+    "FairRegressor": "models.regressor",
     "FairPostprocessor": "models.postprocess.wrapper",
     "FinetuneClassifier": "models.vision.estimator",
     "FitContext": "models.fitting",
     "FitResult": "models.fitting",
     "LAFTRClassifier": "models.laftr.estimator",
+    "LinearRegressor": "models.logistic.estimator",
     "LogisticClassifier": "models.logistic.estimator",
     "Predictions": "models.data",
     "PrivacyConfig": "models.config",

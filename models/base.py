@@ -1,4 +1,4 @@
-"""The scikit-learn interface that every method has, and the steps that all their fits share."""
+"""The steps that the fits of all methods share, for every kind of target."""
 
 import warnings
 from collections.abc import Iterator, Mapping
@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.base import BaseEstimator
 from sklearn.utils import Tags, check_consistent_length, check_random_state
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
@@ -35,12 +35,10 @@ from fairveil.models.data import EncodedDataset, Predictions, Predictor
 from fairveil.models.disclosure import DisclosurePolicy
 from fairveil.models.fairness.attributes import Attribute, list_attributes
 from fairveil.models.fairness.bounds import validate_strata
-from fairveil.models.fairness.metrics import has_collapsed
 from fairveil.models.fairness.postprocessor import Postprocessor
 from fairveil.models.fairness.scorer import PlaintextScorer
 from fairveil.models.fit_arguments import (
     encode_groups,
-    encode_labels,
     validate_indexes,
     validate_weights,
 )
@@ -55,6 +53,7 @@ from fairveil.models.preprocessing.schema import (
 )
 from fairveil.models.preprocessing.shift import detect_distribution_shift
 from fairveil.models.privacy.budget import Budget
+from fairveil.models.target import TargetHint
 
 MAX_RATE_ERROR = 0.15  # as a fraction of `selection_rate`
 MAX_VALIDATED_ROW_COUNT = 2_000  # the most training rows on which a plug-in's scores are checked
@@ -88,44 +87,10 @@ class TableArguments:
 
 
 @declare_parameters
-class FairClassifier(TableArguments, MethodConfig, ClassifierMixin, BaseEstimator):
-    """The base class of fairveil's binary classifiers. A subclass implements `fit_predictor`.
+class FairEstimator(TableArguments, MethodConfig, BaseEstimator):
+    """The steps that the fits of `FairClassifier` and `FairRegressor` share.
 
-    Every estimator takes the arguments below. Those from `bounds` on replace a study's `data`
-    section and its `seed`.
-
-    Args:
-        device: "cpu", "cuda", or "auto", which uses a GPU if there is one and the method is faster
-            on it.
-        threshold: The score above which a decision is positive. "balanced" is the rate of the
-            positive label. "auto" is "balanced" if either label has under 15% of the rows, and
-            otherwise 0.5.
-        selection_rate: The fraction of positive decisions to make, in place of a `threshold`.
-        bounds: The declared range of each numeric column, as in `{"age": (18, 90)}`.
-        segments: The number of linear segments that encode each numeric column. By default it
-            depends on the data.
-        categories: The declared values of each categorical column, as in
-            `{"sector": ["care", "retail"]}`.
-        positive: The positive label. `min_ratio`, `selection_rate`, a `threshold` and
-            `fairness="opportunity"` need it, unless the labels are 0/1, -1/1, no/yes or booleans.
-        validation_share: The fraction of the rows that is held out, if the fit needs any.
-        decimal: The decimal mark of ambiguous text such as 1,234: "point" or "comma".
-        percent: "fraction" reads the text 12% as 0.12, which is the default, and "number" as 12.
-        day_first: Whether the day comes first in an ambiguous date such as 01/02/2024.
-        check_rows: Whether to refuse a row of `X` that holds units, totals or means.
-        copies: False declares that equal rows are different people. By default, a fit with
-            `epsilon` refuses more equal rows than chance explains.
-        random_state: The seed of the held-out rows and the initial weights. It never affects the
-            privacy noise.
-
-    Attributes:
-        classes_: The two labels, sorted.
-        schema_: How each column is encoded.
-        threshold_: The score above which `predict` returns the positive label.
-        meets_bounds_: Whether `max_gap` and `min_ratio` hold on new rows with probability
-            `confidence`, other than by giving nearly everyone one decision. None without a bound.
-        config_: The hyperparameters, with every default resolved.
-        privacy_ledger_: The releases that the fit made, and their ε. None without a guarantee.
+    A study calls `fit_encoded` on a method's subclass of this, whatever the target is.
     """
 
     # Requested by default, so that metadata routing needs no `set_fit_request`.
@@ -148,7 +113,7 @@ class FairClassifier(TableArguments, MethodConfig, ClassifierMixin, BaseEstimato
         Args:
             X: A pandas or polars DataFrame, or a 2-D array. It may hold numbers, text, categories,
                 dates and missing values.
-            y: One of two labels for each row.
+            y: Each row's label for a classifier, or its amount for a regressor.
             sensitive_features: Each row's group. Several columns are crossed.
             **weighting: Only `sample_weight`: each row's relative weight, as in a survey.
 
@@ -165,7 +130,12 @@ class FairClassifier(TableArguments, MethodConfig, ClassifierMixin, BaseEstimato
         config = self._begin_fit(has_groups=sensitive_features is not None)
         policy, X = DisclosurePolicy(config.get_privacy_goal()), convert_to_pandas(X)
         table = self._read_table(X, reset=True)
-        rows, attributes = self._read_row_arguments(config, X, y, sensitive_features, weights)
+        validate_indexes(
+            {"X": X, "y": y, "sensitive_features": sensitive_features, "sample_weight": weights}
+        )
+        labels, hint = self._read_target(config, y)
+        config.validate_task(hint.task)
+        rows, attributes = _read_row_arguments(config, labels, sensitive_features, weights)
         check_consistent_length(table, rows.labels, rows.sensitive_features)
         if policy.protects_people and config.copies is None:
             _validate_distinct_people(table, rows)
@@ -174,9 +144,11 @@ class FairClassifier(TableArguments, MethodConfig, ClassifierMixin, BaseEstimato
         train_indices, validation_indices = _split_rows(config, len(table), seed)
         budgets = policy.open_budgets(len(train_indices), len(validation_indices), 0)
         training_table = table.iloc[train_indices]
+        hints = replace(self._create_schema_hints(config, X, training_table), target=hint)
         self.schema_ = self._fit_schema(
-            config, X, training_table, rows.labels[train_indices], budgets.training
+            training_table, labels[train_indices], hints, budgets.training
         )
+        rows = rows.with_target(self.schema_.target)
         train, validation = (
             rows[indices].with_features(self._encode(table.iloc[indices]))
             for indices in (train_indices, validation_indices)
@@ -269,64 +241,8 @@ class FairClassifier(TableArguments, MethodConfig, ClassifierMixin, BaseEstimato
         """
         return replace(dataset, features=self.embed_features(dataset.features))
 
-    def predict(self, X: Any) -> np.ndarray:
-        """Predict each row's label.
-
-        Args:
-            X: The rows, with the columns that `fit` received.
-
-        Returns:
-            An array with one of `classes_` for each row.
-
-        Raises:
-            NotFittedError: If the estimator is not fitted.
-            ValueError: If the columns differ from those in `fit`, or a value cannot be read.
-        """
-        is_positive = self._predict(X).decisions
-        return self.classes_[np.where(is_positive, self._positive_index, 1 - self._positive_index)]
-
-    def predict_proba(self, X: Any) -> np.ndarray:
-        """Compute each row's score for each label.
-
-        Without a fairness term or a bound, a score is the label's probability. With one, the scores
-        only rank the rows. A model that gives only decisions has scores of 0 and 1.
-
-        Args:
-            X: The rows, with the columns that `fit` received.
-
-        Returns:
-            An array of shape [rows, 2], whose columns are in the order of `classes_`.
-
-        Raises:
-            NotFittedError: If the estimator is not fitted.
-            ValueError: If the columns differ from those in `fit`, or a value cannot be read.
-        """
-        decisions, scores = self._predict(X)
-        scores = decisions.astype(float) if scores is None else scores
-        return np.column_stack(
-            [1 - scores, scores] if self._positive_index else [scores, 1 - scores]
-        )
-
-    def score(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
-        """Compute the accuracy of `predict`.
-
-        Args:
-            X: The rows, with the columns that `fit` received.
-            y: Each row's true label.
-            sample_weight: Each row's relative weight.
-
-        Returns:
-            The weighted fraction of the rows whose prediction equals their label.
-
-        Raises:
-            ValueError: If the pandas indexes of the arguments disagree, or `predict` refuses `X`.
-        """
-        validate_indexes({"X": X, "y": y, "sample_weight": sample_weight})
-        return super().score(X, y, sample_weight)
-
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.classifier_tags.multi_class = False
         tags.input_tags.allow_nan = tags.input_tags.string = True
         tags.non_deterministic = self.get_method_tags().is_encrypted or bool(
             self.get_privacy_goal().epsilon
@@ -359,6 +275,7 @@ class FairClassifier(TableArguments, MethodConfig, ClassifierMixin, BaseEstimato
 
     def _fit(self, config: Self, train: EncodedDataset, context: FitContext) -> None:
         budgets = context.budgets
+        config.validate_task(train.target.task)
         if bool(config.get_privacy_goal().epsilon) != bool(budgets):
             raise ValueError("context.budgets must add noise if and only if epsilon is set")
         group_names = list(map(str, range(train.group_count)))
@@ -386,7 +303,8 @@ class FairClassifier(TableArguments, MethodConfig, ClassifierMixin, BaseEstimato
         self.threshold_, self.candidate_ = model.predictor.rule.threshold, model.candidate
         self.meets_bounds_ = None
         if candidate := model.candidate:
-            is_trivial = has_collapsed(candidate.counts.total, config.get_fairness_goal())
+            goal = config.get_fairness_goal()
+            is_trivial = candidate.system.metrics.has_collapsed(candidate.counts.total, goal)
             self.meets_bounds_ = candidate.meets_bounds and not is_trivial
         self.privacy_ledger_ = budgets.get_ledger()
         self.resolved_parameters_, self.fit_metrics_ = result.resolved, result.metrics
@@ -394,25 +312,9 @@ class FairClassifier(TableArguments, MethodConfig, ClassifierMixin, BaseEstimato
         self.config_ = config.copy_with(**result.resolved)
         self.predictor_ = model.predictor
 
-    def _read_row_arguments(
-        self, config: Self, X: Any, y: Any, sensitive_features: Any, weights: Any
-    ) -> tuple[EncodedDataset, tuple[Attribute, ...]]:
-        """Return the labels, groups and weights as rows without features, and the attributes."""
-        validate_indexes(
-            {"X": X, "y": y, "sensitive_features": sensitive_features, "sample_weight": weights}
-        )
-        self.classes_, self._positive_index, labels = encode_labels(
-            y, config.positive, config.find_one_sided_setting()
-        )
-        attributes, groups = encode_groups(sensitive_features, len(labels))
-        if weights is not None:
-            if not config.get_method_tags().accepts_weights:
-                raise UserError(f"{type(self).__name__} cannot use sample_weight.")
-            DisclosurePolicy(config.get_privacy_goal()).validate_weights()
-            weights = validate_weights(weights, labels)
-        features = np.zeros((len(labels), 0))
-        group_count = len(attributes[0].values)
-        return EncodedDataset(features, labels, groups, group_count, weights), attributes
+    def _read_target(self, config: Self, y: Any) -> tuple[np.ndarray, TargetHint]:
+        """Return each row's class index or amount, and the kind of target that `y` is."""
+        raise NotImplementedError
 
     def _read_table(self, X: Any, *, reset: bool) -> pd.DataFrame:
         table = X
@@ -435,7 +337,7 @@ class FairClassifier(TableArguments, MethodConfig, ClassifierMixin, BaseEstimato
         )
 
     def _create_schema_hints(
-        self, config: "FairClassifier", X: Any, table: pd.DataFrame
+        self, config: "FairEstimator", X: Any, table: pd.DataFrame
     ) -> SchemaHints:
         categorical = list_categorical_columns(X) if isinstance(X, pd.DataFrame) else []
         return SchemaHints(
@@ -445,9 +347,8 @@ class FairClassifier(TableArguments, MethodConfig, ClassifierMixin, BaseEstimato
         )
 
     def _fit_schema(
-        self, config: Self, X: Any, table: pd.DataFrame, labels: np.ndarray, budget: Budget
+        self, table: pd.DataFrame, labels: np.ndarray, hints: SchemaHints, budget: Budget
     ) -> Schema:
-        hints = self._create_schema_hints(config, X, table)
         if not (schema := fit_schema(table, labels, hints, budget)).columns:
             raise UserError("X: every column is constant, an identifier or free text.")
         return schema
@@ -475,7 +376,8 @@ class FairClassifier(TableArguments, MethodConfig, ClassifierMixin, BaseEstimato
         if candidate and not candidate.meets_bounds:
             yield f"The model may not meet {bound}: {candidate.describe_shortfall()}."
         elif candidate and not (self.meets_bounds_ and candidate.exceeds_baseline):
-            yield f"The model that meets {bound} is hardly better than always giving one label."
+            baseline = candidate.system.metrics.baseline_name
+            yield f"The model that meets {bound} is hardly better than always giving {baseline}."
         rate = self.config_.selection_rate
         if rate and candidate and abs(candidate.positive_rate - rate) > MAX_RATE_ERROR * rate:
             yield (
@@ -500,7 +402,21 @@ class FairClassifier(TableArguments, MethodConfig, ClassifierMixin, BaseEstimato
         return self.predictor_.predict(features)
 
 
-def _split_rows(config: FairClassifier, row_count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+def _read_row_arguments(
+    config: FairEstimator, labels: np.ndarray, sensitive_features: Any, weights: Any
+) -> tuple[EncodedDataset, tuple[Attribute, ...]]:
+    """Return the labels, groups and weights as rows without features, and the attributes."""
+    attributes, groups = encode_groups(sensitive_features, len(labels))
+    if weights is not None:
+        if not config.get_method_tags().accepts_weights:
+            raise UserError(f"{type(config).__name__} cannot use sample_weight.")
+        DisclosurePolicy(config.get_privacy_goal()).validate_weights()
+        weights = validate_weights(weights, labels)
+    features, group_count = np.zeros((len(labels), 0)), len(attributes[0].values)
+    return EncodedDataset(features, labels, groups, group_count, weights), attributes
+
+
+def _split_rows(config: FairEstimator, row_count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the indices of the training rows and of the validation rows.
 
     Rows are held out only for a bound, a `selection_rate`, or a method that reads validation rows.
@@ -521,6 +437,8 @@ def _validate_distinct_people(table: pd.DataFrame, rows: EncodedDataset) -> None
 
 def _validate_scores(predictor: Predictor, rows: EncodedDataset) -> None:
     scores = predictor.predict(rows.features, rows.sensitive_features).scores
+    if scores is not None and scores.shape != (shape := (len(rows), *rows.target.score_shape)):
+        raise UserError(f"`Predictions.scores` has the shape {scores.shape}. Expected {shape}.")
     if scores is not None and not ((scores >= 0) & (scores <= 1)).all():
         raise UserError(
             "the classifier's scores are not all in [0, 1]. `predict_proba` and "

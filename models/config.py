@@ -13,7 +13,7 @@ from pydantic import (
     Field,
 )
 
-from fairveil.core.errors import UserError
+from fairveil.core.errors import UserError, format_setting
 from fairveil.core.settings import (
     Count,
     Fraction,
@@ -21,7 +21,7 @@ from fairveil.core.settings import (
     Positive,
     declare_parameters,
 )
-from fairveil.models.goals import DEFAULT_CONFIDENCE, Criterion, FairnessGoal, PrivacyGoal
+from fairveil.models.goals import DEFAULT_CONFIDENCE, Criterion, FairnessGoal, PrivacyGoal, Task
 
 # "scores" is an existing model's outputs alone, and "scored_table" is a table with its score added.
 InputType = Literal["tabular", "image", "ciphertext", "scores", "scored_table"]
@@ -35,6 +35,12 @@ SegmentCount = Annotated[Count, Field(le=MAX_DECLARED_SEGMENT_COUNT)]
 AUTO: Any = None
 DEFAULT_KEY_HOLDER_EPSILON = 8.0
 DEFAULT_VALIDATION_SHARE = 0.25  # under `max_gap`, which is only as good as its estimate of the gap
+_TARGET_DESCRIPTIONS = {
+    "binary": "two labels",
+    "multiclass": "several classes",
+    "regression": "amounts",
+}
+_CRITERIA = {"multiclass": ("parity", "opportunity"), "regression": ("parity",)}
 
 
 @dataclass(frozen=True)
@@ -74,6 +80,8 @@ class EncryptionOptions:
 
 @declare_parameters
 class MethodConfig:
+    TASKS: ClassVar[frozenset[Task]] = frozenset({"binary"})  # the targets that the method can fit
+
     device: Literal["auto", "cpu", "cuda"] = "auto"
     threshold: Fraction | Literal["auto", "balanced"] = "auto"
     selection_rate: Fraction | None = None
@@ -99,6 +107,32 @@ class MethodConfig:
             )
         if goal.min_ratio and goal.criterion != "parity":
             raise UserError("min_ratio compares selection rates, and so needs `fairness: parity`.")
+
+    def validate_task(self, task: Task) -> None:
+        """Raise `UserError` if the method cannot fit `task`, or a key has no meaning for it."""
+        target = _TARGET_DESCRIPTIONS[task]
+        if task not in self.TASKS:
+            supported = " or ".join(v for k, v in _TARGET_DESCRIPTIONS.items() if k in self.TASKS)
+            raise UserError(f"the target has {target}, and this method needs {supported}.")
+        if task == "binary":
+            return
+        goal = self.get_fairness_goal()
+        is_set = {
+            "threshold": self.threshold != "auto",
+            "selection_rate": self.selection_rate,
+            "min_ratio": goal.min_ratio,
+        }
+        for key in filter(is_set.get, is_set):
+            hint = f"Use {format_setting('method.max_gap')}" if key == "min_ratio" else "Remove it"
+            raise UserError(
+                f"{format_setting(f'method.{key}')} is about a positive decision, and the target "
+                f"has {target}, so there is none. {hint}."
+            )
+        if goal.measured_criterion not in (criteria := _CRITERIA[task]):
+            raise UserError(
+                f"{format_setting('method.fairness')} is {goal.criterion!r}, which is not defined "
+                f"where the target has {target}. Set it to {' or '.join(map(repr, criteria))}."
+            )
 
     def find_one_sided_setting(self) -> str | None:
         """Name a setting whose meaning would change if the two labels were swapped."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from fairveil.models.target import BINARY_TARGET
+from fairveil.models.target import BINARY_TARGET, Target
 
 MAX_GROUP_COUNT = 32
 MIN_THRESHOLD = 1e-4  # how close to 0 or 1 a threshold may get when `max_gap` moves it for a row
@@ -17,7 +17,8 @@ class EncodedDataset:
     """Encoded rows with their labels and groups.
 
     `features` are float32 in [0, 1], or cached backbone outputs for a method that reads images.
-    `labels` are 0 or 1, and `sensitive_features` are group indices below `group_count`.
+    `labels` are class indices, which are 0 or 1 for a binary `target`. For an amount they are
+    fractions of its range, in [0, 1]. `sensitive_features` are group indices below `group_count`.
     """
 
     features: Any
@@ -29,6 +30,8 @@ class EncodedDataset:
     # arrays above hold. The others are null rows. Its length is public, and `len(self)` is not.
     is_included: np.ndarray | None = None
     remote_row_count: int = 0  # the rows of the same split that other sites hold
+    target: Target = BINARY_TARGET
+    amounts: np.ndarray | None = None  # an amount's values before clipping, for exact metrics alone
 
     @property
     def public_row_count(self) -> int:
@@ -39,6 +42,16 @@ class EncodedDataset:
     def local_row_count(self) -> int:
         """The number of the split's rows at this site, null rows included."""
         return len(self) if self.is_included is None else len(self.is_included)
+
+    def with_target(self, target: Target) -> "EncodedDataset":
+        """Return these rows with their `labels`, which a table gave, encoded for `target`."""
+        labels = target.encode_labels(self.labels)
+        amounts = None if labels is self.labels else self.labels
+        return replace(self, labels=labels, target=target, amounts=amounts)
+
+    def with_groups(self, group_ids: np.ndarray, group_count: int) -> "EncodedDataset":
+        """Return these rows, divided among `group_count` other groups by `group_ids`."""
+        return replace(self, sensitive_features=group_ids, group_count=group_count)
 
     def with_features(self, features: Any) -> "EncodedDataset":
         """Return these rows with `features`, and with their weights normalized among them."""
@@ -71,14 +84,12 @@ class EncodedDataset:
 
     def concatenate(self, other: "EncodedDataset") -> "EncodedDataset":
         """Return these rows and then those of `other`. Neither may have null rows."""
-        features, labels, groups = (
-            np.concatenate([getattr(rows, name) for rows in (self, other)])
-            for name in ("features", "labels", "sensitive_features")
-        )
-        weights = None
-        if self.weights is not None and other.weights is not None:
-            weights = normalize_weights(np.concatenate([self.weights, other.weights]))
-        return EncodedDataset(features, labels, groups, self.group_count, weights)
+        arrays: dict[str, Any] = {
+            name: np.concatenate([values, getattr(other, name)])
+            for name, values in self._get_row_arrays().items()
+        }
+        rows = EncodedDataset(**arrays, group_count=self.group_count, target=self.target)
+        return rows.with_features(rows.features)
 
     @property
     def unit_weights(self) -> np.ndarray | None:
@@ -91,31 +102,57 @@ class EncodedDataset:
     @property
     def stratum_ids(self) -> np.ndarray:
         """The index of each row's stratum, which is its pair of group and label."""
-        return BINARY_TARGET.get_stratum_ids(self.labels, self.sensitive_features)
+        return self.target.get_stratum_ids(self.labels, self.sensitive_features)
 
     @property
     def stratum_count(self) -> int:
-        return BINARY_TARGET.count_strata(self.group_count)
+        return self.target.count_strata(self.group_count)
+
+    def compute_moments(self, x: np.ndarray) -> np.ndarray:
+        """Return the sum of x·xᵀ over each stratum, where `x` has a vector for each row."""
+        groups = self.sensitive_features
+        return self.target.compute_moments(x, self.labels, groups, self.group_count)
 
     def __getitem__(self, indices: np.ndarray | slice) -> "EncodedDataset":
-        features, labels = self.features[indices], self.labels[indices]
-        weights = None if self.weights is None else self.weights[indices]
-        return EncodedDataset(
-            features, labels, self.sensitive_features[indices], self.group_count, weights
-        )
+        arrays = {name: values[indices] for name, values in self._get_row_arrays().items()}
+        return EncodedDataset(**arrays, group_count=self.group_count, target=self.target)
+
+    def _get_row_arrays(self) -> dict[str, Any]:
+        names = "features", "labels", "sensitive_features", "weights", "amounts"
+        return {name: values for name in names if (values := getattr(self, name)) is not None}
 
 
 class Predictions(NamedTuple):
     """The decisions and scores that a predictor's `predict` returns.
 
     Args:
-        decisions: A boolean array with one entry for each row, true for the positive label.
-        scores: Each row's score for the positive label, in [0, 1], or None if the model gives only
-            decisions.
+        decisions: An entry for each row. For two labels it is true for the positive one, and for
+            several classes it is the class's index. For an amount, a `DecisionRule` sets it to the
+            score's bin, so a predictor may return any values.
+        scores: Each row's score in [0, 1], or None if the model gives only decisions. It is the
+            positive label's probability, an array [row, class] of probabilities, or the predicted
+            amount as a fraction of its range.
     """
 
     decisions: np.ndarray
     scores: np.ndarray | None = None
+
+    def select(self, indices: np.ndarray | slice) -> "Predictions":
+        """Select some of the rows.
+
+        Args:
+            indices: Their indices, a mask or a slice.
+
+        Returns:
+            Those rows' decisions and scores.
+        """
+        scores = None if self.scores is None else self.scores[indices]
+        return Predictions(self.decisions[indices], scores)
+
+
+def decide_by_scores(scores: np.ndarray) -> Predictions:
+    """Return `scores` with the most probable label or class as each row's decision."""
+    return Predictions(scores > 0.5 if scores.ndim == 1 else scores.argmax(axis=1), scores)
 
 
 class Predictor(Protocol):
@@ -139,9 +176,3 @@ class Predictor(Protocol):
 def normalize_weights(weights: np.ndarray) -> np.ndarray:
     """Scale `weights` to sum to Kish's effective row count, which confidence intervals use."""
     return weights * weights.sum() / max(weights @ weights, 1e-300)
-
-
-def compute_moments(x: np.ndarray, stratum_ids: np.ndarray, group_count: int) -> np.ndarray:
-    """Return the sum of x·xᵀ over each stratum's rows, as an array [stratum, width, width]."""
-    strata = (x[stratum_ids == index] for index in range(BINARY_TARGET.count_strata(group_count)))
-    return np.stack([rows.T @ rows for rows in strata])

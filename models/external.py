@@ -12,7 +12,7 @@ from sklearn.utils.validation import has_fit_parameter
 
 from fairveil.core.errors import UserError
 from fairveil.core.settings import declare_parameters
-from fairveil.models.base import FairClassifier
+from fairveil.models.classifier import FairClassifier
 from fairveil.models.config import ConstraintConfig, MethodTags
 from fairveil.models.data import EncodedDataset, Predictions
 from fairveil.models.fitting import FitContext, FitResult

@@ -1,6 +1,6 @@
 """Encode the arguments of an estimator's `fit` that have a value for each row."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import combinations
 from operator import getitem
 from typing import Any
@@ -16,11 +16,13 @@ from fairveil.core.parsing.normalization import MISSING_VALUES, convert_to_panda
 from fairveil.core.parsing.values import (
     factorize_labels,
     normalize_label,
+    parse_numeric,
 )
 from fairveil.core.settings import Label
 from fairveil.models.data import MAX_GROUP_COUNT
 from fairveil.models.fairness.attributes import Attribute, list_attributes
-from fairveil.models.goals import CROSS
+from fairveil.models.goals import CROSS, Task
+from fairveil.models.target import MAX_CLASS_COUNT
 
 
 def validate_indexes(arguments: Mapping[str, Any]) -> None:
@@ -48,22 +50,27 @@ def validate_indexes(arguments: Mapping[str, Any]) -> None:
 
 
 def encode_labels(
-    y: Any, positive: Label | None, one_sided_setting: str | None
+    y: Any,
+    positive: Label | None,
+    one_sided_setting: str | None,
+    tasks: Collection[Task] = (),
 ) -> tuple[np.ndarray, int, np.ndarray]:
-    """Return the two sorted classes, the positive one's index, and each row's label as 0 or 1.
+    """Return the sorted classes, the positive one's index, and each row's label.
 
-    `one_sided_setting` names a hyperparameter whose meaning depends on which label is positive.
+    Of two labels, the positive one is encoded as 1. More classes keep their order, and the index is
+    then 1. `one_sided_setting` names a hyperparameter whose meaning depends on which label is
+    positive, and `tasks` are those that the estimator supports.
     """
-    if y is None:
-        raise UserError("fit requires y to be passed, but the target y is None.")
-    y = column_or_1d(y, warn=True)
+    y = _read_column(y)
     if pd.isna(y).any() or set(map(normalize_label, pd.unique(y))) & set(MISSING_VALUES):
         raise UserError("Input y contains NaN or another missing value. Remove those rows.")
     check_classification_targets(y)
     classes, indices = np.unique(y, return_inverse=True)
-    if len(classes) != 2:
-        count = "1 class" if len(classes) == 1 else f"{len(classes)} classes"
-        raise UserError(f"Only binary classification is supported. y has {count}.")
+    if len(classes) == 1:
+        raise UserError("A classifier needs two or more classes, and y has 1 class.")
+    if len(classes) > 2:
+        _validate_classes(classes, positive, tasks)
+        return classes, 1, indices
     names = list(map(normalize_label, classes))
     positive_names = find_positive_labels(names, [] if positive is None else [positive])
     if not positive_names and positive is not None:
@@ -75,6 +82,47 @@ def encode_labels(
         )
     positive_index = names.index(positive_names[0]) if positive_names else 1
     return classes, positive_index, (indices == positive_index).astype(int)
+
+
+def _validate_classes(classes: np.ndarray, positive: Label | None, tasks: Collection[Task]) -> None:
+    if "multiclass" not in tasks:
+        raise UserError(f"Only binary classification is supported. y has {len(classes)} classes.")
+    if len(classes) > MAX_CLASS_COUNT:
+        raise UserError(
+            f"y has {len(classes)} classes, and the limit is {MAX_CLASS_COUNT}. Merge some of them "
+            "or, if y is an amount, use a regressor."
+        )
+    if positive is not None:
+        raise UserError(
+            f"positive={positive!r} applies to two labels, and y has {len(classes)}: "
+            f"{format_names(classes)}. Remove it, or pass y == {positive!r}."
+        )
+    spellings: dict[str, object] = {}
+    for label in classes.tolist():
+        if (other := spellings.setdefault(normalize_label(label), label)) != label:
+            raise UserError(f"y has both {other!r} and {label!r}. Spell each label in one way.")
+
+
+def read_amounts(y: Any, positive: Label | None) -> np.ndarray:
+    """Return a regressor's `y` as floats. Text is read as a table's numbers are."""
+    if positive is not None:
+        raise UserError(
+            f"positive={positive!r} names a label, and a regressor has none. Remove it."
+        )
+    values = pd.Series(_read_column(y)).infer_objects()
+    amounts = values.to_numpy(float) if values.dtype.kind in "biuf" else parse_numeric(values)
+    if len(invalid := values[~np.isfinite(amounts)]):
+        raise UserError(
+            f"Input y contains NaN, infinity or text in {len(invalid):,} row(s), first "
+            f"{str(invalid.iloc[0])!r} at position {invalid.index[0]}. Correct it."
+        )
+    return amounts
+
+
+def _read_column(y: Any) -> np.ndarray:
+    if y is None:
+        raise UserError("fit requires y to be passed, but the target y is None.")
+    return column_or_1d(y, warn=True)
 
 
 def encode_groups(
@@ -127,13 +175,15 @@ def convert_sensitive_features(sensitive_features: Any) -> pd.DataFrame:
 def validate_weights(sample_weight: Any, labels: np.ndarray) -> np.ndarray:
     """Return `sample_weight` as floats, if they are finite and non-negative.
 
-    Each label must have at least one row with a positive weight.
+    Each class must have a row with a positive weight. Float `labels` are amounts, of one class.
     """
     weights = check_array(
         sample_weight, ensure_2d=False, ensure_non_negative=True, input_name="sample_weight"
     )
     if weights.shape != labels.shape:
         raise UserError(f"sample_weight has shape {weights.shape}. Expected {labels.shape}.")
-    if not np.bincount(labels, weights).all():
-        raise UserError("sample_weight is 0 for every row of one class, so only one class is left.")
+    if not weights.any():
+        raise UserError("sample_weight is zero for every row.")
+    if labels.dtype.kind != "f" and not np.bincount(labels, weights).all():
+        raise UserError("sample_weight is 0 for every row of one class. Remove that class's rows.")
     return weights.astype(float)

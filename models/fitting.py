@@ -27,7 +27,8 @@ class EpochListener(Protocol):
 
         Args:
             metrics: Values to record as they are. Under ε, they must be within the budget.
-            decide: Maps features to the current model's decisions, for the validation metrics.
+            decide: Maps features to the current model's decisions, for the validation metrics. For
+                an amount, it returns the scores.
         """
 
 

@@ -5,6 +5,8 @@ from typing import Literal
 
 from fairveil.core.errors import UserError, format_setting
 
+Task = Literal["binary", "multiclass", "regression"]
+ALL_TASKS: frozenset[Task] = frozenset({"binary", "multiclass", "regression"})
 Criterion = Literal["parity", "opportunity", "odds"]
 Limits = float | dict[str, float]  # one for the crossed groups, or one for each named attribute
 CROSS = " × "  # joins the names of crossed attributes, and those of their values

@@ -17,12 +17,14 @@ class BuiltinMethod(NamedTuple):
 
 
 METHODS = {
-    "boosting": BuiltinMethod(BoostingConfig, "fairveil:BoostingClassifier"),
+    "boosting": BuiltinMethod(
+        BoostingConfig, "fairveil.models.boosting.estimator:BoostingEstimator"
+    ),
     "encrypted": BuiltinMethod(EncryptedConfig, "fairveil:EncryptedClassifier"),
     "existing": BuiltinMethod(ExistingConfig, ""),  # an existing model is only evaluated
     "laftr": BuiltinMethod(LAFTRConfig, "fairveil:LAFTRClassifier"),
     "finetune": BuiltinMethod(FinetuneConfig, "fairveil:FinetuneClassifier"),
-    "logistic": BuiltinMethod(LogisticConfig, "fairveil:LogisticClassifier"),
+    "logistic": BuiltinMethod(LogisticConfig, "fairveil.models.logistic.estimator:LinearEstimator"),
     "postprocess": BuiltinMethod(
         PostprocessConfig, "fairveil.models.postprocess.estimator:ScoreClassifier"
     ),

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from fairveil.core.parsing.options import ParserOptions
 from fairveil.core.settings import Count, Fraction, Label, Labels, create_optional_field
 from fairveil.models.config import DEFAULT_KEY_HOLDER_EPSILON, SegmentCount
+from fairveil.models.goals import Task
 
 Names = Annotated[tuple[str, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
@@ -53,6 +54,7 @@ class DataConfig(ParserOptions):
     attention_path: Path | None = None
     pretrain_path: Path | None = None
     target: str | None = None
+    task: Task = create_optional_field("binary")
     positive: Label | Annotated[tuple[Label, ...], Field(min_length=1)] | None = None
     sensitive: str | Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     groups: Groups | GroupsByAttribute = create_optional_field({})
@@ -104,6 +106,10 @@ class DataConfig(ParserOptions):
             raise ValueError(
                 "`test_path` and `images` require `path`, and cannot be used with `dataset`"
             )
+        if self.task != "binary" and self.positive is not None:
+            raise ValueError(
+                f"`positive` names one of two labels, and `task` is {self.task}. Remove one of them"
+            )
         if self.pretrain_path and not self.images:
             raise ValueError("`pretrain_path` is a table of images, and requires `images`")
         return self
@@ -119,6 +125,10 @@ class DataConfig(ParserOptions):
             "copies",
             *ParserOptions.model_fields,
         }
+        if self.has_owners and self.task != "binary":
+            raise ValueError(
+                f"owners' encrypted rows have two labels, so `task` cannot be {self.task}"
+            )
         if self.has_owners and (invalid := given - _OWNER_KEYS - holdout_keys):
             raise ValueError(f"`{min(invalid)}` cannot change rows that are encrypted. Remove it")
         if self.has_owners and not self.secret_key:

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from fairveil.models.data import EncodedDataset
-from fairveil.models.fairness.metrics import compute_validation_metrics
-from fairveil.models.fairness.scorer import release_confusion_matrices
+from fairveil.models.fairness.metrics.lookup import get_task_metrics
 from fairveil.models.privacy.recorder import StepRecorder
 from fairveil.tasks.evaluation.holdout import HoldoutReleases
 
@@ -36,9 +35,10 @@ class CurveRecorder:
         self, metrics: dict[str, float], decide: Callable[[Any], np.ndarray] | None = None, /
     ) -> None:
         if decide and self._releases.has_curve_point(len(self.curves) + 1):
-            decisions = decide(self._validation.features)
-            counts = release_confusion_matrices(decisions, self._validation, self._releases.curves)
-            metrics = metrics | compute_validation_metrics(counts)
+            rows, task = self._validation, get_task_metrics(self._validation.target)
+            predictions = task.convert_epoch_outputs(decide(rows.features))
+            counts = task.release_counts(predictions, rows, self._releases.curves)
+            metrics = metrics | task.compute_validation_metrics(counts)
         is_replayed = self._recorder.replayed_count > self._replayed_count
         self._replayed_count = self._recorder.replayed_count
         seconds = np.nan if is_replayed else time.perf_counter() - self._epoch_start

@@ -51,9 +51,7 @@ def evaluate_existing_model(
         recorder=options.recorder,
     ).fit(ColumnPredictor())
     # The model's own decisions may use any threshold, so balanced accuracy judges them.
-    validation = score_validation_rows(
-        model, method, holdout, releases, attributes, is_balanced=True
-    )
+    validation = score_validation_rows(model, method, holdout, releases, splits, is_balanced=True)
     output = assess_test_rows(model, method, holdout, releases, splits, options.metrics)
     progress = TrainingProgress(ledger=budgets.get_ledger())
     return TrialResult(extend_output(output, validation), progress, {})

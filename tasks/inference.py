@@ -15,6 +15,7 @@ from fairveil.core.parsing.non_records import (
     format_non_record_notice,
 )
 from fairveil.core.parsing.normalization import convert_to_pandas, find_empty_rows
+from fairveil.models.fairness.shifts import get_unshifted
 from fairveil.models.preprocessing.shift import detect_distribution_shift
 from fairveil.tasks.artifacts.saved_model import SavedModel
 
@@ -153,6 +154,11 @@ def predict_encrypted_rows(model: SavedModel, path: Path, key_path: Path | None)
 
 
 def _get_quadratic_network(model: SavedModel) -> "Network":
+    if get_unshifted(model.raw_predictor) is not model.raw_predictor:
+        raise UserError(
+            "this model's max_gap adjusts its outputs in plaintext, so it cannot run under "
+            "encryption. Give it a plain table, and drop --encrypted."
+        )
     if model.network and model.metadata.layers["encoder"] == ["linear", "square"]:
         return model.network
     raise UserError(

@@ -12,13 +12,13 @@ from pydantic_core import to_jsonable_python
 from fairveil.core.errors import UserError, suggest_name
 from fairveil.core.settings import get_values, list_keys, validate_settings
 from fairveil.models.config import FairnessConfig, MethodConfig, MethodTags, PrivacyConfig
-from fairveil.models.goals import FairnessGoal, PrivacyGoal
+from fairveil.models.goals import FairnessGoal, PrivacyGoal, Task
 from fairveil.models.registry import METHODS
 from fairveil.models.vision.config import ImageConfig
 from fairveil.tasks.plugins import PluginLoader, is_import_path
 
 if TYPE_CHECKING:
-    from fairveil.models.base import FairClassifier
+    from fairveil.models.base import FairEstimator
 
 # Any plug-in takes these, unless it has an argument of that name.
 CONSTRAINT_KEYS = frozenset(
@@ -58,12 +58,19 @@ class Method:
         if not self.tags.input_types & {"tabular", "scores", "scored_table"}:
             raise UserError(f"`kind: {self.kind}` needs images. Name their column in data.images.")
 
-    def create_estimator(self) -> "FairClassifier":
+    def validate_task(self, task: Task) -> None:
+        """Raise `UserError` if this method or one of its keys does not suit `data.task`."""
+        try:
+            self.config.validate_task(task)
+        except UserError as error:
+            raise UserError(f"kind {self.kind}, with data.task {task}: {error}") from None
+
+    def create_estimator(self) -> "FairEstimator":
         if self.kind in METHODS:
             return pkgutil.resolve_name(METHODS[self.kind].estimator_path)(
                 **get_values(self.config)
             )
-        return cast("FairClassifier", self.config).__sklearn_clone__()
+        return cast("FairEstimator", self.config).__sklearn_clone__()
 
 
 def create_method(section: Mapping[str, Any], plugins: PluginLoader) -> Method:
@@ -145,9 +152,9 @@ def _resolve_kind(kind: Any, plugins: PluginLoader) -> type:
 def _keeps_ledger(kind: str, method_class: type) -> bool:
     if kind in METHODS or not issubclass(method_class, PrivacyConfig):
         return issubclass(method_class, PrivacyConfig)
-    from fairveil.models.base import FairClassifier
+    from fairveil.models.base import FairEstimator
 
-    return issubclass(method_class, FairClassifier)
+    return issubclass(method_class, FairEstimator)
 
 
 def _list_nested_kinds(value: Any) -> list[str]:
@@ -159,17 +166,19 @@ def _list_nested_kinds(value: Any) -> list[str]:
 
 
 def _list_data_arguments() -> set[str]:
-    """Return the arguments of `FairClassifier` that a study's `data` and `seed` replace."""
-    from fairveil.models.base import FairClassifier
+    """Return the arguments of an estimator that a study's `data` and `seed` replace."""
+    from fairveil.models.regressor import FairRegressor
 
-    return set(list_keys(FairClassifier)) - set(list_keys(MethodConfig))
+    return set(list_keys(FairRegressor)) - set(list_keys(MethodConfig))
 
 
 def _create_plugin_estimator(
     kind: str, arguments: dict[str, Any], plugins: PluginLoader
-) -> "FairClassifier":
-    from fairveil.models.base import FairClassifier
+) -> "FairEstimator":
+    from fairveil.models.base import FairEstimator
+    from fairveil.models.classifier import FairClassifier
     from fairveil.models.external import ExternalClassifier, validate_estimator
+    from fairveil.models.regressor import FairRegressor
 
     try:
         method_class = _resolve_kind(kind, plugins)
@@ -188,7 +197,7 @@ def _create_plugin_estimator(
             | {k: v for k, v in arguments.items() if k not in CONSTRAINT_KEYS - own_keys},
             plugins,
         )
-        if not isinstance(estimator, FairClassifier):
+        if not isinstance(estimator, FairEstimator):
             validate_estimator(estimator)
             nested = estimator.get_params().values() if hasattr(estimator, "get_params") else ()
             if any(
@@ -203,10 +212,11 @@ def _create_plugin_estimator(
             ):
                 raise UserError(f"{min(keys)} needs scores, and it has no `predict_proba`")
             return ExternalClassifier(estimator=estimator, **constraint).validate_config()
+        base = FairRegressor if isinstance(estimator, FairRegressor) else FairClassifier
         for name in ("fit", "predict", "predict_proba"):
-            if getattr(type(estimator), name) is not getattr(FairClassifier, name):
+            if getattr(type(estimator), name, None) is not getattr(base, name, None):
                 raise UserError(
-                    f"a study does not call a FairClassifier's `{name}`. Override `fit_predictor`"
+                    f"a study does not call a {base.__name__}'s `{name}`. Override `fit_predictor`"
                 )
         if ignored := _list_data_arguments() & arguments.keys():
             raise UserError(f"in a study, `{min(ignored)}` is set by the `data` section or `seed`")

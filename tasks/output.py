@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator
 
 from fairveil.models.privacy.ledger import PrivacyLedger
+from fairveil.models.target import BINARY_TARGET, Target
 
 
 def _dump_array(array: np.ndarray) -> str:
@@ -68,6 +69,11 @@ class Evaluation(StoredModel):
     group_rates: dict[str, dict[str, float]]
     calibration_curves: dict[str, Array]  # by group: [bin, (mean score, rate of the label)]
     errors: dict[str, list[float]]  # by metric: its standard error, or each fold's contribution
+    # Formats 1 and 2 lack the rest. The counts are those of the target's `TaskMetrics`.
+    target: Target = BINARY_TARGET
+    counts: Array | None = None
+    count_noise: float = 0
+    edges: tuple[float, ...] = ()  # the scores between the bins of an amount's counts
 
     def list_group_rows(self) -> list[dict[str, Any]]:
         return [
@@ -90,7 +96,7 @@ class TrialOutput(StoredModel):
     noise_stds: dict[str, float]  # the privacy noise in the main metrics, if there is any
     is_collapsed: bool
     constraint_status: ConstraintStatus | None
-    verdict: str  # on `max_gap`, or on a model that does not beat the majority label
+    verdict: str  # on `max_gap`, or on a model that does not beat a constant prediction
     settings: dict[str, Any]  # the method's settings, with every default resolved
     guarantees: list[str]
     explanation: Explanation | None

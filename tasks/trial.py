@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from pydantic_core import to_jsonable_python
 
 from fairveil.core.settings import get_values
-from fairveil.models.base import FairClassifier
+from fairveil.models.base import FairEstimator
 from fairveil.models.disclosure import LOCAL_BUDGETS, BudgetFactory, DisclosurePolicy
 from fairveil.models.fairness.decision_rule import DEFAULT_THRESHOLD
 from fairveil.models.fairness.postprocessor import PostprocessedModel
@@ -104,7 +104,7 @@ def run_trial(method: Method, splits: DatasetSplits, options: TrialOptions) -> T
     fitted = PostprocessedModel(estimator.predictor_, estimator.candidate_)
     is_balanced = estimator.threshold_ != DEFAULT_THRESHOLD
     validation = score_validation_rows(
-        fitted, method, holdout, releases, metadata.attributes, is_balanced=is_balanced
+        fitted, method, holdout, releases, splits, is_balanced=is_balanced
     )
     output = assess_test_rows(fitted, method, holdout, releases, splits, options.metrics)
     settings = _get_resolved_settings(method, estimator, splits)
@@ -154,7 +154,7 @@ def _probe_representation(
 
 
 def _get_resolved_settings(
-    method: Method, estimator: FairClassifier, splits: DatasetSplits
+    method: Method, estimator: FairEstimator, splits: DatasetSplits
 ) -> dict[str, Any]:
     image_settings = get_values(method.image_config) if splits.images else {}
     resolved = {

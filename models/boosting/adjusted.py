@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import expit, logit
 
-from fairveil.core.errors import UserError
 from fairveil.models.boosting.trees import TreeEnsemble
 from fairveil.models.data import MIN_THRESHOLD, Predictions, Predictor
+from fairveil.models.fairness.shifts import compute_scores
 
 
 @dataclass(frozen=True)
 class AdjustedPredictor:
-    """A `Predictor` that shifts the scores of `base` by a linear function of `compute_terms`."""
+    """A `Predictor` of two labels that shifts `base` by a linear function of `compute_terms`."""
 
     base: Predictor
     group_model: TreeEnsemble
@@ -36,20 +36,29 @@ class AdjustedPredictor:
         return shift_scores(scores, shifts, self.threshold)
 
 
-def compute_scores(
-    base: Predictor, features: np.ndarray, sensitive_features: np.ndarray | None
-) -> np.ndarray:
-    if (scores := base.predict(features, sensitive_features).scores) is None:
-        raise UserError(
-            "max_gap adjusts scores, and this classifier has no `predict_proba`. Remove it."
-        )
-    return scores
+@dataclass(frozen=True)
+class TreeTerms:
+    """The `GroupTerms` of `compute_terms`, for a `ShiftedPredictor`."""
+
+    group_model: TreeEnsemble
+
+    def compute_shifts(
+        self, features: np.ndarray, scores: np.ndarray, coefficients: np.ndarray
+    ) -> np.ndarray:
+        probabilities = self.group_model.compute_probabilities(features)
+        return compute_terms(scores, probabilities) @ coefficients.T
 
 
 def compute_terms(scores: np.ndarray, group_probabilities: np.ndarray) -> np.ndarray:
     """Return each stratum's estimated probability, followed by a constant 1, as [row, term]."""
-    positives = group_probabilities * scores[:, None]
-    return np.column_stack([positives, group_probabilities - positives, np.ones(len(scores))])
+    if scores.ndim > 1:
+        strata = [group_probabilities * column[:, None] for column in scores.T]
+    else:
+        strata = [
+            positives := group_probabilities * scores[:, None],
+            group_probabilities - positives,
+        ]
+    return np.column_stack([*strata, np.ones(len(scores))])
 
 
 def shift_scores(scores: np.ndarray, shifts: np.ndarray, threshold: float) -> np.ndarray:

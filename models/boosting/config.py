@@ -7,11 +7,14 @@ from pydantic import Field
 
 from fairveil.core.settings import Count, Positive, declare_parameters
 from fairveil.models.config import AUTO, ConstraintConfig, MethodTags
+from fairveil.models.goals import ALL_TASKS
 
 
 @declare_parameters
 class BoostingConfig(ConstraintConfig):
     """The `boosting` method's keys, named as in `HistGradientBoostingClassifier`."""
+
+    TASKS = ALL_TASKS
 
     learning_rate: Positive = 0.08
     max_iter: Count = 500  # training stops early, by the loss on a tenth of the training rows

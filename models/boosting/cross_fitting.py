@@ -12,14 +12,21 @@ import numpy as np
 
 from fairveil.models.boosting.adjusted import (
     AdjustedPredictor,
-    compute_scores,
+    TreeTerms,
     compute_terms,
     shift_scores,
 )
 from fairveil.models.boosting.training import fit_group_trees
 from fairveil.models.boosting.trees import TreeEnsemble
-from fairveil.models.data import EncodedDataset, Predictor
+from fairveil.models.data import EncodedDataset, Predictions, Predictor, decide_by_scores
 from fairveil.models.fairness.adjustment import HeldOutScores, ScoreAdjustment
+from fairveil.models.fairness.decision_rule import DecisionRule
+from fairveil.models.fairness.shifts import (
+    ShiftedPredictor,
+    apply_shifts,
+    compute_scores,
+    select_knots,
+)
 from fairveil.models.fitting import FitContext, FitResult
 
 SCORE_FOLD_COUNT, GROUP_FOLD_COUNT = 3, 2
@@ -63,14 +70,22 @@ def fit_adjustable[Scorer: Predictor](
         compute_terms(scores, np.vstack(probabilities)),
         TreeEnsemble.average(models),
     )
-    adjustment = ScoreAdjustment.from_terms(
-        terms[:MAX_MOMENT_ROW_COUNT],
-        rows[:MAX_MOMENT_ROW_COUNT],
-        lambda shift, threshold: AdjustedPredictor(base, group_model, shift, threshold),
-    )
-    held_out = HeldOutScores(
-        rows, scores, lambda shift, t: shift_scores(scores, terms @ shift, t) > t
-    )
+
+    def apply_shift(shift: np.ndarray, rule: DecisionRule) -> Predictor:
+        if shift.ndim > 1:
+            return ShiftedPredictor.from_rule(base, TreeTerms(group_model), shift, rule)
+        return AdjustedPredictor(base, group_model, shift, rule.raw_threshold)
+
+    def predict_held_out(shift: np.ndarray, rule: DecisionRule) -> Predictions:
+        if shift.ndim > 1:
+            shifted = apply_shifts(scores, terms @ shift.T, select_knots(rule))
+        else:
+            shifted = shift_scores(scores, terms @ shift, rule.raw_threshold)
+        return rule.convert(decide_by_scores(shifted))
+
+    sample = slice(MAX_MOMENT_ROW_COUNT)
+    adjustment = ScoreAdjustment.from_terms(terms[sample], rows[sample], apply_shift)
+    held_out = HeldOutScores(rows, scores, predict_held_out)
     return FitResult(base, replace(adjustment, held_out=held_out))
 
 

@@ -1,11 +1,11 @@
-"""Gradient-boosted trees as a scikit-learn classifier."""
+"""Gradient-boosted trees as a scikit-learn classifier and regressor."""
 
 from dataclasses import replace
 from functools import partial
 from typing import cast
 
 from fairveil.core.settings import declare_parameters
-from fairveil.models.base import FairClassifier
+from fairveil.models.base import FairEstimator
 from fairveil.models.boosting.config import BoostingConfig
 from fairveil.models.boosting.cross_fitting import fit_adjustable
 from fairveil.models.boosting.training import (
@@ -13,12 +13,38 @@ from fairveil.models.boosting.training import (
     get_default_leaf_count,
 )
 from fairveil.models.boosting.trees import TreeEnsemble
+from fairveil.models.classifier import FairClassifier
 from fairveil.models.data import EncodedDataset
 from fairveil.models.fitting import FitContext, FitResult
+from fairveil.models.regressor import FairRegressor
 
 
 @declare_parameters
-class BoostingClassifier(BoostingConfig, FairClassifier):
+class BoostingEstimator(BoostingConfig, FairEstimator):
+    """The fit of the `boosting` method, for every kind of target."""
+
+    def fit_predictor(
+        self, config: BoostingConfig, train: EncodedDataset, context: FitContext
+    ) -> FitResult:
+        """Fit trees to the label, and further trees to the group if a bound is set.
+
+        The arguments and the result are those of `FairEstimator.fit_predictor`.
+        """
+        resolved = {"max_leaf_nodes": config.max_leaf_nodes or get_default_leaf_count(len(train))}
+        sized = config.copy_with(**resolved)
+        fit_scorer = partial(
+            fit_label_trees, schema=context.schema, config=sized, seed=context.seed
+        )
+        if config.has_bound:
+            result = fit_adjustable(fit_scorer, TreeEnsemble.average, train, context)
+        else:
+            result = FitResult(fit_scorer(train))
+        self.n_iter_ = len(cast(TreeEnsemble, result.predictor).trees)
+        return replace(result, resolved=resolved)
+
+
+@declare_parameters
+class BoostingClassifier(BoostingEstimator, FairClassifier):
     """Gradient-boosted trees, by scikit-learn's `HistGradientBoostingClassifier`.
 
     This is the plaintext reference. It has no encryption and no differential privacy, and is fair
@@ -38,21 +64,10 @@ class BoostingClassifier(BoostingConfig, FairClassifier):
         n_iter_: The number of trees that were fitted.
     """
 
-    def fit_predictor(
-        self, config: BoostingConfig, train: EncodedDataset, context: FitContext
-    ) -> FitResult:
-        """Fit trees to the label, and further trees to the group if a bound is set.
 
-        The arguments and the result are those of `FairClassifier.fit_predictor`.
-        """
-        resolved = {"max_leaf_nodes": config.max_leaf_nodes or get_default_leaf_count(len(train))}
-        sized = config.copy_with(**resolved)
-        fit_scorer = partial(
-            fit_label_trees, schema=context.schema, config=sized, seed=context.seed
-        )
-        if config.has_bound:
-            result = fit_adjustable(fit_scorer, TreeEnsemble.average, train, context)
-        else:
-            result = FitResult(fit_scorer(train))
-        self.n_iter_ = len(cast(TreeEnsemble, result.predictor).trees)
-        return replace(result, resolved=resolved)
+@declare_parameters
+class BoostingRegressor(BoostingEstimator, FairRegressor):
+    """Gradient-boosted trees for an amount, by scikit-learn's `HistGradientBoostingRegressor`.
+
+    It takes the arguments of `BoostingClassifier` and of `FairRegressor`.
+    """

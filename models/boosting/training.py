@@ -1,12 +1,15 @@
 """Fit scikit-learn's histogram gradient boosting, to the label or to the group."""
 
+from typing import Any
+
 import numpy as np
-from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
 from fairveil.models.boosting.config import BoostingConfig
 from fairveil.models.boosting.trees import TreeEnsemble, sum_inputs
 from fairveil.models.data import EncodedDataset
 from fairveil.models.preprocessing.schema import Schema
+from fairveil.models.target import AmountTarget
 
 MAX_GROUP_ROW_COUNT = 100_000
 MIN_EARLY_STOPPING_COUNT = 20  # rows of each class
@@ -19,9 +22,14 @@ def get_default_leaf_count(row_count: int) -> int:
 def fit_label_trees(
     rows: EncodedDataset, schema: Schema, config: BoostingConfig, seed: int
 ) -> TreeEnsemble:
-    sizes = np.bincount(rows.labels)
+    estimator_class, output_count = HistGradientBoostingClassifier, rows.target.class_count
+    if isinstance(rows.target, AmountTarget):
+        estimator_class, output_count = HistGradientBoostingRegressor, 1
+        sizes = np.array([len(rows) // 2])
+    else:
+        sizes = np.bincount(rows.labels)
     stops_early = bool(sizes[sizes > 0].min() >= MIN_EARLY_STOPPING_COUNT)
-    classifier = HistGradientBoostingClassifier(
+    estimator = estimator_class(
         learning_rate=config.learning_rate,
         max_iter=config.max_iter if stops_early else min(config.max_iter, 50),
         max_leaf_nodes=config.max_leaf_nodes,
@@ -31,7 +39,9 @@ def fit_label_trees(
         n_iter_no_change=20,
         random_state=seed,
     )
-    return _fit_trees(classifier, rows.features, rows.labels, 2, schema, rows.unit_weights)
+    return _fit_trees(
+        estimator, rows.features, rows.labels, output_count, schema, rows.unit_weights
+    )
 
 
 def fit_group_trees(rows: EncodedDataset, schema: Schema, seed: int) -> TreeEnsemble:
@@ -55,18 +65,18 @@ def fit_group_trees(rows: EncodedDataset, schema: Schema, seed: int) -> TreeEnse
 
 
 def _fit_trees(
-    classifier: HistGradientBoostingClassifier,
+    estimator: Any,
     features: np.ndarray,
-    classes: np.ndarray,
-    class_count: int,
+    labels: np.ndarray,
+    output_count: int,
     schema: Schema,
     sample_weight: np.ndarray | None = None,
 ) -> TreeEnsemble:
-    """Fit `classifier` to predict `classes` from the encoded `features`, and return its trees.
+    """Fit `estimator` to predict `labels` from the encoded `features`, and return its trees.
 
     The trees read each numeric column as one number, which rises by 1 from one knot to the next.
     """
     weights = schema.build_ramp_basis().sum(axis=1).astype(np.float32)
     starts = np.flatnonzero(weights == 1)
-    classifier.fit(sum_inputs(features, weights, starts), classes, sample_weight)
-    return TreeEnsemble.from_classifier(classifier, weights, starts, class_count)
+    estimator.fit(sum_inputs(features, weights, starts), labels, sample_weight)
+    return TreeEnsemble.from_estimator(estimator, weights, starts, output_count)

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from scipy.special import softmax
 
-from fairveil.models.data import Predictions
+from fairveil.models.data import Predictions, decide_by_scores
 from fairveil.models.kernels.jit import compile_cached
 
 
@@ -15,7 +15,7 @@ from fairveil.models.kernels.jit import compile_cached
 class TreeEnsemble:
     """Boosted trees whose inputs are weighted sums of adjacent features.
 
-    An ensemble with two classes is a `Predictor`.
+    It is a `Predictor` of its classes, or of an amount if it has only one output.
     """
 
     input_weights: np.ndarray  # [feature]
@@ -38,14 +38,18 @@ class TreeEnsemble:
             raise ValueError("a tree has a node, input or class index that is out of range")
 
     @classmethod
-    def from_classifier(
-        cls, classifier: Any, input_weights: np.ndarray, input_starts: np.ndarray, class_count: int
+    def from_estimator(
+        cls, estimator: Any, input_weights: np.ndarray, input_starts: np.ndarray, class_count: int
     ) -> Self:
-        """Convert a fitted `HistGradientBoostingClassifier` with classes below `class_count`."""
-        classes = classifier.classes_[-classifier.n_trees_per_iteration_ :]
-        intercepts = np.where(np.isin(np.arange(class_count), classifier.classes_), 0.0, -1e9)
-        intercepts[classes] = classifier._baseline_prediction[0]
-        parts = [tree.nodes for iteration in classifier._predictors for tree in iteration]
+        """Convert a fitted `HistGradientBoostingClassifier` with classes below `class_count`.
+
+        For a `HistGradientBoostingRegressor`, `class_count` is 1.
+        """
+        seen = getattr(estimator, "classes_", [0])
+        classes = seen[-estimator.n_trees_per_iteration_ :]
+        intercepts = np.where(np.isin(np.arange(class_count), seen), 0.0, -1e9)
+        intercepts[classes] = estimator._baseline_prediction[0]
+        parts = [tree.nodes for iteration in estimator._predictors for tree in iteration]
         nodes, sizes = np.concatenate(parts), np.array([len(part) for part in parts])
         roots, is_leaf = sizes.cumsum() - sizes, nodes["is_leaf"] == 1
         children = [
@@ -91,8 +95,15 @@ class TreeEnsemble:
     def predict(
         self, features: np.ndarray, sensitive_features: np.ndarray | None = None
     ) -> Predictions:
-        scores = self.compute_probabilities(features)[:, 1]
-        return Predictions(scores > 0.5, scores)
+        return decide_by_scores(convert_logits(self.compute_logits(features)))
+
+
+def convert_logits(logits: np.ndarray) -> np.ndarray:
+    """Convert an ensemble's `logits` [row, class] to the scores of `Predictions`."""
+    if logits.shape[1] == 1:
+        return logits[:, 0].clip(0, 1)
+    probabilities = softmax(logits, axis=1) if len(logits) else logits
+    return probabilities[:, 1] if logits.shape[1] == 2 else probabilities
 
 
 def sum_inputs(features: np.ndarray, weights: np.ndarray, starts: np.ndarray) -> np.ndarray:

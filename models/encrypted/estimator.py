@@ -9,9 +9,9 @@ from threadpoolctl import threadpool_limits
 from fairveil.core.errors import UserError, format_setting
 from fairveil.core.settings import declare_parameters
 from fairveil.core.system.progress import create_progress_bar
-from fairveil.models.base import FairClassifier
 from fairveil.models.ckks.layout import get_batch_sizes
 from fairveil.models.ckks.parameters import SLOT_COUNT
+from fairveil.models.classifier import FairClassifier
 from fairveil.models.data import EncodedDataset
 from fairveil.models.encrypted.config import EncryptedConfig
 from fairveil.models.fitting import FitContext, FitResult

@@ -6,10 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from fairveil.models.fairness.metrics import compute_metrics
+from fairveil.models.fairness.metrics.base import TaskMetrics
 from fairveil.models.goals import CROSS
-
-ATTRIBUTE_METRICS = ("dp_gap", "tpr_gap", "fpr_gap", "eo_gap", "selection_rate_ratio")
 
 
 @dataclass(frozen=True)
@@ -34,9 +32,9 @@ class Attribute:
         return np.eye(len(self.values))[list(self.value_ids)].T
 
     def sum_counts(self, counts: np.ndarray) -> np.ndarray:
-        """Add up confusion matrices [..., group, label, decision] by this attribute's value.
+        """Add up the counts [..., group, ·, ·] by this attribute's value.
 
-        Any further matrix, which counts the people who have no group, is left out.
+        Any further group, which counts the people who have no group, is left out.
         """
         return np.einsum(
             "vg,...gld->...vld", self.membership, counts[..., : len(self.value_ids), :, :]
@@ -68,12 +66,14 @@ def list_attributes(name: str, group_names: Sequence[str]) -> tuple[Attribute, .
     return whole, *parts
 
 
-def compute_attribute_gaps(counts: np.ndarray, attributes: Sequence[Attribute]) -> dict[str, float]:
-    """Return `ATTRIBUTE_METRICS` for each of `attributes` that is crossed with another."""
+def compute_attribute_gaps(
+    counts: np.ndarray, attributes: Sequence[Attribute], metrics: TaskMetrics
+) -> dict[str, float]:
+    """Return the task's gaps for each of `attributes` that is crossed with another."""
     return {
         attribute.name_metric(name): value
         for attribute in attributes
         if attribute.is_part
-        for name, value in compute_metrics(attribute.sum_counts(counts)).items()
-        if name in ATTRIBUTE_METRICS
+        for name, value in metrics.compute_metrics(attribute.sum_counts(counts)).items()
+        if name in metrics.names.gaps
     }

@@ -13,13 +13,15 @@ from fairveil.core.errors import UserError, format_names
 from fairveil.core.parsing.values import normalize_label
 from fairveil.models.data import EncodedDataset
 from fairveil.models.fairness.attributes import Attribute
-from fairveil.models.fairness.criteria import GAP_NAMES, build_comparisons
+from fairveil.models.fairness.criteria import GAP_NAMES
 from fairveil.models.fairness.intervals import (
     DEFAULT_ALPHA,
     compute_gap_interval,
     compute_ratio_interval,
 )
-from fairveil.models.fairness.metrics import compute_metrics
+from fairveil.models.fairness.metrics.base import TaskMetrics
+from fairveil.models.fairness.metrics.binary import BINARY_METRICS
+from fairveil.models.fairness.metrics.lookup import get_task_metrics
 from fairveil.models.goals import Criterion, FairnessGoal, Limits
 
 RATIO_NAME = "selection_rate_ratio"
@@ -27,14 +29,15 @@ RATIO_NAME = "selection_rate_ratio"
 
 @dataclass(frozen=True)
 class Bound(ABC):
-    """A limit on how far the rates of positive decisions may differ among an attribute's values.
+    """A limit on how far the compared rates may differ among an attribute's values.
 
-    Methods take the confusion matrices of all the groups, as [group, label, decision].
+    Methods take the counts of all the groups, as `metrics` defines them.
     """
 
     attribute: Attribute
     criterion: Criterion
     limit: float
+    metrics: TaskMetrics = BINARY_METRICS
 
     @property
     @abstractmethod
@@ -50,7 +53,7 @@ class Bound(ABC):
     def comparisons(self) -> np.ndarray:
         """A 0/1 array [comparison, value, stratum] of the rows whose rates are compared."""
         membership = self.attribute.membership
-        return membership @ build_comparisons(self.criterion, membership.shape[1])
+        return membership @ self.metrics.build_comparisons(self.criterion, membership.shape[1])
 
     @abstractmethod
     def compute_allowed_gaps(self, rates: np.ndarray) -> np.ndarray:
@@ -81,7 +84,7 @@ class Bound(ABC):
             self.attribute.sum_counts(counts),
             self.attribute.scale_noise(noise_multiplier),
         )
-        value = compute_metrics(counts)[self.base_metric]
+        value = self.metrics.compute_metrics(counts)[self.base_metric]
         low, high = self._compute_interval(counts, noise, alpha)
         return BoundCheck(self, value, float(np.fmin(low, value)), float(np.fmax(high, value)))
 
@@ -106,7 +109,7 @@ class MaxGap(Bound):
     def _compute_interval(
         self, counts: np.ndarray, noise_multipliers: np.ndarray, alpha: float
     ) -> tuple[float, float]:
-        return compute_gap_interval(counts, self.criterion, noise_multipliers, alpha)
+        return compute_gap_interval(counts, self.criterion, noise_multipliers, alpha, self.metrics)
 
 
 class MinRatio(Bound):
@@ -153,7 +156,9 @@ class BoundCheck:
         return not (is_within or math.isnan(self.value))
 
 
-def resolve_bounds(goal: FairnessGoal, attributes: Sequence[Attribute]) -> tuple[Bound, ...]:
+def resolve_bounds(
+    goal: FairnessGoal, attributes: Sequence[Attribute], metrics: TaskMetrics = BINARY_METRICS
+) -> tuple[Bound, ...]:
     """Return the bounds of `goal` on `attributes`, which `list_attributes` gave.
 
     A single number bounds the first attribute, which tells all the groups apart.
@@ -169,7 +174,10 @@ def resolve_bounds(goal: FairnessGoal, attributes: Sequence[Attribute]) -> tuple
 
     criterion = goal.measured_criterion
     return (
-        *(MaxGap(a, criterion, limit) for a, limit in pair_limits("max_gap", goal.max_gap)),
+        *(
+            MaxGap(a, criterion, limit, metrics)
+            for a, limit in pair_limits("max_gap", goal.max_gap)
+        ),
         *(MinRatio(a, "parity", limit) for a, limit in pair_limits("min_ratio", goal.min_ratio)),
     )
 
@@ -199,10 +207,13 @@ def validate_strata(
 
     Under bounds on single attributes, a crossed group may lack them.
     """
+    train.target.validate_group_count(train.group_count)
     if not (goal.is_fair and goal.criterion):
         return
     counts = np.bincount(train.stratum_ids, minlength=train.stratum_count)
-    for bound in resolve_bounds(goal, attributes) or [MaxGap(attributes[0], goal.criterion, 1)]:
+    metrics = get_task_metrics(train.target)
+    default = MaxGap(attributes[0], goal.criterion, 1, metrics)
+    for bound in resolve_bounds(goal, attributes, metrics) or [default]:
         if not (sizes := (bound.comparisons @ counts).min(axis=0)).all():
             raise UserError(
                 f"{source}: group {bound.attribute.values[sizes.argmin()]!r} lacks the training "

@@ -10,10 +10,9 @@ from fairveil.models.fairness.bounds import Bound
 from fairveil.models.fairness.confidence import BoundSystem, RateEstimate
 from fairveil.models.fairness.counters import DecisionCounts
 from fairveil.models.fairness.decision_rule import DEFAULT_THRESHOLD, DecisionRule
-from fairveil.models.fairness.metrics import compute_baseline_margin, is_collapsed
 
 # A candidate is useful only if it keeps this fraction of the unadjusted model's margin over the
-# majority label.
+# best constant prediction.
 MIN_MARGIN_FRACTION = 1 / 3
 # A search cannot make the rates exactly equal. So it attempts the bounds only if equal rates would
 # support the first factor on them, and otherwise aims at the second times what those support.
@@ -27,13 +26,13 @@ class Candidate:
 
     Attributes:
         predictor: The adjusted model, before the decision rule.
-        counts: Its confusion matrices, without the people who have no group.
+        counts: Its counts by group, without the people who have no group.
         system: The bounds that it should meet.
         measured_factor: The largest ratio of a measured gap to the allowed one.
         supported_factor: The factor on the allowed gaps at which they hold on new rows.
         separate_factors: Such a factor for each bound apart, which is computed only if they fail.
         target_factor: The `supported_factor` to aim at. It is over 1 if the rows are too few.
-        baseline_margin: See `compute_baseline_margin`.
+        baseline_margin: See `TaskMetrics.compute_baseline_margin`.
         unadjusted: The first candidate of the search, or None for that one itself.
     """
 
@@ -71,7 +70,9 @@ class Candidate:
 
     @property
     def positive_rate(self) -> float:
-        return float(self.counts.total[..., 1].sum() / max(self.counts.total.sum(), 1))
+        """The rate of positive decisions among all rows, which only two labels have a use for."""
+        events = self.system.metrics.count_events(self.counts.total, "parity")[0]
+        return float(events[:, 1].sum() / max(events.sum(), 1))
 
     def describe_shortfall(self) -> str:
         """Say why the bounds are not promised for new rows, and which ones are."""
@@ -112,7 +113,7 @@ def create_candidate(
         supported := system.compute_supported_factor(rates, errors),
         system.compute_separate_factors(rates, errors) if supported > 1 else (),
         1 if floor <= MAX_EQUAL_RATE_FACTOR else FALLBACK_RATIO * floor,
-        float(compute_baseline_margin(counts.held_out, is_balanced=is_balanced)),
+        float(system.metrics.compute_baseline_margin(counts.held_out, is_balanced=is_balanced)),
         earlier[0] if earlier else None,
     )
 
@@ -135,6 +136,7 @@ def choose_candidate(candidates: Sequence[Candidate], selection_rate: float | No
     first = candidates[0]
     rates = np.full(len(first.system.sets), first.positive_rate)
     gap = first.system.compute_allowed_gaps(rates).min()
+    is_collapsed = first.system.metrics.is_collapsed
     is_rare = selection_rate or is_collapsed(first.counts.total)
     usable = [c for c in candidates if is_rare or not is_collapsed(c.counts.total)]
     feasible = [c for c in usable if c.meets_bounds] or [

@@ -11,9 +11,9 @@ from fairveil.models.fairness.intervals import DEFAULT_ALPHA
 
 @dataclass(frozen=True)
 class WeightedCounts:
-    """Sums over some rows, as arrays [group, label, decision].
+    """A model's counts by group, of the rows' weights and of their squares.
 
-    The label axis has the negative label, the positive label and, optionally, pending outcomes.
+    For two labels, the label axis may have a third entry, for the rows whose outcome is pending.
     """
 
     weights: np.ndarray
@@ -21,18 +21,12 @@ class WeightedCounts:
     noise_multiplier: float = 0
 
     def compute_effective_counts(self, bound: Bound) -> np.ndarray:
-        """Return confusion matrices by the value of `bound.attribute`, of the rows it compares.
+        """Return the counts by the value of `bound.attribute`, for the rows that it compares.
 
-        The rows behind each compared rate are scaled to their own effective number, by Kish's
-        formula. Under parity, the labels are irrelevant, and pending rows count as negative.
+        The rows behind each compared rate are scaled to their own effective number.
         """
         weights, squares = map(bound.attribute.sum_counts, (self.weights, self.squared_weights))
-        axes = (1, 2) if bound.criterion == "parity" else (2,)
-        scales = weights.sum(axes, keepdims=True) / squares.sum(axes, keepdims=True).clip(1e-300)
-        counts = weights * scales
-        if bound.criterion == "parity":
-            counts[:, 0] += counts[:, 2:].sum(axis=1)
-        return counts[:, :2]
+        return bound.metrics.compute_effective_counts(weights, squares, bound.criterion)
 
 
 def check_bound(bound: Bound, counts: WeightedCounts, alpha: float = DEFAULT_ALPHA) -> BoundCheck:

@@ -6,7 +6,7 @@ saw these rows. The bounds hold with the fraction of such draws in which they ar
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import NormalDist
 from typing import NamedTuple, Self
@@ -15,14 +15,14 @@ import numpy as np
 
 from fairveil.models.data import EncodedDataset
 from fairveil.models.fairness.bounds import Bound
-from fairveil.models.fairness.metrics import sample_counts
+from fairveil.models.fairness.metrics.base import TaskMetrics
 
 SAMPLE_COUNT = 4_000
 _REFERENCE_CONFIDENCE = 0.9
 
 
 class RateEstimate(NamedTuple):
-    """The rate of positive decisions in each set of rows that a `BoundSystem` compares."""
+    """The rate of the compared event in each set of rows of a `BoundSystem`."""
 
     rates: np.ndarray  # [set]
     errors: np.ndarray  # [sample, set]: draws of the true rate less the measured one
@@ -38,21 +38,35 @@ class BoundSystem:
     bounds: Sequence[Bound]
     confidence: float
     error_scales: np.ndarray | float = 1.0  # each set's error, over that of equally weighted rows
+    comparison_ids: np.ndarray | slice = field(default_factory=lambda: slice(None))  # of each bound
 
     @property
     def group_count(self) -> int:
         return len(self.bounds[0].attribute.value_ids)
 
+    @property
+    def metrics(self) -> TaskMetrics:
+        return self.bounds[0].metrics
+
     @cached_property
     def sets(self) -> np.ndarray:
         """A 0/1 array [set, stratum], with the sets of one family next to each other."""
-        return np.vstack([sets for bound in self.bounds for sets in bound.comparisons])
+        return np.vstack([sets for comparisons in self._comparisons for sets in comparisons])
 
     @cached_property
     def family_ids(self) -> np.ndarray:
         """The index of each set's family."""
-        sizes = [len(sets) for bound in self.bounds for sets in bound.comparisons]
+        sizes = [len(sets) for comparisons in self._comparisons for sets in comparisons]
         return np.repeat(np.arange(len(sizes)), sizes)
+
+    @cached_property
+    def set_comparison_ids(self) -> np.ndarray:
+        """The index of each set's comparison, among those of its bound."""
+        return np.concatenate([np.arange(len(c)).repeat(c.shape[1]) for c in self._comparisons])
+
+    def select_comparisons(self, comparison_ids: np.ndarray) -> Self:
+        """Return the system that has only these comparisons of each bound, to plan with."""
+        return replace(self, error_scales=1.0, comparison_ids=comparison_ids)
 
     def scale_errors(self, rows: Sequence[EncodedDataset], factor: float) -> Self:
         """Return the system for counts of `rows`, whose errors are `factor` times their sampling's.
@@ -67,25 +81,24 @@ class BoundSystem:
         return replace(self, error_scales=factor * np.sqrt(squares / sums))
 
     def estimate_rates(self, counts: np.ndarray, noise_multiplier: float) -> RateEstimate:
-        """Estimate each set's rate from the confusion matrices [group, label, decision]."""
+        """Estimate each set's rate from a model's `counts` by group."""
         counts = counts[: self.group_count]
-        samples = sample_counts(counts, noise_multiplier, SAMPLE_COUNT)
+        samples = self.metrics.sample_counts(counts, noise_multiplier, SAMPLE_COUNT)
         rates = self._compute_rates(counts + 1e-9)
         return RateEstimate(rates, self.error_scales * (self._compute_rates(samples) - rates))
 
     def compute_allowed_gaps(self, rates: np.ndarray) -> np.ndarray:
         """Return the range that each set's family may span at these `rates`, as [set]."""
         gaps = [bound.compute_allowed_gaps(part) for bound, part in self._split_rates(rates)]
-        return np.array(gaps)[self.family_ids]
+        return np.concatenate(gaps)[self.family_ids]
 
     def compute_gap_factors(self, rates: np.ndarray) -> np.ndarray:
         """Return each bound's largest ratio of a range to the allowed one, as [bound, ...]."""
-        factors = [
+        factors = (
             np.ptp(part, axis=-1) / bound.compute_allowed_gaps(part).clip(1e-9)
             for bound, part in self._split_rates(rates)
-        ]
-        sizes = [len(bound.comparisons) for bound in self.bounds]
-        return np.maximum.reduceat(factors, np.cumsum([0, *sizes[:-1]]))
+        )
+        return np.array([by_comparison.max(axis=-1) for by_comparison in factors])
 
     def compute_supported_factor(self, rates: np.ndarray, errors: np.ndarray) -> float:
         """Return the factor on all allowed gaps at which the bounds hold with `confidence`.
@@ -107,16 +120,36 @@ class BoundSystem:
         totals = np.bincount(self.family_ids, weights * rates)
         return (totals / np.bincount(self.family_ids, weights))[self.family_ids]
 
-    def _compute_rates(self, counts: np.ndarray) -> np.ndarray:
-        negatives, positives = (
-            counts[..., decision].reshape(*counts.shape[:-3], -1) @ self.sets.T
-            for decision in (0, 1)
+    def count_set_rows(self, counts: np.ndarray) -> np.ndarray:
+        """Return the number of rows in each set, by a model's `counts`."""
+        return self._count_events(counts).sum(axis=-1)
+
+    @cached_property
+    def _comparisons(self) -> list[np.ndarray]:
+        return [bound.comparisons[self.comparison_ids] for bound in self.bounds]
+
+    def _count_events(self, counts: np.ndarray) -> np.ndarray:
+        """Return each set's rows without and with its event, as [..., set, 2]."""
+        parts = (
+            self.metrics.count_events(bound.attribute.sum_counts(counts), bound.criterion)
+            for bound in self.bounds
         )
-        return positives / (negatives + positives)
+        shape = *counts.shape[:-3], -1, 2
+        selected = [part[..., self.comparison_ids, :, :].reshape(shape) for part in parts]
+        return np.concatenate(selected, axis=-2)
+
+    def _compute_rates(self, counts: np.ndarray) -> np.ndarray:
+        without, with_event = np.moveaxis(self._count_events(counts), -1, 0)
+        return with_event / (without + with_event)
 
     def _split_rates(self, rates: np.ndarray) -> list[tuple[Bound, np.ndarray]]:
-        bounds = [bound for bound in self.bounds for _ in bound.comparisons]
-        return [(bound, rates[..., self.family_ids == i]) for i, bound in enumerate(bounds)]
+        """Split `rates` [..., set] into each bound's array [..., comparison, value]."""
+        shapes = [comparisons.shape[:2] for comparisons in self._comparisons]
+        parts = np.split(rates, np.cumsum(np.prod(shapes, axis=1))[:-1].tolist(), axis=-1)
+        return [
+            (bound, part.reshape(*rates.shape[:-1], *shape))
+            for bound, part, shape in zip(self.bounds, parts, shapes, strict=True)
+        ]
 
 
 def inflate_noise(noise_multiplier: float, candidate_count: int) -> float:

@@ -8,13 +8,13 @@ import numpy as np
 from fairveil.models.data import EncodedDataset, Predictor
 from fairveil.models.fairness.adjustment import HeldOutScores
 from fairveil.models.fairness.decision_rule import DecisionRule
-from fairveil.models.fairness.metrics import compute_confusion_matrices
+from fairveil.models.fairness.metrics.lookup import get_task_metrics
 from fairveil.models.fairness.scorer import HoldoutScorer
 from fairveil.models.privacy.row_sums import RowSums
 
 
 class DecisionCounts(NamedTuple):
-    """Confusion matrices [group, label, decision]."""
+    """A model's counts by group, as its `TaskMetrics` defines them."""
 
     held_out: np.ndarray  # of rows that the model was not fitted to
     total: np.ndarray  # of those and of any training rows that count too
@@ -42,8 +42,9 @@ class ValidationCounter:
         _, (counts,), noise = self.scorer.count_decisions([predictor], rule, self.sums)
         if not len(self.train):
             return DecisionCounts(counts, counts, noise)
-        decisions = rule.convert(predictor.predict(self.train.features)).decisions
-        return DecisionCounts(counts, counts + compute_confusion_matrices(decisions, self.train))
+        predictions = rule.convert(predictor.predict(self.train.features))
+        added = get_task_metrics(self.train.target).count_predictions(predictions, self.train)
+        return DecisionCounts(counts, counts + added)
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,6 @@ class CrossFitCounter:
     def count_decisions(
         self, predictor: Predictor, shift: np.ndarray, rule: DecisionRule
     ) -> DecisionCounts:
-        decisions = self.held_out.decide(shift, rule.raw_threshold)
-        counts = compute_confusion_matrices(decisions, self.held_out.rows)
+        predictions, rows = self.held_out.predict(shift, rule), self.held_out.rows
+        counts = get_task_metrics(rows.target).count_predictions(predictions, rows)
         return DecisionCounts(counts, counts)

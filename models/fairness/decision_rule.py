@@ -13,10 +13,14 @@ SCORE_EDGES = np.sin(np.linspace(0, np.pi / 2, 25)) ** 2
 
 @dataclass(frozen=True)
 class DecisionRule:
-    """A threshold on a model's raw score, and an optional calibration of that score."""
+    """A threshold on a model's raw score, and an optional calibration of that score.
+
+    The rule of an amount has `edges` alone, and that of several classes is the default one.
+    """
 
     raw_threshold: float = DEFAULT_THRESHOLD
     calibration: tuple[float, ...] = ()  # the increasing probabilities at `SCORE_EDGES`
+    edges: tuple[float, ...] = ()  # between the bins in which predicted amounts are counted
 
     @property
     def threshold(self) -> float:
@@ -27,13 +31,15 @@ class DecisionRule:
         return np.interp(scores, SCORE_EDGES, self.calibration) if self.calibration else scores
 
     def convert(self, raw: Predictions) -> Predictions:
-        """Threshold and calibrate the scores of `raw`.
+        """Threshold and calibrate the scores of `raw`, or assign each to its bin.
 
         `raw` is returned unchanged, with the model's own decisions, if this is the default rule or
         there are no scores.
         """
         if raw.scores is None or self == DecisionRule():
             return raw
+        if self.edges:
+            return Predictions(np.searchsorted(self.edges, raw.scores), raw.scores)
         return Predictions(raw.scores > self.raw_threshold, self.calibrate(raw.scores))
 
 

@@ -1,7 +1,7 @@
 """Confidence intervals for the gap and the ratio between groups' rates.
 
-Each takes confusion matrices [group, label, decision], and the noise multiplier of all the groups'
-counts or of each group's. It combines an interval for each pair of groups by Bonferroni's
+Each takes a model's counts by group, and the noise multiplier of all the groups' counts or of
+each group's. It combines an interval for each pair of groups by Bonferroni's
 correction, so that it misses the true value with a probability of at most `alpha`.
 """
 
@@ -10,7 +10,8 @@ from statistics import NormalDist
 
 import numpy as np
 
-from fairveil.models.fairness.metrics import compute_compared_rates, compute_noise_variances
+from fairveil.models.fairness.metrics.base import TaskMetrics
+from fairveil.models.fairness.metrics.binary import BINARY_METRICS
 from fairveil.models.goals import Criterion
 
 DEFAULT_ALPHA = 0.05
@@ -21,31 +22,32 @@ def compute_gap_interval(
     criterion: Criterion,
     noise_multiplier: float | np.ndarray = 0,
     alpha: float = DEFAULT_ALPHA,
+    metrics: TaskMetrics = BINARY_METRICS,
 ) -> tuple[float, float]:
     """Return an interval for the gap, from Agresti and Caffo's for each difference."""
-    rates, variances = _estimate_rates(counts, criterion, noise_multiplier)
-    low, high = _bound_largest_difference(rates, variances, alpha)
-    return min(low, _compute_fairest_limits(counts, criterion, alpha)[0]), min(1.0, high)
+    compared = metrics.compute_compared_rates(counts, criterion)
+    noise = metrics.compute_noise_variances(counts, criterion, noise_multiplier)
+    low, high = _bound_largest_difference(*_smooth_rates(*compared, noise), alpha)
+    return min(low, _compute_fairest_limits(*compared, alpha)[0]), min(1.0, high)
 
 
 def compute_ratio_interval(
     counts: np.ndarray, noise_multiplier: float | np.ndarray = 0, alpha: float = DEFAULT_ALPHA
 ) -> tuple[float, float]:
     """Return an interval for the lowest selection rate over the highest, by their logarithms."""
-    rates, variances = _estimate_rates(counts, "parity", noise_multiplier)
+    compared = BINARY_METRICS.compute_compared_rates(counts, "parity")
+    noise = BINARY_METRICS.compute_noise_variances(counts, "parity", noise_multiplier)
+    rates, variances = _smooth_rates(*compared, noise)
     low, high = _bound_largest_difference(np.log(rates), variances / rates**2, alpha)
-    return float(np.exp(-high)), max(
-        float(np.exp(-low)), _compute_fairest_limits(counts, "parity", alpha)[1]
-    )
+    fairest = max(float(np.exp(-low)), _compute_fairest_limits(*compared, alpha)[1])
+    return float(np.exp(-high)), fairest
 
 
-def _estimate_rates(
-    counts: np.ndarray, criterion: Criterion, noise_multiplier: float | np.ndarray
+def _smooth_rates(
+    rates: np.ndarray, sizes: np.ndarray, noise: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the compared rates and their variances, with one more row of each decision."""
-    rates, sizes = compute_compared_rates(counts, criterion)
+    """Return the rates and their variances, with one more row with and one without the event."""
     smoothed = (np.nan_to_num(rates) * sizes + 1) / (sizes + 2)
-    noise = compute_noise_variances(counts, criterion, noise_multiplier)
     return smoothed, smoothed * (1 - smoothed) / (sizes + 2) + noise
 
 
@@ -61,7 +63,7 @@ def _bound_largest_difference(
 
 @np.errstate(invalid="ignore", divide="ignore")
 def _compute_fairest_limits(
-    counts: np.ndarray, criterion: Criterion, alpha: float
+    rates: np.ndarray, sizes: np.ndarray, alpha: float
 ) -> tuple[float, float]:
     """Return the lower confidence limit of the gap, and the upper one of the ratio.
 
@@ -72,7 +74,6 @@ def _compute_fairest_limits(
     """
     from scipy.special import betaincinv  # slow to import
 
-    rates, sizes = compute_compared_rates(counts, criterion)
     tail = alpha / (rates.size * (rates.shape[1] - 1))
     positives, negatives = rates * sizes, (1 - rates) * sizes
     lows = np.nan_to_num(betaincinv(positives, negatives + 1, tail))[:, :, None]

@@ -36,7 +36,7 @@ def search_in_one_round(
         offsets -= [system.compute_family_means(row, np.ones(len(row))) for row in offsets]
         scattered = rng.uniform(0.4, 1.6, (len(offsets), 1)) * (center + offsets)
         multipliers = np.vstack([multipliers, scattered])
-    adjusted = [adjustment.apply_shift(-mu @ directions, rule.raw_threshold) for mu in multipliers]
+    adjusted = [adjustment.apply_shift(-mu @ directions, rule) for mu in multipliers]
     predictors, counts, noise = scorer.count_decisions(adjusted, rule, sums)
     candidates: list[Candidate] = []
     for predictor, matrices in zip(predictors, counts, strict=True):

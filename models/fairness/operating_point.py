@@ -1,4 +1,4 @@
-"""Fit a model's decision rule: its threshold, and the calibration of its scores.
+"""Fit a model's decision rule: its threshold and calibration, or the bins of an amount.
 
 The base rate and the calibration come from the training rows or, where those are encrypted, from
 the validation rows. A selection rate is always met on the validation rows.
@@ -20,6 +20,7 @@ from fairveil.models.fairness.decision_rule import (
     bin_scores,
     fit_cumulative,
 )
+from fairveil.models.fairness.metrics.regression import list_edge_levels
 from fairveil.models.privacy.budget import Budget
 from fairveil.models.privacy.recorder import StepRecorder
 from fairveil.models.privacy.row_sums import ReplayedSums, RowSums
@@ -32,6 +33,7 @@ _CALIBRATION_RIDGE = 2
 QUANTILE_STEP_COUNT, _INNER_BIN_COUNT = 2, 12  # a coarse histogram, and a fine one at the threshold
 # The density is measured over this fraction of the selection rate, on each side of the threshold.
 _DENSITY_RANGE = 0.3
+EDGE_FRACTION, _EDGE_BIN_COUNT = 0.03, 32
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,10 @@ class ReferenceRows:
             return None
         return ReplayedSums(self.budget.reserve(fraction=CALIBRATION_FRACTION), self.recorder)
 
+    def reserve_edges(self) -> RowSums:
+        """Reserve the releases for `fit_edges`."""
+        return ReplayedSums(self.budget.reserve(fraction=EDGE_FRACTION, steps=2), self.recorder)
+
     def fit_calibration(self, scores: np.ndarray, sums: RowSums) -> tuple[float, ...]:
         """Fit `DecisionRule.calibration` to these rows' raw `scores`."""
         bin_count = len(SCORE_EDGES) - 1
@@ -70,6 +76,19 @@ class ReferenceRows:
         counts = sums.release(np.bincount(bins, minlength=2 * bin_count), sensitivity=1)
         negatives, positives = (np.diff(fit_cumulative(row)) for row in counts.reshape(2, -1))
         return _fit_calibration(negatives, positives)
+
+
+def fit_edges(scores: np.ndarray, edge_count: int, sums: RowSums) -> tuple[float, ...]:
+    """Return `edge_count` evenly spread quantiles of an amount's `scores`.
+
+    Under ε, a first histogram places the bins of a second one where the scores are.
+    """
+    levels = list_edge_levels(edge_count)
+    if not sums.noise_multiplier:
+        return tuple(np.quantile(scores, levels).tolist())
+    even = np.linspace(0, 1, _EDGE_BIN_COUNT + 1)
+    edges = np.unique([0, *_release_quantiles(scores, even, even[1:-1], sums), 1])
+    return tuple(_release_quantiles(scores, edges, levels, sums).tolist())
 
 
 def derive_threshold(config: MethodConfig, base_rate: float, error: float = 0) -> float:

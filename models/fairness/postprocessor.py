@@ -18,6 +18,7 @@ from fairveil.models.fairness.decision_rule import (
     DecisionRule,
     ThresholdedPredictor,
 )
+from fairveil.models.fairness.metrics.lookup import get_task_metrics
 from fairveil.models.fairness.one_round_search import search_in_one_round
 from fairveil.models.fairness.operating_point import (
     QUANTILE_FRACTION,
@@ -25,14 +26,17 @@ from fairveil.models.fairness.operating_point import (
     ReferenceRows,
     create_rule,
     derive_threshold,
+    fit_edges,
     fit_selection_threshold,
 )
 from fairveil.models.fairness.scorer import HoldoutScorer
 from fairveil.models.fairness.search import PRIVATE_CANDIDATE_COUNT, search_candidates
 from fairveil.models.privacy.fit_budgets import FitBudgets
 from fairveil.models.privacy.recorder import StepRecorder
+from fairveil.models.target import AmountTarget, BinaryTarget
 
 MAX_COUNTED_ROW_COUNT = 100_000  # more training rows would hardly shrink a bound's margin
+MAX_EDGE_ROW_COUNT = 10_000
 # The folds' models share rows, and the final model is none of them. On generated populations, its
 # rates' errors were 0.8 to 1.4 times the sampling error.
 CROSS_FIT_ERROR_SCALE = 1.25
@@ -74,18 +78,23 @@ class Postprocessor:
         """
         self._config, self._goal = config, config.get_fairness_goal()
         self._validation, self._scorer = validation, scorer
-        self._system = BoundSystem(resolve_bounds(self._goal, attributes), self._goal.confidence)
+        self._target = target = train.target
+        bounds = resolve_bounds(self._goal, attributes, get_task_metrics(target))
+        self._system = BoundSystem(bounds, self._goal.confidence)
         self._exact_train = budgets.training.filter_exact_rows(train)
         self._max_counted_count = MAX_COUNTED_ROW_COUNT if has_random_split else 0
         self._reference = ReferenceRows(validation, budgets.validation)
         if train.public_row_count:
             self._reference = ReferenceRows(train, budgets.training, recorder)
         self.threshold = DEFAULT_THRESHOLD
-        if not config.selection_rate:
-            self.threshold = self._reference.choose_threshold(config)
         self._calibration_sums = None
-        if config.needs_calibration():
-            self._calibration_sums = self._reference.reserve_calibration()
+        if isinstance(target, AmountTarget):
+            self._edge_sums = self._reference.reserve_edges()
+        elif isinstance(target, BinaryTarget):
+            if not config.selection_rate:
+                self.threshold = self._reference.choose_threshold(config)
+            if config.needs_calibration():
+                self._calibration_sums = self._reference.reserve_calibration()
         if config.selection_rate:
             self._quantile_sums = budgets.validation.reserve(
                 fraction=QUANTILE_FRACTION if self._goal.has_bound else 0.9,
@@ -124,6 +133,10 @@ class Postprocessor:
             scores = compute_scores(self._reference.dataset)
             calibration = self._reference.fit_calibration(scores, self._calibration_sums)
         rule = create_rule(threshold, calibration)
+        if isinstance(target := self._target, AmountTarget):
+            rows, sums = self._reference.dataset, self._edge_sums
+            scores = compute_scores(rows if sums.noise_multiplier else rows[:MAX_EDGE_ROW_COUNT])
+            rule = DecisionRule(edges=fit_edges(scores, target.edge_count, sums))
         if rate := self._goal.selection_rate:
             held_out = adjustment.held_out if adjustment else None
             rows = held_out.rows if held_out else self._validation

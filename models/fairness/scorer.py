@@ -9,14 +9,13 @@ import numpy as np
 
 from fairveil.models.data import EncodedDataset, Predictor
 from fairveil.models.fairness.decision_rule import DecisionRule
-from fairveil.models.fairness.metrics import COUNT_ENCODING, compute_confusion_matrices
+from fairveil.models.fairness.metrics.lookup import get_task_metrics
 from fairveil.models.privacy.row_sums import RowSums
 
 
 class ScoredPredictors(NamedTuple):
     predictors: Sequence[Predictor]  # the models in the form in which they were scored
-    # An array [predictor, group, label, decision]. An extra last group counts the people who have
-    # no group.
+    # Each predictor's counts by group. An extra last group counts the people who have no group.
     counts: np.ndarray
     noise_multiplier: float
 
@@ -44,7 +43,7 @@ class HoldoutScorer(Protocol):
                 otherwise once for all.
 
         Returns:
-            The released confusion matrices.
+            The released counts, which are confusion matrices for two labels.
 
         Raises:
             ScoresPendingError: If the rows' owners have not answered yet.
@@ -72,25 +71,10 @@ class PlaintextScorer:
     ) -> ScoredPredictors:
         rows = self._rows
         outputs = (model.predict(rows.features, rows.sensitive_features) for model in predictors)
-        counts = [
-            release_confusion_matrices(rule.convert(raw).decisions, rows, sums) for raw in outputs
-        ]
+        metrics = get_task_metrics(rows.target)
+        counts = [metrics.release_counts(rule.convert(raw), rows, sums) for raw in outputs]
         return ScoredPredictors(predictors, np.array(counts), sums.noise_multiplier)
 
     @cached_property
     def _rows(self) -> EncodedDataset:
         return self.embed(self.validation)
-
-
-def release_confusion_matrices(
-    decisions: np.ndarray, rows: EncodedDataset, sums: RowSums
-) -> np.ndarray:
-    """Release the confusion matrices [group, label, decision] of `decisions` on `rows`.
-
-    Each person adds one row of `COUNT_ENCODING` to the released sum, so the sensitivity is 1.
-    """
-    counts = compute_confusion_matrices(decisions, rows)
-    if not (sums.noise_multiplier and rows.public_row_count):
-        return counts  # decoding would leave rounding errors in exact counts
-    noised = sums.release(counts @ COUNT_ENCODING, sensitivity=1)
-    return (noised @ np.linalg.inv(COUNT_ENCODING)).clip(0)

@@ -34,34 +34,46 @@ def search_candidates(
 
     With a `selection_rate`, `density` is the density of the raw scores at the threshold.
     """
-    threshold, candidates = rule.raw_threshold, list[Candidate]()
-    directions, response = adjustment.compute_directions(system.sets)
-    optimism = adjustment.compute_optimism(system.sets)
+    threshold, candidates, metrics = rule.raw_threshold, list[Candidate](), system.metrics
+    # Each controlled set has a multiplier. An amount's other sets lie between two of those.
+    shift_ids = metrics.list_shift_ids(system.set_comparison_ids.max() + 1)
+    is_controlled = shift_ids[system.set_comparison_ids] >= 0
+    controlled = system if is_controlled.all() else system.select_comparisons(shift_ids >= 0)
+    shift_ids = shift_ids[system.set_comparison_ids][is_controlled]
+    directions, response = adjustment.compute_directions(controlled.sets)
+    optimism = adjustment.compute_optimism(system.sets)[:, is_controlled]
 
     def measure_point(point: np.ndarray, gain: float) -> tuple[np.ndarray, np.ndarray]:
-        """Add the candidate at `point`, and return its rates and their errors."""
-        shift = -point[:-1] @ directions
-        shift[-1] -= point[-1]
-        predictor = adjustment.apply_shift(shift, threshold)
+        """Add the candidate at `point`, and return the controlled sets' rates and their errors."""
+        shift = np.squeeze(-np.eye(shift_ids.max() + 1)[shift_ids].T * point[:-1] @ directions)
+        shift[..., -1] -= point[-1]
+        predictor = adjustment.apply_shift(shift, rule)
         counts = counter.count_decisions(predictor, shift, rule)
         noise = inflate_noise(counts.noise_multiplier, PRIVATE_CANDIDATE_COUNT)
         rates, errors = system.estimate_rates(counts.total, noise)
-        training_fraction = 1 - counts.held_out.sum() / max(counts.total.sum(), 1e-9)
+        held_out_count, total_count = (metrics.count_rows(part).sum() for part in counts[:2])
+        training_fraction = 1 - held_out_count / max(total_count, 1e-9)
         estimate = RateEstimate(rates + training_fraction * gain * optimism @ point[:-1], errors)
         candidates.append(create_candidate(predictor, counts, estimate, system, rule, candidates))
-        return np.append(estimate.rates, candidates[-1].positive_rate), errors
+        rates = np.append(estimate.rates[is_controlled], candidates[-1].positive_rate)
+        return rates, errors[:, is_controlled]
 
     rates, errors = measure_point(np.zeros(len(directions) + 1), 0)
     if (base := candidates[0]).meets_bounds:
         return base
+    gains = metrics.compute_shift_gains(base.counts.total, system.bounds[0].criterion, rule.edges)
+    gains = gains[np.ix_(system.set_comparison_ids, shift_ids)]
+    response, optimism = response * gains[is_controlled], optimism * gains
     # A rare label's scores are dense near the threshold.
     gain = density if selection_rate else 0.25 / max(threshold * (1 - threshold), 1e-3)
-    model, caution = ResponseModel(system, response, gain, rates), GAP_TOLERANCE / 2
+    model, caution = ResponseModel(controlled, response, gain, rates), GAP_TOLERANCE / 2
     noise = base.counts.noise_multiplier
-    sizes = (system.sets @ base.counts.total.sum(axis=-1).ravel()).clip(1)
+    sizes = controlled.count_set_rows(base.counts.total).clip(1)
     jitter = float(np.hypot(2, noise) * np.linalg.norm(1 / sizes))
+    uncontrolled_excess = 0.0
     for index in range(1, PRIVATE_CANDIDATE_COUNT if noise else CANDIDATE_COUNT):
-        point = model.plan_point(errors, (1 - caution) * base.target_factor, selection_rate)
+        aim = (1 - caution) * base.target_factor - uncontrolled_excess
+        point = model.plan_point(errors, aim, selection_rate)
         rates, new_errors = measure_point(point, model.estimate_gain(point[:-1]))
         last = candidates[-1]
         if _is_final(last, selection_rate):
@@ -71,6 +83,8 @@ def search_candidates(
         model.add_measurement(point, rates, jitter, is_new_base=is_new_base)
         if is_new_base:
             base, errors = last, new_errors
+            controlled_factor = controlled.compute_supported_factor(rates[:-1], errors)
+            uncontrolled_excess = last.supported_factor - controlled_factor
         if index > 1:  # with many groups, the rates' scatter always widens the gap
             excess = last.supported_factor / last.target_factor - 1 + GAP_TOLERANCE / 2
             caution = max(GAP_TOLERANCE / 2, caution + np.clip(excess / 3, -0.02, 0.02))

@@ -7,11 +7,10 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
 from fairveil.core.errors import UserError
 from fairveil.core.settings import declare_parameters
-from fairveil.models.base import FairClassifier
+from fairveil.models.classifier import FairClassifier
 from fairveil.models.data import EncodedDataset
 from fairveil.models.fairness.decision_rule import DecisionRule
-from fairveil.models.fairness.metrics import compute_metrics, is_collapsed
-from fairveil.models.fairness.scorer import release_confusion_matrices
+from fairveil.models.fairness.metrics.binary import BINARY_METRICS
 from fairveil.models.fitting import FitContext, FitResult
 from fairveil.models.laftr.config import LAFTRConfig
 from fairveil.models.laftr.losses import LossMeter
@@ -123,8 +122,10 @@ class LAFTRClassifier(
                     context.on_epoch(meter.compute_losses(), trainer.predict_decisions)
             network = trainer.export_network()
             if config.adequacy_tries:
-                decisions = network.predict(context.validation.features).decisions
-                counts = release_confusion_matrices(decisions, context.validation, adequacy_sums)
+                predictions = network.predict(context.validation.features)
+                counts = BINARY_METRICS.release_counts(
+                    predictions, context.validation, adequacy_sums
+                )
                 is_adequate = _is_adequate(counts, config.adequacy_gap)
                 metrics = {"tries": attempt + 1.0, "adequate": float(is_adequate)}
                 if is_adequate:
@@ -199,6 +200,6 @@ def _is_adequate(counts: np.ndarray, max_gap: float) -> bool:
 
     Unlike in the paper, a collapsed model does not pass.
     """
-    metrics = compute_metrics(counts)
+    metrics = BINARY_METRICS.compute_metrics(counts)
     is_fair = max(metrics["dp_gap"], metrics["eo_gap_sum"]) <= max_gap
-    return not is_collapsed(counts) and metrics["accuracy"] > 0.5 and is_fair
+    return not BINARY_METRICS.is_collapsed(counts) and metrics["accuracy"] > 0.5 and is_fair

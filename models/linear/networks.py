@@ -7,8 +7,10 @@ import numpy as np
 from scipy.special import logit
 from torch import nn
 
-from fairveil.models.data import MIN_THRESHOLD
+from fairveil.models.data import MIN_THRESHOLD, Predictor
 from fairveil.models.fairness.adjustment import ScoreAdjustment
+from fairveil.models.fairness.decision_rule import DecisionRule
+from fairveil.models.fairness.shifts import LinearTerms, ShiftedPredictor
 from fairveil.models.linear.inputs import build_input_transform, compute_norm_bound
 from fairveil.models.linear.regression import MomentRegression
 from fairveil.models.nn.network import Network, create_linear
@@ -25,8 +27,10 @@ def build_linear_encoder(coefficients: np.ndarray, schema: Schema, latent_size: 
 def build_input_adjustment(network: Network, regression: MomentRegression) -> ScoreAdjustment:
     """Give a network a linear term of its input features, which no adversary has made fair."""
 
-    def apply_shift(shift: np.ndarray, threshold: float) -> Network:
-        weights = convert_to_features(shift, regression.schema)
+    def apply_shift(shift: np.ndarray, rule: DecisionRule) -> Predictor:
+        weights, threshold = convert_to_features(shift.T, regression.schema), rule.raw_threshold
+        if shift.ndim > 1:
+            return ShiftedPredictor.from_rule(network, LinearTerms(), weights.T, rule)
         weights[-1] += 0.5 - threshold
         classifier = copy.deepcopy(network.classifier)
         cast(nn.Linear, classifier[-1]).bias.add_(

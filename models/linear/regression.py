@@ -1,6 +1,5 @@
 """Bayesian linear regression from moments that may be noisy."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -9,8 +8,8 @@ import numpy as np
 from scipy.linalg import block_diag
 from scipy.special import exprel, logit
 
-from fairveil.models.data import EncodedDataset, Predictor, compute_moments
-from fairveil.models.fairness.adjustment import ScoreAdjustment
+from fairveil.models.data import EncodedDataset
+from fairveil.models.fairness.adjustment import ScoreAdjustment, ShiftFunction
 from fairveil.models.fairness.criteria import build_comparisons
 from fairveil.models.goals import Criterion
 from fairveil.models.linear.inputs import compute_norm_bound, transform_inputs
@@ -50,22 +49,18 @@ class MomentRegression:
     @classmethod
     def from_rows(cls, schema: Schema, train: EncodedDataset, sums: RowSums) -> "MomentRegression":
         norm_bound = compute_norm_bound(schema)
-        moments = compute_moments(
-            transform_inputs(train.features, schema), train.stratum_ids, train.group_count
-        )
+        moments = train.compute_moments(transform_inputs(train.features, schema))
         if not sums.noise_multiplier:  # each stratum then keeps its own covariance
             return cls(schema, moments * norm_bound**2, train.group_count)
         row_count = train.public_row_count if train.is_included is None else None
         noised = release_moments(moments, 1 / norm_bound, row_count, sums)
         return cls(schema, noised * norm_bound**2, train.group_count, sums.noise_multiplier)
 
-    def create_adjustment(
-        self, apply_shift: Callable[[np.ndarray, float], Predictor]
-    ) -> ScoreAdjustment:
+    def create_adjustment(self, apply_shift: ShiftFunction) -> ScoreAdjustment:
         """Return the adjustment that estimates the group by a linear fit to these moments."""
         freedom = float(np.sum(self.precision * self.covariance))
         return ScoreAdjustment(
-            self.moments, self.precision, apply_shift, degrees_of_freedom=freedom
+            self.moments[:, -1], self.precision, apply_shift, degrees_of_freedom=freedom
         )
 
     @cached_property

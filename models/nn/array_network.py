@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from fairveil.core.system.threads import map_in_threads
-from fairveil.models.data import MIN_THRESHOLD, Predictions
+from fairveil.models.data import MIN_THRESHOLD, Predictions, decide_by_scores
 
 LayerName = Literal["linear", "leaky_relu", "square", "step"]
 NEGATIVE_SLOPE = 0.01  # PyTorch's default
@@ -56,10 +56,17 @@ class ArrayNetwork:
 
 
 def convert_outputs(outputs: np.ndarray) -> Predictions:
-    """Convert a network's outputs to scores in [0, 1], and to decisions at 0.5."""
+    """Convert a network's outputs to scores in [0, 1], and to the most probable decisions.
+
+    One output is a logit. Two were fitted to 1 − y and y, where y is a label or an amount's
+    fraction. More are the classes' logits.
+    """
     if outputs.shape[1] == 1:
         with np.errstate(over="ignore"):
             scores = 1 / (1 + np.exp(-outputs[:, 0]))
-    else:
+    elif outputs.shape[1] == 2:
         scores = ((1 + outputs[:, 1] - outputs[:, 0]) / 2).clip(0, 1)
-    return Predictions(scores > 0.5, scores)
+    else:
+        scores = np.exp(outputs - outputs.max(axis=1, keepdims=True))
+        scores /= scores.sum(axis=1, keepdims=True)
+    return decide_by_scores(scores)

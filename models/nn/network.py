@@ -34,8 +34,8 @@ _LAYERS: dict[LayerName, type[nn.Module]] = {
 class Network(nn.Module):
     """A `Predictor` that consists of an encoder and a classifier.
 
-    The classifier gives one logit, or two outputs that were fitted to one-hot labels. `shift` is
-    empty, or is a linear function of the inputs by which `max_gap` lowers each row's threshold. The
+    The classifier's outputs are those that `convert_outputs` takes. `shift` is empty, or is a
+    linear function of the inputs by which `max_gap` lowers each row's threshold on one logit. The
     network computes in double precision, so that a decision does not depend on its batch.
 
     `quantizer` is empty, or maps a row's output and inputs to the representation that is published
@@ -127,5 +127,12 @@ def create_linear(weight: np.ndarray | Tensor, bias: np.ndarray | Tensor) -> nn.
 
 
 def create_linear_network(weight: np.ndarray | Tensor, bias: np.ndarray | Tensor) -> Network:
-    """Create a logistic model from `weight` of shape [1, features] and `bias` of shape [1]."""
+    """Create a network of one layer, from `weight` [output, feature] and `bias` [output]."""
     return Network(nn.Sequential(), nn.Sequential(create_linear(weight, bias)))
+
+
+def create_linear_scorer(weights: np.ndarray) -> Network:
+    """Return the network whose score is weights[:-1]·features + weights[-1], within [0, 1]."""
+    outputs = np.outer([-1.0, 1.0], weights)
+    outputs[0, -1] += 1
+    return create_linear_network(outputs[:, :-1], outputs[:, -1])

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from torch import nn
 
 from fairveil.core.settings import declare_parameters
-from fairveil.models.base import FairClassifier
+from fairveil.models.base import FairEstimator
 from fairveil.models.boosting.cross_fitting import fit_adjustable
+from fairveil.models.classifier import FairClassifier
 from fairveil.models.data import EncodedDataset
 from fairveil.models.disclosure import DisclosurePolicy
 from fairveil.models.fitting import FitContext, FitResult
 from fairveil.models.linear.networks import convert_to_features
 from fairveil.models.linear.regression import MomentRegression
-from fairveil.models.nn.network import Network, create_linear
+from fairveil.models.nn.network import create_linear_scorer
 from fairveil.models.postprocess.config import PostprocessConfig
 from fairveil.models.preprocessing.schema import SchemaHints, ScoreColumn, declare_score
 
@@ -37,13 +37,13 @@ class ScoreClassifier(PostprocessConfig, FairClassifier):
         schema, budget = context.schema, context.budgets.training
         is_score = [isinstance(c, ScoreColumn) for c in schema.columns for _ in c.feature_names]
         weights = np.append(is_score, 0.0)
-        scorer, sums = _create_linear_scorer(weights), budget.reserve()
+        scorer, sums = create_linear_scorer(weights), budget.reserve()
         if not config.has_bound:
             return FitResult(scorer)
         if len(budget.filter_exact_rows(train)):
             return fit_adjustable(lambda _: scorer.to_arrays(), itemgetter(0), train, context)
         adjustment = MomentRegression.from_rows(schema, train, sums).create_adjustment(
-            lambda shift, _: _create_linear_scorer(weights + convert_to_features(shift, schema))
+            lambda shift, _: create_linear_scorer(weights + convert_to_features(shift, schema))
         )
         return FitResult(scorer, adjustment)
 
@@ -52,7 +52,7 @@ class ScoreClassifier(PostprocessConfig, FairClassifier):
         return self._encode(self._read_table(X, reset=False))[:, :-1]
 
     def _create_schema_hints(
-        self, config: FairClassifier, X: Any, table: pd.DataFrame
+        self, config: FairEstimator, X: Any, table: pd.DataFrame
     ) -> SchemaHints:
         hints = super()._create_schema_hints(config, X, table)
         return replace(hints, declared=(*hints.declared, declare_score(table.columns[-1])))
@@ -60,10 +60,3 @@ class ScoreClassifier(PostprocessConfig, FairClassifier):
     def _list_column_warnings(self, table: pd.DataFrame, policy: DisclosurePolicy) -> Iterator[str]:
         """Yield nothing: the wrapped model still reads a column that the adjustment cannot use."""
         return iter(())
-
-
-def _create_linear_scorer(weights: np.ndarray) -> Network:
-    """Return the network whose score is weights[:-1]·features + weights[-1], within [0, 1]."""
-    outputs = np.outer([-1.0, 1.0], weights)
-    outputs[0, -1] += 1
-    return Network(nn.Sequential(), nn.Sequential(create_linear(outputs[:, :-1], outputs[:, -1])))

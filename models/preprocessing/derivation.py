@@ -66,8 +66,9 @@ def derive_schema(
 
     The numbers in `nominal` columns are categories. A column that gives no feature (a constant, an
     identifier, free text) is left out. A numeric one without declared knots gets `segment_count`
-    quantile segments, or else the knots that help to predict `labels`. With `subject_ids`, a value
-    is common if enough people have it, however many rows each of them has.
+    quantile segments, or else the knots that help to predict `labels`, which are numbers or are
+    one-hot [row, class]. With `subject_ids`, a value is common if enough people have it, however
+    many rows each of them has.
     """
     declared_by_name = {column.name: column for column in declared}
 
@@ -125,6 +126,8 @@ def _pool_categories(
     ]
     if not candidates:
         return {}
+    if labels.ndim > 1:  # a pool orders its categories by one effect: that on the largest class
+        labels = labels[:, labels.sum(axis=0).argmax()]
     sample, residuals = table.iloc[indices], labels[indices].astype(float)
     if encoded := tuple(column for column in columns if column.feature_names):
         features = Schema(columns=encoded).encode(sample, "the table", order="F")
@@ -159,10 +162,10 @@ def _compute_residuals(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
     It solves the smaller of the primal and the dual system, and centers `features` in place.
     """
-    x, y = np.subtract(features, features.mean(axis=0), out=features), labels - labels.mean()
+    x, y = np.subtract(features, features.mean(axis=0), out=features), labels - labels.mean(axis=0)
     if len(x) < x.shape[1]:
         return np.linalg.solve(x @ x.T + np.eye(len(x)), y)
-    weights = np.linalg.solve(x.T @ x + np.eye(x.shape[1]), y.astype(x.dtype) @ x)
+    weights = np.linalg.solve(x.T @ x + np.eye(x.shape[1]), (y.T.astype(x.dtype) @ x).T)
     return y - x @ weights.astype(x.dtype)
 
 

@@ -7,10 +7,12 @@ import numpy as np
 import pandas as pd
 
 from fairveil.models.goals import PrivacyGoal
+from fairveil.models.preprocessing.amounts import derive_amount
 from fairveil.models.preprocessing.derivation import derive_schema
 from fairveil.models.preprocessing.private_schema import estimate_schema, get_reservation
 from fairveil.models.preprocessing.schema import Schema, SchemaHints
 from fairveil.models.privacy.budget import Budget, PrivacyBudget
+from fairveil.models.target import AmountHint
 
 
 def fit_schema(
@@ -20,12 +22,20 @@ def fit_schema(
     budget: Budget,
     subject_ids: np.ndarray | None = None,
 ) -> Schema:
-    """Derive the undeclared columns exactly, or estimate them within a privacy budget."""
+    """Derive the undeclared columns and an amount's range, or estimate them within a budget.
+
+    `labels` are class indices, or amounts in their own unit.
+    """
     if isinstance(budget, PrivacyBudget):
-        return estimate_schema(table, hints.declared, budget, hints.nominal, hints.segment_count)
-    return derive_schema(
-        table, labels, hints.declared, hints.nominal, hints.segment_count, subject_ids
-    )
+        return estimate_schema(table, labels, hints, budget)
+    hint = hints.target
+    target = derive_amount(labels, hint) if isinstance(hint, AmountHint) else hint
+    labels = target.encode_labels(labels)
+    ideal_scores = target.compute_class_weights(labels) if target.score_shape else labels
+    columns = derive_schema(
+        table, ideal_scores, hints.declared, hints.nominal, hints.segment_count, subject_ids
+    ).columns
+    return Schema(columns=columns, target=target)
 
 
 @dataclass(frozen=True)

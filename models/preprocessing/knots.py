@@ -13,6 +13,7 @@ CANDIDATE_LEVELS = np.concatenate([[0.01], np.arange(1, 32) / 32, [0.99]])
 SPIKE_FRACTION = 0.01
 MIN_RELATIVE_WIDTH = 1e-100  # a segment's least width, so that its squared slope is finite
 MIN_KNOT_GAIN = 8  # in residual variances; a useless knot gains about 1
+GAIN_PER_CLASS = 1.5  # with several classes, a useless knot gains about 1 for each
 # A tail is heavy if the middle 80% of the values span less than this fraction of the range.
 HEAVY_TAIL_FRACTION = 0.15
 
@@ -63,15 +64,18 @@ def select_knots(
 ) -> list[NumericColumn]:
     """Keep the knots that explain the `residuals` of a linear model, by backward elimination.
 
-    `values` has each column's numbers, which are NaN where a row has none.
+    `values` has each column's numbers, which are NaN where a row has none. `residuals` is [row], or
+    [row, class] for several classes.
     """
+    residuals = residuals.reshape(len(residuals), -1)
     paths = [
         _eliminate_knots(column, numbers[is_present], residuals[is_present])
         for column, numbers in zip(columns, values, strict=True)
         for is_present in [~np.isnan(numbers)]
     ]
     gains = sorted((gain for path in paths for gain in path.values()), reverse=True)
-    threshold = max([MIN_KNOT_GAIN * residuals.var(), *gains[MAX_KNOT_COUNT:][:1]])
+    min_gain = (MIN_KNOT_GAIN + GAIN_PER_CLASS * (residuals.shape[1] - 1)) * residuals.var()
+    threshold = max([min_gain, *gains[MAX_KNOT_COUNT:][:1]])
     return [
         column.with_knots([knot for knot, gain in path.items() if gain > threshold])
         for column, path in zip(columns, paths, strict=True)
@@ -103,7 +107,7 @@ def _eliminate_knots(
     penalties = np.where(np.isin(grid[1:-1], required), np.finfo(float).max, 0)
     for remaining_count in range(len(knots), 0, -1):
         norms = np.einsum("ij,ij->i", contrasts, contrasts) + np.finfo(float).tiny
-        gains = np.maximum((contrasts @ weights) ** 2 / norms, penalties)
+        gains = np.maximum(np.square(contrasts @ weights).sum(axis=1) / norms, penalties)
         index = gains.argmin()
         if remaining_count < MAX_SEGMENT_COUNT:
             threshold = path[knots[index]] = max(threshold, min(gains[index], len(residuals)))
@@ -134,7 +138,7 @@ def _compute_hat_moments(
 
     overlaps = np.diag(sum_segments(lower * upper), 1)
     gram = np.diag(sum_hats(lower**2, upper**2)) + overlaps + overlaps.T
-    return gram, sum_hats(lower * residuals, upper * residuals)
+    return gram, np.column_stack([sum_hats(lower * r, upper * r) for r in residuals.T])
 
 
 def _list_candidates(values: np.ndarray, span: float) -> tuple[np.ndarray, np.ndarray]:

@@ -4,18 +4,19 @@ Two noised histograms give everything about such a column, its type included. Th
 missing values, its codes such as V58, its other text, each of a fixed list of numeric codes, and
 its other numbers by octave (the interval between two powers of two). The second places the bounds
 and knots of numbers, or finds the categories that are common enough to name. Each row adds one to
-one bin of each histogram, whatever the other rows hold. The columns' names are public.
+one bin of each histogram, whatever the other rows hold. The columns' names are public. A target
+that is an amount counts as one more such column, even if its range is declared.
 """
 
 import math
-from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from fairveil.core.errors import UserError, format_setting
+from fairveil.core.errors import UserError, format_setting, select_hint
 from fairveil.core.parsing.values import count_labels, parse_numeric
+from fairveil.models.preprocessing.amounts import summarize_histogram
 from fairveil.models.preprocessing.codes import CANDIDATE_CODES, are_negative_codes, is_far_value
 from fairveil.models.preprocessing.derivation import (
     MAX_CATEGORY_COUNT,
@@ -24,9 +25,16 @@ from fairveil.models.preprocessing.derivation import (
     count_letter_codes,
 )
 from fairveil.models.preprocessing.knots import add_even_knots, count_private_segments
-from fairveil.models.preprocessing.schema import CategoricalColumn, Column, NumericColumn, Schema
+from fairveil.models.preprocessing.schema import (
+    CategoricalColumn,
+    Column,
+    NumericColumn,
+    Schema,
+    SchemaHints,
+)
 from fairveil.models.privacy.budget import PrivacyBudget
 from fairveil.models.privacy.row_sums import PrivateRowSums
+from fairveil.models.target import AmountHint, AmountTarget
 
 SCHEMA_FRACTION = 0.3
 
@@ -36,7 +44,8 @@ _ZERO_INDEX = len(_POWERS) - 1
 _BIN_STDS = 4
 _THRESHOLD_STDS = 5  # an empty bin passes less than once in three million
 _TAIL_FRACTION = 0.005
-_MAX_BIN_COUNT, _MIN_EMPTY_BIN_COUNT = 128, 8
+_MAX_BIN_COUNT, _MIN_EMPTY_BIN_COUNT, _DECLARED_BIN_COUNT = 128, 8, 24
+_MIN_MAGNITUDE = 4 * _POWERS[0]
 
 
 def get_reservation(column_count: int) -> dict[str, Any]:
@@ -45,19 +54,16 @@ def get_reservation(column_count: int) -> dict[str, Any]:
 
 
 def estimate_schema(
-    table: pd.DataFrame,
-    declared: Sequence[Column],
-    budget: PrivacyBudget,
-    nominal: Collection[str] = (),
-    segment_count: int | None = None,
+    table: pd.DataFrame, labels: np.ndarray, hints: SchemaHints, budget: PrivacyBudget
 ) -> Schema:
-    """Keep the `declared` columns, and estimate the others from the training rows in `table`.
+    """Keep the declared columns, and estimate the others from the training rows in `table`.
 
     A column or a category whose counts are below the noise threshold is dropped. Declared bounds
-    get even segments, which read no data.
+    get even segments, which read no data. `labels` are read only if they are amounts.
     """
+    declared, nominal, target = hints.declared, hints.nominal, hints.target
     categorical = {*nominal, *(c.name for c in declared if isinstance(c, CategoricalColumn))}
-    segment_count = segment_count or count_private_segments(
+    segment_count = hints.segment_count or count_private_segments(
         budget.row_count,
         budget.epsilon / budget.noise_factor,
         len(set(table.columns) - categorical),
@@ -66,20 +72,41 @@ def estimate_schema(
         c.name: add_even_knots(c, segment_count) for c in declared
     }
     undeclared = [name for name in table.columns if name not in columns_by_name]
-    if undeclared:
-        sums = budget.reserve(**get_reservation(len(undeclared)))
+    if estimated_count := hints.count_estimated_columns(len(table.columns)):
+        sums = budget.reserve(**get_reservation(estimated_count))
         columns_by_name |= {
             n: _estimate_column(table[n], sums, n in nominal, segment_count) for n in undeclared
         }
     columns = tuple(column for name in table.columns if (column := columns_by_name[name]))
-    if not columns:
+    if undeclared and not columns:
         raise UserError(
             f"{budget.row_count} training rows are too few to estimate any column's bounds or "
             f"categories at epsilon = {budget.epsilon:g}. Declare them in "
             f"{format_setting('data.bounds')} and {format_setting('data.categories')}, or "
             "raise epsilon."
         )
-    return Schema(columns=columns)
+    if isinstance(target, AmountHint):
+        return Schema(columns=columns, target=_estimate_amount(labels, target, sums))
+    return Schema(columns=columns, target=target)
+
+
+def _estimate_amount(amounts: np.ndarray, hint: AmountHint, sums: PrivateRowSums) -> AmountTarget:
+    """Estimate the distribution of a target's `amounts`, and their range unless it is declared."""
+    if hint.bounds:
+        edges = np.linspace(*hint.bounds, _DECLARED_BIN_COUNT + 1)
+        return summarize_histogram(edges, _release_cumulative(amounts, edges, sums), *hint.bounds)
+    octaves = _clear_noise(sums.release(_compute_histogram(amounts, _OCTAVES), sensitivity=1), sums)
+    if octaves.any():
+        edges = _split_octaves(octaves, sums)
+        cumulative = _release_cumulative(amounts, edges, sums)
+        low, high = _find_range(edges, cumulative, octaves.sum(), sums)
+        if max(-low, high) >= _MIN_MAGNITUDE:
+            return summarize_histogram(edges, cumulative, low * (abs(low) > _POWERS[0]), high)
+    setting = select_hint("data.bounds", "target_bounds")
+    raise UserError(
+        f"the training rows are too few to estimate the range of {hint.name!r} at this epsilon, or "
+        f"nearly all of them are 0. Declare it in {setting}, or raise epsilon."
+    )
 
 
 def _estimate_column(
@@ -96,8 +123,7 @@ def _estimate_column(
         np.bincount(candidate_ids + 1, minlength=1 + len(CANDIDATE_CODES))[1:],
         _compute_histogram(present[candidate_ids < 0], _OCTAVES),
     ]
-    noised = sums.release(np.concatenate(exact), sensitivity=1)
-    noised[noised < MIN_CATEGORY_SIZE + _THRESHOLD_STDS * sums.noise_multiplier] = 0
+    noised = _clear_noise(sums.release(np.concatenate(exact), sensitivity=1), sums)
     (missing, letter_codes, text), candidates, octaves = np.split(noised, [3, 3 + len(exact[1])])
 
     min_count = max(MIN_CATEGORY_SIZE, MIN_CATEGORY_FRACTION * sums.row_count)
@@ -144,15 +170,35 @@ def _identify_codes(candidate_counts: np.ndarray, octaves: np.ndarray) -> np.nda
 def _estimate_edges(
     values: np.ndarray, octaves: np.ndarray, sums: PrivateRowSums, segment_count: int
 ) -> tuple[list[float], float]:
-    """Estimate a column's bounds with the knots between them, and its median, in one release.
+    """Estimate a column's bounds with the knots between them, and its median, in one release."""
+    edges = _split_octaves(octaves, sums)
+    cumulative = _release_cumulative(values, edges, sums)
+    low, high = _find_range(edges, cumulative, octaves.sum(), sums)
+    median = np.interp(cumulative[[0, -1]].mean(), cumulative, edges)
+    # The count of a bin with many rows is capped, so that it does not take all the knots.
+    capped = np.append(0, np.diff(cumulative).clip(max=2 * _get_bin_size(octaves, sums)).cumsum())
+    start, end = np.interp([low, high], edges, capped)
+    knots = np.interp(np.linspace(start, end, segment_count + 1), capped, edges)
+    if max(-low, high) < _MIN_MAGNITUDE:  # nearly all values are zero
+        return [0.0, 1.0], 0.0
+    return np.where(np.abs(knots) <= _POWERS[0], 0, knots).tolist(), float(median)
 
-    Each octave with a nonzero count in `octaves` is cut into bins of about equal mass. One more bin
-    lies beyond each end, where sparse octaves may have been lost in the noise.
+
+def _clear_noise(counts: np.ndarray, sums: PrivateRowSums) -> np.ndarray:
+    """Return the released `counts`, with 0 for each that noise alone could explain."""
+    return counts * (counts >= MIN_CATEGORY_SIZE + _THRESHOLD_STDS * sums.noise_multiplier)
+
+
+def _get_bin_size(octaves: np.ndarray, sums: PrivateRowSums) -> float:
+    return max(_BIN_STDS * sums.noise_multiplier, octaves.sum() / _MAX_BIN_COUNT)
+
+
+def _split_octaves(octaves: np.ndarray, sums: PrivateRowSums) -> np.ndarray:
+    """Return the edges that cut each octave with a nonzero count into bins of about equal mass.
+
+    One more bin lies beyond each end, where sparse octaves may have been lost in the noise.
     """
-    from scipy.optimize import isotonic_regression  # slow to import
-
-    noise_std, total = sums.noise_multiplier, octaves.sum()
-    bin_size = max(_BIN_STDS * noise_std, total / _MAX_BIN_COUNT)
+    bin_size = _get_bin_size(octaves, sums)
     parts = [
         np.linspace(
             _OCTAVES[index],
@@ -162,22 +208,25 @@ def _estimate_edges(
         for index in np.flatnonzero(octaves)
     ]
     first, last = np.flatnonzero(octaves)[[0, -1]]
-    edges = np.unique(np.concatenate([*parts, _OCTAVES.take([first - 1, last + 2], mode="clip")]))
+    return np.unique(np.concatenate([*parts, _OCTAVES.take([first - 1, last + 2], mode="clip")]))
+
+
+def _release_cumulative(values: np.ndarray, edges: np.ndarray, sums: PrivateRowSums) -> np.ndarray:
+    """Release the histogram of `values`, and return its strictly increasing counts at `edges`."""
+    from scipy.optimize import isotonic_regression  # slow to import
+
     counts = sums.release(_compute_histogram(values, edges), sensitivity=1)
     for ordered in (counts, counts[::-1]):
-        _clear_empty_end(ordered, noise_std)
-    cumulative = isotonic_regression(np.append(0, counts.cumsum())).x
-    cumulative += np.linspace(0, 1e-3, len(edges))  # interpolation needs strictly increasing values
-    tail = min(_TAIL_FRACTION * total + 2 * noise_std, np.ptp(cumulative) / 4)
-    low, high = np.interp([cumulative[0] + tail, cumulative[-1] - tail], cumulative, edges)
-    median = np.interp(cumulative[[0, -1]].mean(), cumulative, edges)
-    # The count of a bin with many rows is capped, so that it does not take all the knots.
-    capped = np.append(0, np.diff(cumulative).clip(max=2 * bin_size).cumsum())
-    start, end = np.interp([low, high], edges, capped)
-    knots = np.interp(np.linspace(start, end, segment_count + 1), capped, edges)
-    if max(-low, high) < 4 * _POWERS[0]:  # nearly all values are zero
-        return [0.0, 1.0], 0.0
-    return np.where(np.abs(knots) <= _POWERS[0], 0, knots).tolist(), float(median)
+        _clear_empty_end(ordered, sums.noise_multiplier)
+    return isotonic_regression(np.append(0, counts.cumsum())).x + np.linspace(0, 1e-3, len(edges))
+
+
+def _find_range(
+    edges: np.ndarray, cumulative: np.ndarray, row_count: float, sums: PrivateRowSums
+) -> np.ndarray:
+    """Return the values beyond which the counts are a small fraction of the rows, or only noise."""
+    tail = min(_TAIL_FRACTION * row_count + 2 * sums.noise_multiplier, np.ptp(cumulative) / 4)
+    return np.interp([cumulative[0] + tail, cumulative[-1] - tail], cumulative, edges)
 
 
 def _clear_empty_end(counts: np.ndarray, noise_std: float) -> None:

@@ -21,6 +21,7 @@ from fairveil.core.parsing.values import (
 from fairveil.core.settings import create_optional_field
 from fairveil.core.system.threads import map_in_threads
 from fairveil.models.config import MAX_DECLARED_SEGMENT_COUNT
+from fairveil.models.target import BINARY_TARGET, AmountHint, Target, TargetHint
 
 _TRANSPOSE_ROW_COUNT = 512  # the rows of a block that fits in the CPU's cache
 
@@ -193,12 +194,17 @@ Column = NumericColumn | ScoreColumn | CategoricalColumn
 
 
 class Schema(BaseModel, frozen=True, extra="forbid"):
-    """The columns that a model reads, and their encoding.
+    """The columns that a model reads and the target that it predicts, with their encoding.
 
     Each row is encoded independently, so that no row influences another's features.
     """
 
     columns: tuple[Column, ...]
+    target: Target = create_optional_field(BINARY_TARGET)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Restore a pickled schema. One from release 0.2 has no `target`."""
+        super().__setstate__(state | {"__dict__": {"target": BINARY_TARGET} | state["__dict__"]})
 
     @property
     def feature_names(self) -> list[str]:
@@ -294,6 +300,11 @@ class SchemaHints:
     declared: Sequence[Column] = ()
     nominal: Collection[str] = ()  # the columns whose numbers are categories
     segment_count: int | None = None
+    target: TargetHint = BINARY_TARGET
+
+    def count_estimated_columns(self, column_count: int) -> int:
+        """Count the columns that are fitted to the rows, among `column_count` and the target."""
+        return column_count - len(self.declared) + isinstance(self.target, AmountHint)
 
 
 @contextmanager

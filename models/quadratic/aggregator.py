@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from fairveil.models.data import EncodedDataset, compute_moments
+from fairveil.models.data import EncodedDataset
 from fairveil.models.linear.inputs import transform_inputs
 from fairveil.models.preprocessing.schema import Schema
 from fairveil.models.quadratic.weights import BatchSums, QuadraticWeights
@@ -106,8 +106,8 @@ class PlaintextAggregator:
 
     def compute_moments(self, indices: np.ndarray | slice) -> np.ndarray:
         """Return Σ x·xᵀ for each stratum of the rows at `indices`."""
-        stratum_ids = BINARY_TARGET.get_stratum_ids(self.labels, self.sensitive_features)
-        return compute_moments(self.x[indices], stratum_ids[indices], self.group_count)
+        x, labels, groups = self.x[indices], self.labels[indices], self.sensitive_features[indices]
+        return BINARY_TARGET.compute_moments(x, labels, groups, self.group_count)
 
     @cached_property
     def _moments(self) -> np.ndarray:

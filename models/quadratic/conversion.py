@@ -4,6 +4,7 @@ import numpy as np
 from torch import nn
 
 from fairveil.models.fairness.adjustment import ScoreAdjustment
+from fairveil.models.fairness.decision_rule import DecisionRule
 from fairveil.models.linear.inputs import build_input_transform, compute_norm_bound
 from fairveil.models.linear.regression import MomentRegression
 from fairveil.models.nn.network import Network, Square, create_linear
@@ -67,7 +68,7 @@ def build_adjustment(weights: QuadraticWeights, regression: MomentRegression) ->
     """
     form = build_score_form(weights, compute_norm_bound(regression.schema))
 
-    def apply_shift(shift: np.ndarray, threshold: float) -> Network:
+    def apply_shift(shift: np.ndarray, rule: DecisionRule) -> Network:
         linear = np.outer(shift, np.eye(len(shift))[-1]) / 2
         shifted = factorize_score_form(form + linear + linear.T, regression)
         return build_network(shifted, regression.schema)

@@ -11,12 +11,12 @@ import torch
 from fairveil.core.errors import UserError
 from fairveil.core.settings import declare_parameters
 from fairveil.core.system.devices import get_default_device
-from fairveil.models.base import FairClassifier
+from fairveil.models.classifier import FairClassifier
 from fairveil.models.data import EncodedDataset
 from fairveil.models.fairness.adjustment import build_logit_adjustment
 from fairveil.models.fitting import FitContext, FitResult
 from fairveil.models.nn.network import create_linear_network
-from fairveil.models.preprocessing.schema import Schema
+from fairveil.models.preprocessing.schema import Schema, SchemaHints
 from fairveil.models.vision.backbone import BackboneSpec, load_backbone
 from fairveil.models.vision.config import FinetuneConfig
 from fairveil.models.vision.feature_cache import (
@@ -124,8 +124,13 @@ class FinetuneClassifier(FinetuneConfig, FairClassifier):
             )
         return table
 
-    def _fit_schema(self, *_: Any) -> Schema:
-        return Schema(columns=())
+    def _create_schema_hints(self, *_: Any) -> SchemaHints:
+        return SchemaHints()
+
+    def _fit_schema(
+        self, table: pd.DataFrame, labels: Any, hints: SchemaHints, budget: Any
+    ) -> Schema:
+        return Schema.model_validate({"columns": (), "target": hints.target})
 
     def _encode(self, table: pd.DataFrame) -> CachedFeatures:
         config = self.config_ if self.__sklearn_is_fitted__() else self

@@ -11,11 +11,7 @@ from fairveil.models.fairness.attributes import Attribute
 from fairveil.models.fairness.bounds import BoundCheck, MaxGap, MinRatio
 from fairveil.models.fairness.checks import WeightedCounts
 from fairveil.models.fairness.intervals import DEFAULT_ALPHA
-from fairveil.models.fairness.metrics import (
-    compute_compared_rates,
-    compute_noise_stds,
-    compute_noise_variances,
-)
+from fairveil.models.fairness.metrics.binary import BINARY_METRICS
 from fairveil.models.goals import Criterion
 from fairveil.runner.analysis.wording import RateName
 from fairveil.tasks.output import TrialOutput
@@ -79,10 +75,10 @@ class GroupComparison:
             return None
         matrices, noise = matrices[indices], self.counts.noise_multiplier
         names = [self.attribute.values[index] for index in indices]
-        (rates,), (sizes,) = compute_compared_rates(matrices, criterion)
+        (rates,), (sizes,) = BINARY_METRICS.compute_compared_rates(matrices, criterion)
         smoothed = (rates * sizes + 1) / (sizes + 2)
         variances = smoothed * (1 - smoothed) / (sizes + 2)
-        variances += compute_noise_variances(matrices, criterion, noise)[0]
+        variances += BINARY_METRICS.compute_noise_variances(matrices, criterion, noise)[0]
         sign, alpha = 1 if is_high_worse else -1, DEFAULT_ALPHA * 2 / len(names) / (len(names) - 1)
         z_scores = sign * (smoothed[:, None] - smoothed) / np.sqrt(variances[:, None] + variances)
         is_worse = z_scores > NormalDist().inv_cdf(1 - alpha / 2)
@@ -120,7 +116,9 @@ class GroupComparison:
 
     def _list_compared_indices(self, matrices: np.ndarray, criterion: Criterion) -> np.ndarray:
         is_small = np.isin(self.attribute.values, list(self.small_groups))
-        return np.flatnonzero((compute_compared_rates(matrices, criterion)[1][0] > 0) & ~is_small)
+        return np.flatnonzero(
+            (BINARY_METRICS.compute_compared_rates(matrices, criterion)[1][0] > 0) & ~is_small
+        )
 
     def _create_attribute(self, group_count: int) -> Attribute:
         indices = tuple(range(group_count))
@@ -140,5 +138,5 @@ def restore_counts(output: TrialOutput) -> WeightedCounts:
         matrices.append(size * np.array([negatives, [1 - selected - true_negative, true_positive]]))
     counts, noise_multiplier = np.round(matrices, 6).clip(0), 0.0
     if noise_std := output.noise_stds.get("accuracy"):  # it is proportional to the multiplier
-        noise_multiplier = noise_std / compute_noise_stds(counts, 1)["accuracy"]
+        noise_multiplier = noise_std / BINARY_METRICS.compute_noise_stds(counts, 1)["accuracy"]
     return WeightedCounts(counts, counts, noise_multiplier)

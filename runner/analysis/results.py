@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fairveil.models.fairness.metrics import VALIDATION_METRICS
+from fairveil.models.fairness.metrics.binary import BINARY_METRICS
 from fairveil.models.privacy.cluster_noise import compute_logged_epsilon
 from fairveil.runner.analysis.privacy import (
     TotalPrivacy,
@@ -27,7 +27,7 @@ from fairveil.runner.storage.records import (
     TrialRecord,
     TrialStatus,
 )
-from fairveil.tasks.evaluation.scoring import INTERVAL_METRICS, PROBE_METRICS
+from fairveil.tasks.evaluation.scoring import PROBE_METRICS
 from fairveil.tasks.output import ConstraintStatus, TrialOutput
 
 POOLED_METRICS = ["dp_gap", "eo_gap_sum", "accuracy", "acc_fair_dp", "acc_fair_eo"]
@@ -52,8 +52,12 @@ REQUIRED_COLUMNS = [
 # Further columns that `results.csv` always has, even if they are empty for every trial.
 OPTIONAL_COLUMNS = [
     *("positive_rate", "precision", "fpr_gap", "acc_fair_dp", "acc_fair_eo", "delta", "threshold"),
-    *(f"{name}_{end}" for name in (*INTERVAL_METRICS, "gap", "auc") for end in ("low", "high")),
-    *(f"validation_{name}" for name in VALIDATION_METRICS),
+    *(
+        f"{name}_{end}"
+        for name in (*BINARY_METRICS.names.intervals, "gap", "auc")
+        for end in ("low", "high")
+    ),
+    *(f"validation_{name}" for name in BINARY_METRICS.names.validation),
     *(f"probe_{name}" for name in PROBE_METRICS),
     *("leak_auc", "tries", "adequate", "fro", "ks"),
     *("epoch_seconds", "fit_seconds", "shared_setup_seconds", "memory_gb"),

@@ -8,10 +8,11 @@ from fairveil.models.data import EncodedDataset, Predictions, normalize_weights
 from fairveil.models.fairness.attributes import Attribute
 from fairveil.models.fairness.bounds import MaxGap, MinRatio
 from fairveil.models.fairness.checks import WeightedCounts, check_bound
-from fairveil.models.fairness.metrics import compute_confusion_matrices
+from fairveil.models.fairness.metrics.binary import compute_confusion_matrices
 from fairveil.models.goals import Criterion
 from fairveil.runner.audit.rows import PENDING, AuditRows
-from fairveil.tasks.evaluation.scoring import Measurement, evaluate_measurement
+from fairveil.tasks.evaluation.measurement import Measurement
+from fairveil.tasks.evaluation.scoring import evaluate_measurement
 from fairveil.tasks.output import Evaluation
 
 # The prefixes of the names of the figures that need no true labels.

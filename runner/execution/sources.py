@@ -173,7 +173,8 @@ def get_policy(source: DataSource, method: Method) -> DisclosurePolicy:
 
 
 def validate_columns(table: LabeledTable, method: Method) -> None:
-    """Refuse weights that `method` would ignore, and a missing column of scores that it needs."""
+    """Refuse a target or weights that `method` cannot use, and the lack of scores that it needs."""
+    method.validate_task(table.metadata.task)
     if table.weights is not None:
         table.metadata.create_policy(method.privacy).validate_weights()
         if not method.tags.accepts_weights:

@@ -7,11 +7,12 @@ from typing import Any
 
 import pandas as pd
 
-from fairveil.models.fairness.metrics import compute_confusion_matrices
+from fairveil.models.fairness.metrics.binary import compute_confusion_matrices
 from fairveil.runner.config.study import Trial
 from fairveil.runner.storage.directory import get_model_path, write_csv
 from fairveil.tasks.artifacts.saved_model import load_model
-from fairveil.tasks.evaluation.scoring import Measurement, evaluate_measurement
+from fairveil.tasks.evaluation.measurement import Measurement
+from fairveil.tasks.evaluation.scoring import evaluate_measurement
 from fairveil.tasks.federation.journal import Journal
 from fairveil.tasks.federation.masking import WORD
 from fairveil.tasks.federation.messages import SharedCounts, SiteDescription

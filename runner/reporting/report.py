@@ -4,7 +4,8 @@ from collections import defaultdict
 
 import pandas as pd
 
-from fairveil.models.fairness.attributes import ATTRIBUTE_METRICS, list_attributes
+from fairveil.models.fairness.attributes import list_attributes
+from fairveil.models.fairness.metrics.binary import BINARY_METRICS
 from fairveil.runner.analysis.protections import describe_image_stages
 from fairveil.runner.analysis.published import compare_with_published
 from fairveil.runner.analysis.requirements import Recommendation
@@ -144,7 +145,10 @@ def _list_group_tables(output: TrialOutput, dataset: DatasetRecord) -> dict[str,
     if len(attributes) > 1:
         tables["Each attribute's gaps, and their intersection's"] = pd.DataFrame(
             {"attribute": attribute.name}
-            | {name: output.metrics.get(attribute.name_metric(name)) for name in ATTRIBUTE_METRICS}
+            | {
+                name: output.metrics.get(attribute.name_metric(name))
+                for name in BINARY_METRICS.names.gaps
+            }
             for attribute in (*attributes[1:], attributes[0])
         )
     if output.unmerged:

@@ -5,18 +5,26 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fairveil.models.data import Predictor
+from fairveil.models.fairness.shifts import GroupTerms, LinearTerms, ShiftedPredictor
 from fairveil.models.nn.array_network import ArrayNetwork, LayerName
 
 if TYPE_CHECKING:
     from fairveil.models.boosting.trees import TreeEnsemble
 
 TREES_PREFIX, GROUP_PREFIX, SHIFT_NAME = "trees.", "group_trees.", "group_shift"
+COEFFICIENTS_NAME, KNOTS_NAME = "shift_coefficients", "shift_knots"
 
 
 def split_predictor(predictor: Predictor) -> tuple[dict[str, np.ndarray], Predictor | None]:
     """Return a predictor's tensors, and the plug-in's object that they do not hold, if any."""
     from fairveil.models.nn.network import Network  # PyTorch is slow to import
 
+    if isinstance(predictor, ShiftedPredictor):
+        tensors, external = split_predictor(predictor.base)
+        tensors |= {COEFFICIENTS_NAME: predictor.coefficients, KNOTS_NAME: predictor.knots}
+        if group_model := getattr(predictor.terms, "group_model", None):
+            tensors |= _convert_trees(GROUP_PREFIX, group_model)
+        return tensors, external
     if isinstance(predictor, Network):
         predictor = predictor.to_arrays()
     if isinstance(predictor, ArrayNetwork):
@@ -39,30 +47,42 @@ def get_layer_names(predictor: Predictor) -> dict[str, list[LayerName]]:
 
     if isinstance(predictor, Network):
         return predictor.get_layer_names()
-    base = getattr(predictor, "base", None)
-    return base.layer_names if isinstance(base, ArrayNetwork) else {}
+    if isinstance(predictor, ArrayNetwork):
+        return predictor.layer_names
+    return get_layer_names(base) if (base := getattr(predictor, "base", None)) else {}
 
 
 def join_predictor(
     tensors: dict[str, np.ndarray], layers: dict[str, list[LayerName]], external: Predictor | None
 ) -> Predictor:
-    if layers and SHIFT_NAME not in tensors:
-        return ArrayNetwork(layers, tensors)
-    from fairveil.models.boosting.adjusted import AdjustedPredictor
-    from fairveil.models.boosting.trees import TreeEnsemble
-
-    def load_trees(prefix: str) -> TreeEnsemble:
-        return TreeEnsemble(**select_prefix(prefix, tensors))
-
-    base = external or (ArrayNetwork(layers, tensors) if layers else load_trees(TREES_PREFIX))
+    """Rebuild a predictor from the results of `split_predictor` and `get_layer_names`."""
+    base = external
+    if layers:
+        base = ArrayNetwork(layers, {k: v for k, v in tensors.items() if k.split(".")[0] in layers})
+    base = base or _load_trees(TREES_PREFIX, tensors)
+    if COEFFICIENTS_NAME in tensors:
+        terms = _load_terms(tensors)
+        return ShiftedPredictor(base, terms, tensors[COEFFICIENTS_NAME], tensors[KNOTS_NAME])
     if SHIFT_NAME not in tensors:
         return base
-    return AdjustedPredictor(
-        base,
-        load_trees(GROUP_PREFIX),
-        tensors[SHIFT_NAME][:-1],
-        float(tensors[SHIFT_NAME][-1]),
-    )
+    from fairveil.models.boosting.adjusted import AdjustedPredictor  # Numba is slow to import
+
+    shift, threshold = tensors[SHIFT_NAME][:-1], float(tensors[SHIFT_NAME][-1])
+    return AdjustedPredictor(base, _load_trees(GROUP_PREFIX, tensors), shift, threshold)
+
+
+def _load_terms(tensors: dict[str, np.ndarray]) -> GroupTerms:
+    if not select_prefix(GROUP_PREFIX, tensors):
+        return LinearTerms()
+    from fairveil.models.boosting.adjusted import TreeTerms
+
+    return TreeTerms(_load_trees(GROUP_PREFIX, tensors))
+
+
+def _load_trees(prefix: str, tensors: dict[str, np.ndarray]) -> "TreeEnsemble":
+    from fairveil.models.boosting.trees import TreeEnsemble
+
+    return TreeEnsemble(**select_prefix(prefix, tensors))
 
 
 def add_prefix(prefix: str, tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -25,8 +25,10 @@ from fairveil.core.parsing.values import normalize_label
 from fairveil.core.settings import Label, create_optional_field
 from fairveil.models.data import Predictions, Predictor
 from fairveil.models.fairness.decision_rule import DecisionRule, ThresholdedPredictor
+from fairveil.models.fairness.shifts import get_unshifted
 from fairveil.models.nn.array_network import ArrayNetwork, LayerName
 from fairveil.models.preprocessing.schema import Schema
+from fairveil.models.target import AmountTarget
 from fairveil.tasks.artifacts.predictor_tensors import (
     add_prefix,
     get_layer_names,
@@ -42,7 +44,7 @@ from fairveil.tasks.splits.roles import encode_known_classes, evaluate_expressio
 if TYPE_CHECKING:  # PyTorch and scikit-learn are slow to import
     from torch import Tensor
 
-    from fairveil.models.base import FairClassifier
+    from fairveil.models.base import FairEstimator
     from fairveil.models.nn.network import Network
     from fairveil.models.vision.images import ImageFile
     from fairveil.models.vision.network import ImageNetwork, ImageNetworkState
@@ -77,7 +79,7 @@ class ModelMetadata(
     format: int = FORMAT_VERSION
     method: dict[str, Any]
     trained_on: str
-    labels: tuple[str, ...]  # the negative one, then the positive one
+    labels: tuple[str, ...]  # the negative and the positive one, the classes, or none
     inputs: Schema
     baseline_features: list[float] = Field(
         validation_alias="typical", serialization_alias="typical"
@@ -109,7 +111,7 @@ class ModelMetadata(
         return list(dict.fromkeys([*self.input_columns, *self.sensitive_columns]))
 
     def get_label_values(self) -> np.ndarray:
-        """Return the negative and the positive label in their original type.
+        """Return the labels in their original type.
 
         Labels that came from a text file get the type that `pandas.read_csv` would give them.
         """
@@ -169,11 +171,12 @@ class SavedModel:
 
     @cached_property
     def network(self) -> "Network | None":
+        """The model's network, without any shift of several classes' or an amount's scores."""
         import torch
 
         from fairveil.models.nn.network import Network
 
-        if isinstance(predictor := self.raw_predictor, ArrayNetwork):
+        if isinstance(predictor := get_unshifted(self.raw_predictor), ArrayNetwork):
             state = {name: torch.tensor(array) for name, array in predictor.state.items()}
             return Network.from_state(predictor.layer_names, state)
         return predictor if isinstance(predictor, Network) else None
@@ -221,13 +224,21 @@ class SavedModel:
         )
 
     def format_predictions(self, predictions: Predictions, *, typed: bool = False) -> pd.DataFrame:
-        labels = (
-            self.metadata.get_label_values() if typed else pd.array(self.metadata.labels, "str")
-        )
-        scores = np.nan if predictions.scores is None else predictions.scores
-        return pd.DataFrame(
-            {"prediction": labels.take(predictions.decisions.astype(int)), "score": scores}
-        )
+        """Return the column `prediction`, and for labels `score`.
+
+        That is the positive label's score or, with several classes, the predicted one's. Each class
+        then also has a column such as `score_low`.
+        """
+        metadata, scores = self.metadata, predictions.scores
+        values = metadata.inputs.target.decode_predictions(*predictions)
+        if isinstance(metadata.inputs.target, AmountTarget):
+            return pd.DataFrame({"prediction": values})
+        labels = metadata.get_label_values() if typed else pd.array(metadata.labels, "str")
+        result = pd.DataFrame({"prediction": labels.take(values)})
+        if scores is None or scores.ndim == 1:
+            return result.assign(score=np.nan if scores is None else scores)
+        by_class = pd.DataFrame(scores, columns=list(metadata.labels)).add_prefix("score_")
+        return result.assign(score=scores.max(axis=1)).join(by_class)
 
     def serialize(self) -> tuple[dict[str, bytes], str]:
         """Return the model's files by name, and an error message, which is usually empty.
@@ -275,7 +286,7 @@ class SavedModel:
 
 
 def create_saved_model(
-    estimator: "FairClassifier",
+    estimator: "FairEstimator",
     settings: dict[str, Any],
     splits: DatasetSplits,
     baseline_features: list[float],

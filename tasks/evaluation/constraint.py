@@ -1,4 +1,4 @@
-"""Judge whether a model meets its bound on the test rows, and beats the majority label."""
+"""Judge whether a model meets its bound on the test rows, and beats a constant prediction."""
 
 from typing import TYPE_CHECKING
 
@@ -6,11 +6,7 @@ import numpy as np
 
 from fairveil.models.fairness.checks import WeightedCounts, check_bound
 from fairveil.models.fairness.intervals import DEFAULT_ALPHA
-from fairveil.models.fairness.metrics import (
-    compute_baseline_margin,
-    compute_metrics,
-    has_collapsed,
-)
+from fairveil.models.fairness.metrics.base import TaskMetrics
 from fairveil.models.goals import FairnessGoal
 from fairveil.tasks.output import ConstraintStatus
 
@@ -56,40 +52,43 @@ def _describe_useless_model(
     candidate: "Candidate", counts: np.ndarray, goal: FairnessGoal, measured: str, is_balanced: bool
 ) -> str:
     """Say why the model is of no use whatever its gaps are, or return an empty string."""
-    if has_collapsed(counts, goal):
-        return f"nearly everyone gets one decision, so the gap means nothing. {_HINT}"
+    task = candidate.system.metrics
+    if task.has_collapsed(counts, goal):
+        return f"nearly everyone gets one {task.output_name}, so the gap means nothing. {_HINT}"
     if (
         candidate.measured_factor <= 1
         and not candidate.exceeds_baseline
         and candidate.unadjusted_margin > 0
     ):
-        name, trivial = "accuracy", compute_metrics(candidate.counts.held_out)["majority_accuracy"]
-        name, trivial = ("balanced accuracy", 0.5) if is_balanced else (name, trivial)
+        name = "balanced_accuracy" if is_balanced else task.names.main
+        score = task.compute_metrics(candidate.counts.held_out)[name]
+        trivial = score - candidate.baseline_margin
         return (
             "no useful model meets it without reading the group. The best that does has a "
-            f"validation {name} of {trivial + candidate.baseline_margin:.3f}, against "
-            f"{trivial:.3f} for the majority label and "
+            f"validation {name.replace('_', ' ')} of {score:.3f}, against "
+            f"{abs(trivial):.3f} for {task.baseline_name} and "
             f"{trivial + candidate.unadjusted_margin:.3f} without the bound; "
             f"{measured}. Loosen the bound or, where that is lawful, set data.sensitive_as_input."
         )
-    test_margin = float(compute_baseline_margin(counts, is_balanced=is_balanced))
+    test_margin = float(task.compute_baseline_margin(counts, is_balanced=is_balanced))
     if min(candidate.baseline_margin, test_margin) <= 0:
-        return f"it does no better than the majority label; {measured}. {_HINT}"
+        return f"it does no better than {task.baseline_name}; {measured}. {_HINT}"
     return ""
 
 
 def describe_baseline_failure(
-    counts: np.ndarray, goal: FairnessGoal, *, is_balanced: bool, is_noised: bool
+    task: TaskMetrics, counts: np.ndarray, goal: FairnessGoal, *, is_balanced: bool, is_noised: bool
 ) -> str:
-    """Return a warning if the model does not beat the majority label, and else an empty string."""
-    if has_collapsed(counts, goal):
+    """Return a warning if the model does not beat a constant one, and else an empty string."""
+    if task.has_collapsed(counts, goal):
         finding = (
-            "The model has collapsed: nearly everyone gets one decision, so its gaps mean nothing."
+            f"The model has collapsed: nearly everyone gets one {task.output_name}, so its gaps "
+            "mean nothing."
         )
-    elif compute_baseline_margin(counts, is_balanced=is_balanced) <= 0:
-        finding = "The model is no better than always predicting the majority label."
+    elif task.compute_baseline_margin(counts, is_balanced=is_balanced) <= 0:
+        finding = f"The model is no better than always predicting {task.baseline_name}."
     else:
         return ""
     privacy_hint = "a larger epsilon, fewer columns, declared bounds and categories, "
     hints = (privacy_hint if is_noised else "") + ("less fairness, " if goal.is_fair else "")
-    return f"{finding} Try more rows, {hints}or threshold: balanced."
+    return f"{finding} Try more rows, {hints}or {task.last_hint}."

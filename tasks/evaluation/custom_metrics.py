@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from fairveil.core.errors import UserError
 from fairveil.tasks.plugins import PluginLoader
 
@@ -17,7 +19,7 @@ _RESERVED_NAMES = (
     r"configuration|repeat|model|status|error|verdict|note|collapsed|accuracy|positive_rate|delta|"
     r"epsilon_spent|leak_auc|fro|ks|tries|adequate|memory_gb|lost_starts|stopped_epoch|metric|value|"
     r"attempt|done|epoch|objective|threshold|recommended|auc|precision|(balanced|majority)_accuracy|"
-    r"selection_rate_ratio|calibration_error|\w+_(low|high)"
+    r"rmse|mae|r2|mean_gap|selection_rate_ratio|calibration_error|\w+_(low|high)"
 )
 
 
@@ -63,9 +65,6 @@ def compute_custom_metrics(
     values = {}
     for name, metric in metrics.items():
         parameters = list(inspect.signature(metric).parameters)
-        predicted = (
-            predictions.scores if reads_scores(metric) else predictions.decisions.astype(int)
-        )
         groups = {"sensitive_features": dataset.sensitive_features.copy()}
         keywords = groups if "sensitive_features" in parameters else {}
         if dataset.weights is not None:
@@ -74,8 +73,13 @@ def compute_custom_metrics(
                     f"metrics.{name} has no `sample_weight`, which data.sample_weight needs."
                 )
             keywords["sample_weight"] = dataset.weights.copy()
-        if predicted is None or not len(dataset):
+        if not len(dataset) or (reads_scores(metric) and predictions.scores is None):
             values[name] = float("nan")
-        else:
-            values[name] = float(metric(dataset.labels.copy(), predicted.copy(), **keywords))
+            continue
+        expected, predicted = dataset.labels, dataset.target.decode_predictions(*predictions)
+        if dataset.amounts is not None:
+            expected = dataset.amounts
+        elif reads_scores(metric):
+            predicted = np.asarray(predictions.scores)
+        values[name] = float(metric(expected.copy(), predicted.copy(), **keywords))
     return values

@@ -7,25 +7,27 @@ from typing import Protocol, Self
 import numpy as np
 
 from fairveil.models.config import MethodConfig
-from fairveil.models.data import EncodedDataset
+from fairveil.models.data import EncodedDataset, Predictions
 from fairveil.models.fairness.decision_rule import SCORE_EDGES, ThresholdedPredictor, bin_scores
+from fairveil.models.fairness.metrics.base import Ranking
+from fairveil.models.fairness.metrics.lookup import get_task_metrics
 from fairveil.models.fairness.scorer import (
     HoldoutScorer,
     PlaintextScorer,
-    release_confusion_matrices,
 )
 from fairveil.models.privacy.fit_budgets import FitBudgets
 from fairveil.models.privacy.row_sums import RowSums
-from fairveil.tasks.evaluation.scoring import Measurement
-from fairveil.tasks.evaluation.synthesis import synthesize_measurement
+from fairveil.models.target import BinaryTarget
+from fairveil.tasks.evaluation.measurement import Measurement
+from fairveil.tasks.evaluation.synthesis import synthesize_measurement, synthesize_ranking
 from fairveil.tasks.splits.encoded import DatasetSplits
 
 CURVE_EPOCHS = (1, 2, 4, 8, 16, 32, 64, 128)
 # The fraction of the validation rows' budget for the curves. A scheduler stops trials by the
 # curves, and so needs less noise in them.
 CURVE_FRACTION, SCHEDULED_CURVE_FRACTION = 0.1, 0.4
-# The fractions of the test rows' budget for the explanation and then for the scores. The confusion
-# matrices get the rest.
+# The fractions of the test rows' budget for the explanation and then for the scores. The counts
+# get the rest.
 SMALL_TEST_FRACTIONS, LARGE_TEST_FRACTIONS, MIN_LARGE_TEST_COUNT = (0.2, 0.25), (0.05, 0.07), 10_000
 SCORE_BIN_COUNT = len(SCORE_EDGES) - 1
 
@@ -100,7 +102,7 @@ class Holdout(HoldoutScorer, Protocol):
 
         Args:
             predictor: The model, with its decision rule.
-            releases: The reserved releases. `test` is for the confusion matrices, and `scores` is
+            releases: The reserved releases. `test` is for the counts, and `scores` is
                 for the histogram of the scores.
 
         Returns:
@@ -123,15 +125,47 @@ class PlaintextHoldout(PlaintextScorer):
     ) -> Measurement:
         rows = self.test_rows
         predictions = predictor.predict(rows.features, rows.sensitive_features)
-        counts = release_confusion_matrices(predictions.decisions, rows, releases.test)
-        if not (releases.test.noise_multiplier and rows.public_row_count):
-            return Measurement(counts, predictions, rows)
+        counts = get_task_metrics(rows.target).release_counts(predictions, rows, releases.test)
+        noise, edges = releases.test.noise_multiplier, predictor.rule.edges
+        if not (noise and rows.public_row_count):
+            return Measurement(counts, predictions, rows, edges=edges)
+        if not isinstance(rows.target, BinaryTarget):
+            rankings, score_noise = _release_rankings(predictions, rows, counts, releases.scores)
+            return Measurement(
+                counts,
+                Predictions(np.zeros(0, int)),
+                rows[:0],
+                noise,
+                score_noise,
+                is_synthetic=True,
+                has_pooled_scores=True,
+                pooled_rankings=rankings,
+                edges=edges,
+            )
         histogram = None
         if predictions.scores is not None:
             histogram = release_score_histogram(predictions.scores, rows, releases.scores)
-        return synthesize_measurement(
-            counts, histogram, releases.test.noise_multiplier, releases.scores.noise_multiplier
-        )
+        return synthesize_measurement(counts, histogram, noise, releases.scores.noise_multiplier)
+
+
+def _release_rankings(
+    predictions: Predictions, rows: EncodedDataset, counts: np.ndarray, sums: RowSums
+) -> tuple[list[Ranking], float]:
+    """Release each class's histograms of scores, for its own rows and for the others.
+
+    Each row adds 1 to one count for each class. `counts` are the model's released counts. Returns
+    synthetic rankings that have those histograms, and the standard deviation of their noise.
+    """
+    metrics, scores = get_task_metrics(rows.target), predictions.scores
+    if scores is None or not (rankings := metrics.list_rankings(scores, rows.labels)):
+        return [], 0
+    bin_ids = (SCORE_BIN_COUNT * r.is_member + bin_scores(r.scores) for r in rankings)
+    histograms = np.array([np.bincount(ids, minlength=2 * SCORE_BIN_COUNT) for ids in bin_ids])
+    sensitivity = len(rankings) ** 0.5
+    noised = sums.release(histograms, sensitivity=sensitivity).reshape(len(rankings), 2, -1)
+    sizes = metrics.count_events(counts, "opportunity").sum(axis=(1, 2))
+    synthetic = map(synthesize_ranking, noised, np.column_stack([sizes.sum() - sizes, sizes]))
+    return list(synthetic), sensitivity * sums.noise_multiplier
 
 
 def release_score_histogram(scores: np.ndarray, rows: EncodedDataset, sums: RowSums) -> np.ndarray:

@@ -11,7 +11,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from fairveil.models.data import EncodedDataset
-from fairveil.models.fairness.metrics import compute_confusion_matrices, compute_metrics
+from fairveil.models.fairness.metrics.binary import BINARY_METRICS, compute_confusion_matrices
 from fairveil.models.nn.network import Network
 from fairveil.tasks.evaluation.scoring import PROBE_METRICS
 
@@ -24,7 +24,7 @@ def run_probes(network: Network, train: EncodedDataset, test: EncodedDataset) ->
         return {}
     latent, test_latent = (network.compute_representation(part.features) for part in (train, test))
     decisions = fit_label_probe(latent, train.labels, test_latent) > 0.5
-    metrics = compute_metrics(compute_confusion_matrices(decisions, test))
+    metrics = BINARY_METRICS.compute_metrics(compute_confusion_matrices(decisions, test))
     auc = compute_leak_auc(latent, train.sensitive_features, test_latent, test.sensitive_features)
     return {f"probe_{name}": value for name, value in metrics.items() if name in PROBE_METRICS} | {
         "leak_auc": auc

@@ -5,35 +5,19 @@ It imports neither PyTorch nor scikit-learn, so `fairveil audit` starts quickly.
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fairveil.models.data import EncodedDataset, Predictions
 from fairveil.models.fairness.attributes import Attribute, compute_attribute_gaps
-from fairveil.models.fairness.checks import WeightedCounts
-from fairveil.models.fairness.decision_rule import SCORE_EDGES
 from fairveil.models.fairness.intervals import compute_gap_interval, compute_ratio_interval
-from fairveil.models.fairness.metrics import (
-    compute_confusion_matrices,
-    compute_group_rates,
-    compute_metric_arrays,
-    compute_metrics,
-    sample_counts,
-)
 from fairveil.models.goals import Criterion
+from fairveil.models.target import AmountTarget
+from fairveil.tasks.evaluation.measurement import Measurement
+from fairveil.tasks.evaluation.rankings import ScoreTable
 from fairveil.tasks.output import Evaluation
 
-BIN_COUNT = 10
 FOLD_COUNT, MIN_FOLD_SIZE = 20, 10
-INTERVAL_METRICS = (
-    "accuracy",
-    "balanced_accuracy",
-    "precision",
-    "positive_rate",
-    "selection_rate_ratio",
-)
-INTERVAL_RATES = ("accuracy", "balanced_accuracy", "precision", "positive_rate", "tpr", "fpr")
+RANKING_METRICS = "auc", "auc_low", "auc_high", "calibration_error"
 PROBE_METRICS = (
     "accuracy",
     "dp_gap",
@@ -45,49 +29,6 @@ PROBE_METRICS = (
     "acc_fair_eo",
     "positive_rate",
 )
-PAIRED_METRICS = (
-    "accuracy",
-    "balanced_accuracy",
-    "dp_gap",
-    "tpr_gap",
-    "eo_gap",
-    "eo_gap_sum",
-    "selection_rate_ratio",
-)
-
-
-@dataclass(frozen=True)
-class Measurement:
-    """A model's confusion matrices, with the rows and predictions that they count.
-
-    If only the counts are known, as under ε, `rows` and `predictions` are synthetic.
-    """
-
-    counts: np.ndarray
-    predictions: Predictions
-    rows: EncodedDataset
-    count_noise: float = 0  # the noise multiplier of `counts`
-    score_noise: float = 0  # the noise multiplier of the scores' histogram
-    is_synthetic: bool = False
-    has_pooled_scores: bool = False  # whether the scores are known only for all groups together
-
-    def get_weighted_counts(self) -> WeightedCounts:
-        squares = self.counts
-        if self.rows.weights is not None:
-            rows = replace(self.rows, weights=self.rows.weights**2)
-            squares = compute_confusion_matrices(self.predictions.decisions, rows)
-        return WeightedCounts(self.counts, squares, self.count_noise)
-
-    def select_grouped(self, group_count: int) -> tuple[Predictions, EncodedDataset]:
-        """Return the predictions and the rows, without the people who have no group."""
-        (decisions, scores), is_kept = self.predictions, self.rows.sensitive_features < group_count
-        if self.has_pooled_scores:
-            scores = None
-        elif is_kept.all():
-            return self.predictions, self.rows
-        return Predictions(
-            decisions[is_kept], None if scores is None else scores[is_kept]
-        ), self.rows[is_kept]
 
 
 def evaluate_measurement(
@@ -98,117 +39,101 @@ def evaluate_measurement(
     `attributes` come from `list_attributes`. If `measurement` has one more group than they do, it
     holds the people who have no group.
     """
-    group_names = attributes[0].values
-    counts, noise, group_count = measurement.counts, measurement.count_noise, len(group_names)
-    samples = sample_counts(counts, noise)
-    metrics = compute_metrics(counts, group_count)
-    sampled = compute_metric_arrays(samples, group_count)
-    rates, sampled_rates = compute_group_rates(counts), compute_group_rates(samples)
-    for name in INTERVAL_METRICS:
-        metrics[f"{name}_low"], metrics[f"{name}_high"] = map(
-            float, _compute_interval(metrics[name], sampled[name])
-        )
-    for name in INTERVAL_RATES:
-        rates[f"{name}_low"], rates[f"{name}_high"] = _compute_interval(
-            rates[name], sampled_rates[name]
-        )
-    metrics["gap_low"], metrics["gap_high"] = (
-        compute_gap_interval(counts[:group_count], criterion, noise)
-        if counts.any()
-        else (np.nan, np.nan)
-    )
+    group_names, task, counts = attributes[0].values, measurement.metrics, measurement.counts
+    group_count, samples = len(group_names), measurement.sample_counts()
+    metrics = task.compute_metrics(counts, group_count)
+    sampled = task.compute_metric_arrays(samples, group_count)
+    for name in task.names.intervals:
+        low, high = _compute_interval(metrics[name], sampled[name])
+        metrics |= {f"{name}_low": float(low), f"{name}_high": float(high)}
+    metrics |= _compute_gap_intervals(measurement, attributes, criterion)
+    rates = _compute_group_rates(measurement, samples)
     groups = {
         group: {name: float(values[index]) for name, values in rates.items()}
         for index, group in enumerate(group_names)
     }
-    metrics |= compute_attribute_gaps(counts, attributes)
-    for attribute in attributes[1:]:
-        sums, value_noise = attribute.sum_counts(counts), attribute.scale_noise(noise)
-        intervals = {
-            "gap": compute_gap_interval(sums, criterion, value_noise),
-            "selection_rate_ratio": compute_ratio_interval(sums, value_noise),
-        }
-        metrics |= {
+    curves: dict[str, np.ndarray] = {}
+    if not isinstance(target := measurement.rows.target, AmountTarget):
+        metrics |= _measure_rankings(measurement, groups, curves)
+    errors = {name: [float(np.std(sampled[name]))] for name in task.names.paired}
+    if not measurement.is_synthetic and len(measurement.rows) >= FOLD_COUNT * MIN_FOLD_SIZE:
+        errors = _compute_jackknife_errors(measurement, group_count)
+    return Evaluation(
+        metrics=metrics,
+        group_rates=groups,
+        calibration_curves=curves,
+        errors=errors,
+        target=target,
+        counts=counts,
+        count_noise=measurement.count_noise,
+        edges=measurement.edges,
+    )
+
+
+def _compute_group_rates(measurement: Measurement, samples: np.ndarray) -> dict[str, np.ndarray]:
+    """Return each group's figures and their intervals, such as `rate[a]` and `rate_low[a]`."""
+    task = measurement.metrics
+    rates, sampled = map(task.compute_group_rates, (measurement.counts, samples))
+    for name in sampled:
+        base_name, bracket, class_name = name.partition("[")
+        if base_name in task.names.group_intervals:
+            low, high = (f"{base_name}_{end}{bracket}{class_name}" for end in ("low", "high"))
+            rates[low], rates[high] = _compute_interval(rates[name], sampled[name])
+    return rates
+
+
+def _compute_gap_intervals(
+    measurement: Measurement, attributes: Sequence[Attribute], criterion: Criterion
+) -> dict[str, float]:
+    """Return the interval of the criterion's gap, and each crossed attribute's figures."""
+    task, counts = measurement.metrics, measurement.counts
+    figures = {"gap_low": np.nan, "gap_high": np.nan} | compute_attribute_gaps(
+        counts, attributes, task
+    )
+    for attribute in attributes if counts.any() else attributes[1:]:
+        sums, noise = attribute.sum_counts(counts), attribute.scale_noise(measurement.count_noise)
+        intervals = {"gap": compute_gap_interval(sums, criterion, noise, metrics=task)}
+        if attribute.is_part and "selection_rate_ratio" in task.names.gaps:
+            intervals["selection_rate_ratio"] = compute_ratio_interval(sums, noise)
+        figures |= {
             attribute.name_metric(f"{name}_{end}"): value
             for name, interval in intervals.items()
             for end, value in zip(("low", "high"), interval, strict=True)
         }
-    metrics |= dict.fromkeys(["auc", "auc_low", "auc_high", "calibration_error"], np.nan)
-    curves: dict[str, np.ndarray] = {}
-    if measurement.predictions.scores is not None and len(measurement.rows):
-        table, rows = _ScoreTable(measurement), measurement.rows
-        is_pooled = measurement.has_pooled_scores
-        metrics |= table.measure(slice(None), 1 if is_pooled else len(counts))[0]
-        for index, group in enumerate(() if is_pooled else group_names):
-            figures, curve = table.measure(rows.sensitive_features == index, 1)
-            groups[group] |= figures
-            curves |= {group: curve} if len(curve) else {}
-    errors = {name: [float(np.std(sampled[name]))] for name in PAIRED_METRICS}
-    if not measurement.is_synthetic and len(measurement.rows) >= FOLD_COUNT * MIN_FOLD_SIZE:
-        errors = _compute_jackknife_errors(measurement, group_count)
-    return Evaluation(metrics=metrics, group_rates=groups, calibration_curves=curves, errors=errors)
+    return figures
 
 
-class _ScoreTable:
-    """The distinct scores in ascending order, so that no subset of the rows needs a sort."""
+def _measure_rankings(
+    measurement: Measurement, groups: dict[str, dict[str, float]], curves: dict[str, np.ndarray]
+) -> dict[str, float]:
+    """Return `RANKING_METRICS`, and add each group's to `groups` and its curve to `curves`.
 
-    def __init__(self, measurement: Measurement) -> None:
-        assert measurement.predictions.scores is not None
-        self._scores, self._ranks = np.unique(measurement.predictions.scores, return_inverse=True)
-        self._rows, self._noise = measurement.rows, measurement.score_noise
+    With several classes, each figure is the mean over the classes that have it, and there is no
+    curve.
+    """
+    rows, is_pooled = measurement.rows, measurement.has_pooled_scores
+    tables = [
+        ScoreTable(ranking, rows.weights, measurement.score_noise)
+        for ranking in measurement.list_rankings()
+    ]
+    if not tables:
+        return dict.fromkeys(RANKING_METRICS, np.nan)
 
-    @np.errstate(invalid="ignore", divide="ignore")
     def measure(
-        self, members: np.ndarray | slice, group_count: int
+        members: np.ndarray | slice, group_count: int
     ) -> tuple[dict[str, float], np.ndarray]:
-        """Return the AUC and calibration metrics of the rows `members`, and their curve.
+        figures, all_curves = zip(
+            *(table.measure(members, group_count) for table in tables), strict=True
+        )
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            means = {name: float(np.nanmean([f[name] for f in figures])) for name in figures[0]}
+        return means, all_curves[0] if len(tables) == 1 else np.zeros((0, 2))
 
-        The calibration curve is an array [bin, (mean score, rate of the positive label)].
-        """
-        rows, scores = self._rows, self._scores
-        weights = None if rows.weights is None else rows.weights[members]
-        totals = np.bincount(
-            2 * self._ranks[members] + rows.labels[members], weights, 2 * len(scores)
-        )
-        negatives, positives = totals.reshape(-1, 2).T
-        sizes = negatives.sum(), positives.sum()
-        # DeLong's placements: for each score, the fraction of the other label's rows that a row
-        # with that score is ranked correctly against.
-        of_positives = (negatives.cumsum() - negatives / 2) / sizes[0]
-        of_negatives = 1 - (positives.cumsum() - positives / 2) / sizes[1]
-        auc = float(positives @ of_positives / sizes[1])
-        variance = (
-            negatives @ (of_negatives - auc) ** 2 / sizes[0] ** 2
-            + positives @ (of_positives - auc) ** 2 / sizes[1] ** 2
-        )
-        # Noise in a histogram makes its cumulative sum a Brownian bridge.
-        variance += (
-            self._noise**2
-            * group_count
-            * (len(SCORE_EDGES) - 1)
-            / 12
-            * np.sum(np.power(sizes, -2.0))
-        )
-        low, high = np.clip(auc + np.array([-1.96, 1.96]) * np.sqrt(variance), 0, 1)
-        figures = {
-            "auc": auc,
-            "auc_low": float(low),
-            "auc_high": float(high),
-            "calibration_error": np.nan,
-        }
-        if scores[0] < 0 or scores[-1] > 1 or not sum(sizes):
-            return figures, np.zeros((0, 2))
-        counts = negatives + positives
-        equal_width = np.searchsorted(np.linspace(0, 1, BIN_COUNT + 1)[1:-1], scores)
-        figures["calibration_error"] = float(
-            np.abs(np.bincount(equal_width, positives - counts * scores)).sum() / counts.sum()
-        )
-        bin_count = min(BIN_COUNT, int(counts.sum() // (2 * MIN_FOLD_SIZE)))
-        equal_mass = (bin_count * (counts.cumsum() - counts / 2) / counts.sum()).astype(int)
-        bin_sizes, *sums = (
-            np.bincount(equal_mass, values) for values in (counts, counts * scores, positives)
-        )
-        return figures, (np.array(sums) / bin_sizes).T[bin_sizes >= MIN_FOLD_SIZE]
+    for index, group in enumerate(() if is_pooled else groups):
+        figures, curve = measure(rows.sensitive_features == index, 1)
+        groups[group] |= figures
+        curves |= {group: curve} if len(curve) else {}
+    return measure(slice(None), 1 if is_pooled else len(measurement.counts))[0]
 
 
 def _compute_interval(value: np.ndarray | float, samples: np.ndarray) -> np.ndarray:
@@ -219,18 +144,17 @@ def _compute_interval(value: np.ndarray | float, samples: np.ndarray) -> np.ndar
 
 
 def _compute_jackknife_errors(measurement: Measurement, group_count: int) -> dict[str, list[float]]:
-    """Return each fold's jackknife contribution to the error of each of `PAIRED_METRICS`.
+    """Return each fold's jackknife contribution to the error of each paired metric.
 
     The squared contributions sum to the metric's variance. The squared differences between two
     models' contributions sum to the variance of their paired comparison.
     """
-    rows, decisions = measurement.rows, measurement.predictions.decisions
+    task, rows, predictions = measurement.metrics, measurement.rows, measurement.predictions
     fold_slices = (slice(start, None, FOLD_COUNT) for start in range(FOLD_COUNT))
-    folds = np.array(
-        [compute_confusion_matrices(decisions[fold], rows[fold]) for fold in fold_slices]
-    )
-    metrics = compute_metric_arrays(measurement.counts - folds, group_count)
+    folds = [task.count_predictions(predictions.select(fold), rows[fold]) for fold in fold_slices]
+    metrics = task.compute_metric_arrays(measurement.counts - np.array(folds), group_count)
     scale = np.sqrt((FOLD_COUNT - 1) / FOLD_COUNT)
     return {
-        name: (scale * (metrics[name] - metrics[name].mean())).tolist() for name in PAIRED_METRICS
+        name: (scale * (metrics[name] - metrics[name].mean())).tolist()
+        for name in task.names.paired
     }

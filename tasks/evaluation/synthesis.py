@@ -4,8 +4,9 @@ import numpy as np
 
 from fairveil.models.data import EncodedDataset, Predictions
 from fairveil.models.fairness.decision_rule import SCORE_EDGES, fit_cumulative
+from fairveil.models.fairness.metrics.base import Ranking
 from fairveil.models.target import BINARY_TARGET
-from fairveil.tasks.evaluation.scoring import Measurement
+from fairveil.tasks.evaluation.measurement import Measurement
 
 
 def synthesize_measurement(
@@ -32,6 +33,13 @@ def synthesize_predictions(
     labels, groups = BINARY_TARGET.split_stratum_ids(stratum_ids)
     dataset = EncodedDataset(np.zeros((len(decisions), 0)), labels, groups, len(counts))
     return Predictions(decisions == 1, scores), dataset
+
+
+def synthesize_ranking(histogram: np.ndarray, sizes: np.ndarray) -> Ranking:
+    """Create the scores of `sizes` non-members and members, from their noised `histogram`."""
+    sizes = sizes.round().astype(int)
+    scores = np.concatenate(list(map(_compute_quantiles, histogram, sizes)))
+    return Ranking(scores, np.arange(2).repeat(sizes))
 
 
 def _compute_quantiles(noised_counts: np.ndarray, row_count: int) -> np.ndarray:

@@ -1,12 +1,10 @@
 """Measure a model on the values that `data.groups` merged, whose gap the merging can hide."""
 
-from dataclasses import replace
-
-from fairveil.models.fairness.attributes import ATTRIBUTE_METRICS, Attribute, list_attributes
+from fairveil.models.fairness.attributes import Attribute, list_attributes
 from fairveil.models.fairness.bounds import MaxGap
-from fairveil.models.fairness.metrics import compute_confusion_matrices
 from fairveil.models.fairness.postprocessor import PostprocessedModel
-from fairveil.tasks.evaluation.scoring import Measurement, evaluate_measurement
+from fairveil.tasks.evaluation.measurement import Measurement, measure_exactly
+from fairveil.tasks.evaluation.scoring import evaluate_measurement
 from fairveil.tasks.methods import Method
 from fairveil.tasks.output import UnmergedEvaluation
 from fairveil.tasks.splits.encoded import DatasetSplits
@@ -22,19 +20,20 @@ def evaluate_unmerged_groups(
     policy, unmerged = splits.metadata.create_policy(method.privacy), splits.unmerged_test_groups
     if not (unmerged and len(group_ids := policy.filter_training_rows(unmerged.ids))):
         return None
-    rows = replace(measurement.rows, sensitive_features=group_ids, group_count=len(unmerged.names))
-    counts = compute_confusion_matrices(measurement.predictions.decisions, rows)
+    rows, task = measurement.rows.with_groups(group_ids, len(unmerged.names)), measurement.metrics
     attributes = list_attributes(splits.metadata.sensitive, unmerged.names)
-    criterion, unadjusted_counts = method.fairness.measured_criterion, counts
+    separated = measure_exactly(measurement.predictions, rows, attributes)
+    criterion, counts = method.fairness.measured_criterion, separated.counts
+    unadjusted_counts = counts
     if model.candidate and (first := model.candidate.unadjusted):
         raw = first.predictor.predict(rows.features, measurement.rows.sensitive_features)
-        decisions = model.predictor.rule.convert(raw).decisions
-        unadjusted_counts = compute_confusion_matrices(decisions, rows)
+        unadjusted = model.predictor.rule.convert(raw)
+        unadjusted_counts = measure_exactly(unadjusted, rows, attributes).counts
 
     def describe_widening(apart: Attribute, merged: Attribute) -> str:
-        bound = MaxGap(apart, criterion, 1)
+        bound = MaxGap(apart, criterion, 1, task)
         check, before = bound.check(counts), bound.check(unadjusted_counts).value
-        merged_gap = MaxGap(merged, criterion, 1).check(measurement.counts).value
+        merged_gap = MaxGap(merged, criterion, 1, task).check(measurement.counts).value
         if len(apart.values) == len(merged.values) or not check.low > min(merged_gap, before):
             return ""
         text = (
@@ -44,15 +43,13 @@ def evaluate_unmerged_groups(
         )
         return text + (f" The bound widened it from {before:.3f}." if check.value > before else "")
 
-    evaluation = evaluate_measurement(
-        replace(measurement, counts=counts, rows=rows), attributes, criterion
-    )
+    evaluation = evaluate_measurement(separated, attributes, criterion)
     return UnmergedEvaluation(
         evaluation=evaluation,
         gaps={
             f"unmerged_{name}": value
             for name, value in evaluation.metrics.items()
-            if name.partition("[")[0] in ATTRIBUTE_METRICS
+            if name.partition("[")[0] in task.names.gaps
         },
         warnings=list(filter(None, map(describe_widening, attributes, splits.metadata.attributes))),
     )

@@ -110,6 +110,11 @@ class AgreedClasses:
         is_positive, label_names = encode_target(replace(target, values=pooled), positive, source)
         return is_positive[indices], label_names
 
+    def encode_multiclass_target(
+        self, target: ColumnExpression, source: str, subject_ids: np.ndarray | None
+    ) -> EncodedClasses:
+        raise UserError("a federated study does not take data.task: multiclass.")
+
     def encode_sensitive(self, sensitive: ColumnExpression, source: str) -> EncodedClasses:
         indices = encode_known_classes(sensitive, self.group_names, source, hint=_EMPTY_HINT)
         return indices, self.group_names

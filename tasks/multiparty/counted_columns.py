@@ -12,8 +12,8 @@ import numpy as np
 
 from fairveil.core.errors import UserError
 from fairveil.models.fairness.decision_rule import SCORE_EDGES, bin_scores
-from fairveil.models.fairness.metrics import COUNT_ENCODING
-from fairveil.tasks.evaluation.scoring import Measurement
+from fairveil.models.fairness.metrics.binary import COUNT_ENCODING
+from fairveil.tasks.evaluation.measurement import Measurement
 from fairveil.tasks.evaluation.synthesis import synthesize_measurement
 
 ALLOWANCE = 1.02  # by which sensitivities are widened for CKKS error, about 1e-5 of a value

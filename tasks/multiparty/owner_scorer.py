@@ -17,7 +17,7 @@ from fairveil.models.privacy.cluster_noise import RowPart
 from fairveil.models.privacy.recorder import StepRecorder
 from fairveil.models.privacy.row_sums import RowSums
 from fairveil.tasks.evaluation.holdout import HoldoutReleases
-from fairveil.tasks.evaluation.scoring import Measurement
+from fairveil.tasks.evaluation.measurement import Measurement
 from fairveil.tasks.multiparty.count_client import CountClient, Selection
 from fairveil.tasks.multiparty.counted_columns import (
     NoisedSums,

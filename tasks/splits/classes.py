@@ -15,6 +15,7 @@ from fairveil.tasks.splits.roles import (
     evaluate_expression,
     merge_groups,
 )
+from fairveil.tasks.splits.targets import encode_multiclass_target
 
 EncodedClasses = tuple[np.ndarray, tuple[str, ...]]  # each row's index, and the classes' names
 
@@ -49,6 +50,11 @@ class ClassEncoder(Protocol):
     ) -> EncodedClasses:
         """Encode each row's label as 0, or as 1 if it is `positive`."""
 
+    def encode_multiclass_target(
+        self, target: ColumnExpression, source: str, subject_ids: np.ndarray | None
+    ) -> EncodedClasses:
+        """Encode each row's class, of which there are three or more."""
+
     def encode_sensitive(self, sensitive: ColumnExpression, source: str) -> EncodedClasses:
         """Encode each row's group, as `merge_groups` named it."""
 
@@ -76,6 +82,11 @@ class ObservedClasses:
         subject_ids: np.ndarray | None,
     ) -> EncodedClasses:
         return encode_target(target, positive, source, subject_ids=subject_ids)
+
+    def encode_multiclass_target(
+        self, target: ColumnExpression, source: str, subject_ids: np.ndarray | None
+    ) -> EncodedClasses:
+        return encode_multiclass_target(target, source, subject_ids)
 
     def encode_sensitive(self, sensitive: ColumnExpression, source: str) -> EncodedClasses:
         return encode_sensitive(sensitive, source)

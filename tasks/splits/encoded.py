@@ -83,7 +83,7 @@ def create_splits(
             None if table.weights is None else normalize_weights(table.weights[indices]),
             partition.inclusion_masks.get(name),
             partition.remote_counts.get(name, 0),
-        )
+        ).with_target(schema.target)
         for name in ("train", "validation", "test")
         for indices in [getattr(partition, name)]
     )

@@ -69,6 +69,9 @@ def partition_rows(
         validate_group_sizes(table, indices, purpose)
         if np.ptp(table.labels[indices]) == 0:
             raise UserError(f"{name}: all {purpose} rows have one label. Use more rows.")
+    for index, class_name in enumerate(table.metadata.label_names):
+        if index not in table.labels[partition.train]:
+            raise UserError(f"{name}: no training row has the class {class_name!r}. Use more rows.")
     return partition
 
 

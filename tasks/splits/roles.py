@@ -22,6 +22,7 @@ from fairveil.core.settings import Label
 from fairveil.models.data import MAX_GROUP_COUNT
 from fairveil.models.goals import CROSS
 from fairveil.models.preprocessing.schema import parse_numeric_strictly
+from fairveil.models.target import MAX_CLASS_COUNT
 from fairveil.tasks.expressions import THRESHOLD_PATTERN
 
 MIN_GROUP_SIZE = 20
@@ -157,7 +158,7 @@ def pair_group_mappings(
 
 def encode_unmerged_groups(sensitive: ColumnExpression, group_count: int) -> UnmergedGroups | None:
     """Encode the values that were merged into `group_count` groups, unless they are too many."""
-    codes, classes = _encode_classes(sensitive.values, "sensitive attribute", "data.groups")
+    codes, classes = encode_values(sensitive.values, "sensitive attribute", "data.groups")
     is_merged = group_count < len(classes) <= MAX_UNMERGED_COUNT
     return UnmergedGroups(codes, tuple(classes.values())) if is_merged else None
 
@@ -175,7 +176,7 @@ def encode_target(
     merged into the negative label. With `subject_ids`, a label's size is its number of people.
     """
     name = target.values.name
-    codes, classes = _encode_classes(target.values, "target", source)
+    codes, classes = encode_values(target.values, "target", source)
     class_names = tuple(classes.values())
     is_list = isinstance(positive, list | tuple)
     counted = codes if subject_ids is None else np.unique([codes, subject_ids], axis=1)[0]
@@ -189,6 +190,7 @@ def encode_target(
         hint = (
             f"To set one against the rest, give it in {positive_key}"
             + ("" if is_multiclass else ", in square brackets")
+            + (f". {_suggest_task(class_names)}" if positive_key == "data.positive" else "")
             + ". Or correct the file"
         )
         raise UserError(
@@ -209,6 +211,12 @@ def encode_target(
     return labels, (others[0] if len(others) == 1 else f"not {positive_name}", positive_name)
 
 
+def _suggest_task(class_names: Sequence[str]) -> str:
+    if len(class_names) > MAX_CLASS_COUNT:
+        return "To predict an amount, set data.task to regression"
+    return "To predict each class, set data.task to multiclass"
+
+
 def encode_sensitive(
     sensitive: ColumnExpression,
     source: str,
@@ -217,7 +225,7 @@ def encode_sensitive(
 ) -> tuple[np.ndarray, tuple[str, ...]]:
     """Return each row's group index, and the groups' names."""
     name = sensitive.values.name
-    codes, classes = _encode_classes(sensitive.values, "sensitive attribute", source)
+    codes, classes = encode_values(sensitive.values, "sensitive attribute", source)
     class_names = tuple(classes.values())
     if not 2 <= len(class_names) <= MAX_GROUP_COUNT:
         raise UserError(
@@ -303,18 +311,22 @@ def find_common_spellings(values: pd.Series) -> dict[str, str]:
     return {normalize_label(text): text for text in values.value_counts().index[::-1]}
 
 
-def _encode_classes(
+def encode_values(
     values: pd.Series, description: str, source: str
 ) -> tuple[np.ndarray, dict[str, str]]:
     """Return each row's class index, and the most frequent spelling of each normalized class."""
-    empty = values.index[values.isna()]
-    if len(empty):
+    validate_present(values, description, source)
+    codes, forms = factorize_labels(values)
+    spellings = find_common_spellings(values)
+    return codes, {form: spellings[form] for form in forms}
+
+
+def validate_present(values: pd.Series, description: str, source: str) -> None:
+    """Raise `UserError` if any of `values`, which are the `description` of the rows, is missing."""
+    if len(empty := values.index[values.isna()]):
         raise UserError(
             f"{source}: the {description} {values.name!r} is empty in {len(empty)} row(s), first "
             f"in row {empty[0]}. Fill them in, or leave them out with `data.drop_incomplete: true` "
             f"or --drop-incomplete. If NA is a real value, list it in "
             f"{format_key('literal_values')}."
         )
-    codes, forms = factorize_labels(values)
-    spellings = find_common_spellings(values)
-    return codes, {form: spellings[form] for form in forms}

@@ -18,8 +18,9 @@ from fairveil.core.parsing.values import normalize_label
 from fairveil.core.settings import Label
 from fairveil.models.disclosure import DisclosurePolicy, PublicRows, resolve_public_rows
 from fairveil.models.fairness.attributes import Attribute, list_attributes
-from fairveil.models.goals import PrivacyGoal
+from fairveil.models.goals import PrivacyGoal, Task
 from fairveil.models.preprocessing.schema import SchemaHints, declare_columns, declare_score
+from fairveil.models.target import BINARY_TARGET, MulticlassTarget, TargetHint, declare_amount
 from fairveil.tasks.config import DataConfig, list_group_mappings
 from fairveil.tasks.datasets.loading import load_source
 from fairveil.tasks.datasets.source import DatasetSource
@@ -40,6 +41,7 @@ from fairveil.tasks.splits.roles import (
     encode_unmerged_groups,
     evaluate_expression,
 )
+from fairveil.tasks.splits.targets import read_target_amounts
 
 if TYPE_CHECKING:  # it imports PyTorch, which reading a table does not need
     from fairveil.models.vision.images import ImageFile
@@ -50,7 +52,8 @@ class DatasetMetadata:
     """The facts about a data set that are public, even under ε."""
 
     name: str
-    label_names: tuple[str, ...]  # the negative one, then the positive one
+    # The negative and the positive label, or the classes. An amount has none.
+    label_names: tuple[str, ...]
     group_names: tuple[str, ...]
     sensitive: str = ""  # the expression that gives the groups
     sensitive_columns: tuple[str, ...] = ()
@@ -70,6 +73,7 @@ class DatasetMetadata:
     score_column: str = ""  # `data.baseline_score`
     sites: tuple[str, ...] = ()  # the sites that hold the rows, in a federated study
     honest_site_count: int = 1  # how many of them the guarantee trusts to add their noise
+    task: Task = "binary"
 
     @property
     def attributes(self) -> tuple[Attribute, ...]:
@@ -83,7 +87,7 @@ class DatasetMetadata:
 class LabeledTable:
     metadata: DatasetMetadata
     inputs: pd.DataFrame
-    labels: np.ndarray
+    labels: np.ndarray  # class indices, or amounts in their own unit
     sensitive_features: np.ndarray
     file_rows: FileRows  # all rows of the files; this table has the included ones
     hints: SchemaHints
@@ -108,7 +112,11 @@ class LabeledTable:
 
     @property
     def undeclared_column_count(self) -> int:
-        return len(self.inputs.columns) - len(self.hints.declared)
+        return self.hints.count_estimated_columns(len(self.inputs.columns))
+
+    def drop_inputs(self) -> "LabeledTable":
+        """Return the table without its input columns, for a method that reads none."""
+        return replace(self, inputs=self.inputs[[]], hints=SchemaHints(target=self.hints.target))
 
     def add_score_input(self) -> "LabeledTable":
         """Return the table with the existing model's score as its last input."""
@@ -197,10 +205,8 @@ def extract_labels_and_groups(
         )
     table = source.table
 
-    default_positive = source.positive if target.values.name == source.target else None
-    positive = default_positive if data.positive is None else data.positive
-    labels, label_names = classes.encode_target(
-        target, positive, source.name, None if subject_ids is None else subject_ids[is_kept]
+    labels, label_names, target_hint = _encode_target(
+        source, data, target, classes, None if subject_ids is None else subject_ids[is_kept]
     )
     groups, group_names = classes.encode_sensitive(sensitive, source.name)
     weights, baseline, extra_columns = _read_extra_columns(
@@ -241,6 +247,7 @@ def extract_labels_and_groups(
         score_column=find_column(table.columns, data.baseline_score, source.name)
         if data.baseline_score
         else "",
+        task=data.task,
     )
     labeled = LabeledTable(
         metadata,
@@ -252,6 +259,7 @@ def extract_labels_and_groups(
             tuple({column.name: column for column in declared if column.name in inputs}.values()),
             tuple(name for name in inputs if name in nominal or is_code_name(name)),
             data.segments,
+            target_hint,
         ),
         weights=weights,
         baseline=baseline,
@@ -265,6 +273,28 @@ def extract_labels_and_groups(
 
         labeled = replace(labeled, image_files=tuple(load_image_files(table[source.image_column])))
     return labeled if subject_columns else mark_copies(labeled, data.copies)
+
+
+def _encode_target(
+    source: DatasetSource,
+    data: DataConfig,
+    target: ColumnExpression,
+    classes: ClassEncoder,
+    subject_ids: np.ndarray | None,
+) -> tuple[np.ndarray, tuple[str, ...], TargetHint]:
+    """Return each row's class index or amount, the classes' names, and the kind of target."""
+    if data.task == "binary":
+        default_positive = source.positive if target.values.name == source.target else None
+        positive = default_positive if data.positive is None else data.positive
+        return *classes.encode_target(target, positive, source.name, subject_ids), BINARY_TARGET
+    if data.task == "multiclass":
+        labels, names = classes.encode_multiclass_target(target, source.name, subject_ids)
+        return labels, names, MulticlassTarget(names)
+    if source.image_column:
+        raise UserError("data.task is regression, and a model of images predicts only classes.")
+    amounts, name = read_target_amounts(target, source.table, source.name), target.columns[0]
+    declared = {normalize_label(column): bounds for column, bounds in data.bounds.items()}
+    return amounts, (), declare_amount(name, declared.get(normalize_label(name)), "data.bounds")
 
 
 def mark_copies(table: LabeledTable, copies: bool | None) -> LabeledTable:
@@ -338,7 +368,7 @@ def _read_extra_columns(
 def _find_label_values(
     original: pd.DataFrame | None, target: ColumnExpression, label_names: tuple[str, ...]
 ) -> tuple[Label, ...] | None:
-    if original is None or target.satisfied_label:
+    if original is None or target.satisfied_label or not label_names:
         return None
     rarest_first = original.rename(columns=str)[target.columns[0]].value_counts().index[::-1]
     values = {normalize_label(v): v for v in rarest_first.tolist() if isinstance(v, Label)}

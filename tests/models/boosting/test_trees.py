@@ -21,7 +21,7 @@ def fit_trees(classes, max_depth=None, class_count=4):
         (len(classes) * x[:, 0] * x[:, 1] + rng.random(2000)).astype(int) % len(classes)
     ]
     classifier = HistGradientBoostingClassifier(max_iter=20, max_depth=max_depth).fit(x, y)
-    trees = TreeEnsemble.from_classifier(classifier, np.ones(4), np.arange(4), class_count)
+    trees = TreeEnsemble.from_estimator(classifier, np.ones(4), np.arange(4), class_count)
     return x, classifier, trees
 
 

@@ -8,7 +8,7 @@ import pytest
 from fairveil.core.errors import UserError
 from fairveil.models.fairness.attributes import compute_attribute_gaps, list_attributes
 from fairveil.models.fairness.bounds import BoundCheck, MaxGap, MinRatio, resolve_bounds
-from fairveil.models.fairness.metrics import COUNT_ENCODING
+from fairveil.models.fairness.metrics.binary import BINARY_METRICS, COUNT_ENCODING
 from fairveil.models.goals import FairnessGoal
 
 GROUP_NAMES = [f"{sex} × {race}" for sex in "FM" for race in "abc"]
@@ -45,9 +45,11 @@ def test_each_attributes_gaps_equal_fairlearns(sample):
         for metric in ORACLES
         for name in ("sex", "race")
     }
-    assert compute_attribute_gaps(counts, ATTRIBUTES) == pytest.approx(expected)
+    assert compute_attribute_gaps(counts, ATTRIBUTES, BINARY_METRICS) == pytest.approx(expected)
     with_ungrouped = np.concatenate([counts, np.full((1, 2, 2), 500)])
-    assert compute_attribute_gaps(with_ungrouped, ATTRIBUTES) == pytest.approx(expected)
+    assert compute_attribute_gaps(with_ungrouped, ATTRIBUTES, BINARY_METRICS) == pytest.approx(
+        expected
+    )
 
 
 def test_groups_merged_across_attributes_give_no_further_attribute():

@@ -7,11 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fairveil.models.data import EncodedDataset
-from fairveil.models.fairness.metrics import (
-    compute_confusion_matrices,
-    compute_metrics,
-    is_collapsed,
-)
+from fairveil.models.fairness.metrics.binary import BINARY_METRICS, compute_confusion_matrices
 
 
 @settings(max_examples=10)
@@ -20,7 +16,7 @@ def test_gaps_match_fairlearn(seed, groups):
     rng = np.random.default_rng(seed)
     y, decisions = rng.integers(0, 2, (2, 400))
     group = rng.integers(0, groups, 400)
-    actual = compute_metrics(
+    actual = BINARY_METRICS.compute_metrics(
         compute_confusion_matrices(decisions, EncodedDataset(None, y, group, groups))
     )
     for name, function in {
@@ -40,4 +36,7 @@ def test_gaps_match_fairlearn(seed, groups):
 )
 def test_collapse_detection(labels, decisions, expected):
     rows = EncodedDataset(None, np.arange(1000) < labels, np.zeros(1000, int), 1)
-    assert is_collapsed(compute_confusion_matrices(np.arange(1000) < decisions, rows)) is expected
+    assert (
+        BINARY_METRICS.is_collapsed(compute_confusion_matrices(np.arange(1000) < decisions, rows))
+        is expected
+    )

@@ -5,7 +5,7 @@ import pytest
 from sklearn.linear_model import LinearRegression
 from sklearn.metrics import roc_auc_score
 
-from fairveil.models.data import compute_moments
+from fairveil.models.fairness.decision_rule import DecisionRule
 from fairveil.models.linear.inputs import compute_norm_bound, transform_inputs
 from fairveil.models.linear.moments import get_entry_noise_std, release_moments
 from fairveil.models.linear.regression import MomentRegression
@@ -48,7 +48,7 @@ def test_exact_moments_give_least_squares_and_the_network_computes_it(splits):
 
 def test_released_moments_are_unbiased_and_have_the_stated_noise(splits):
     x, train = transform_inputs(splits.train.features, splits.schema), splits.train
-    exact = compute_moments(x, train.stratum_ids, 2)
+    exact = train.compute_moments(x)
     mechanism = GaussianMechanism(GaussianDpEvent(2, 1, 200), row_count=1)
     samples = np.array([release_moments(exact, x[0, -1], len(x), mechanism) for _ in range(200)])
     np.testing.assert_allclose(samples.mean(axis=0)[:, -1], exact[:, -1], atol=0.6)
@@ -66,7 +66,7 @@ def test_shift_moves_a_full_rank_head_by_nearly_that_linear_term(splits):
     shift = rng.normal(0, 0.1, x.shape[1])
     shifted = build_adjustment(
         weights, MomentRegression.from_rows(schema, splits.train, ExactSums(0))
-    ).apply_shift(shift, 0.5)
+    ).apply_shift(shift, DecisionRule())
     before, after = (
         each.predict(splits.train.features).scores
         for each in (build_network(weights, schema), shifted)

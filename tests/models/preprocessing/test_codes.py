@@ -7,7 +7,7 @@ import pytest
 from fairveil import LogisticClassifier
 from fairveil.models.preprocessing.derivation import derive_schema
 from fairveil.models.preprocessing.private_schema import estimate_schema
-from fairveil.models.preprocessing.schema import CategoricalColumn
+from fairveil.models.preprocessing.schema import CategoricalColumn, SchemaHints
 from fairveil.models.privacy.budget import PrivacyBudget
 
 ROW_COUNT = 8_000
@@ -17,7 +17,7 @@ def fit_column(values, is_private):
     table = pd.DataFrame({"answer": np.random.default_rng(0).choice(values, ROW_COUNT)})
     if is_private:
         budget = PrivacyBudget(epsilon=1, delta=1e-5, row_count=ROW_COUNT)
-        return estimate_schema(table, [], budget).columns[0]
+        return estimate_schema(table, None, SchemaHints(), budget).columns[0]
     return derive_schema(table, np.arange(ROW_COUNT) % 2).columns[0]
 
 
@@ -45,7 +45,7 @@ def test_codes_get_indicators_and_stay_out_of_the_bounds(amounts, codes, is_priv
 def test_under_epsilon_a_rare_code_is_not_published():
     table = pd.DataFrame({"answer": np.append(np.arange(ROW_COUNT) % 20, [-7] * 3)})
     budget = PrivacyBudget(epsilon=8, delta=1e-5, row_count=len(table))
-    assert estimate_schema(table, [], budget).columns[0].codes == ()
+    assert estimate_schema(table, None, SchemaHints(), budget).columns[0].codes == ()
 
 
 def test_long_numbers_are_distinct_categories_and_rounded_ones_of_format_2_still_match():

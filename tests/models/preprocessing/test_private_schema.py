@@ -7,6 +7,7 @@ from fairveil.models.preprocessing.private_schema import estimate_schema
 from fairveil.models.preprocessing.schema import (
     NumericColumn,
     Schema,
+    SchemaHints,
     declare_categorical,
     declare_numeric,
 )
@@ -18,7 +19,7 @@ ROW_COUNT = 20_000
 def estimate_columns(columns, epsilon=3, declared=()):
     table = pd.DataFrame(columns).astype("str")
     budget = PrivacyBudget(epsilon=epsilon, delta=1e-5, row_count=len(table))
-    schema = estimate_schema(table, declared, budget)
+    schema = estimate_schema(table, None, SchemaHints(declared), budget)
     return {column.name: column for column in schema.columns}, budget
 
 

@@ -15,6 +15,7 @@ from fairveil.models.laftr.decision_adversary import DecisionAdversary
 from fairveil.models.laftr.estimator import LAFTRClassifier
 from fairveil.models.laftr.trainer import LAFTRMechanisms, LAFTRTrainer
 from fairveil.models.preprocessing.private_schema import estimate_schema
+from fairveil.models.preprocessing.schema import SchemaHints
 from fairveil.models.privacy.accounting import GaussianDpEvent, compute_epsilon
 from fairveil.models.privacy.budget import PrivacyBudget
 from fairveil.models.privacy.mechanisms import GaussianMechanism
@@ -149,7 +150,7 @@ def test_both_schema_histograms_attain_their_sensitivity(releases, monkeypatch, 
     monkeypatch.setattr(GaussianMechanism, "_add_noise", record)  # which `select_keys` calls
     table = pd.DataFrame({"column": np.repeat(values, 1000)})
     for rows in (table, table[:-1]):
-        estimate_schema(rows, [], create_budget(len(table)))
+        estimate_schema(rows, None, SchemaHints(), create_budget(len(table)))
     assert compute_neighbor_distances(releases) == pytest.approx([1, 1])
 
 

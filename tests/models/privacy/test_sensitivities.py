@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 
+from fairveil.models.data import Predictions
 from fairveil.models.disclosure import DisclosurePolicy
-from fairveil.models.fairness.scorer import release_confusion_matrices
+from fairveil.models.fairness.metrics.binary import BINARY_METRICS
 from fairveil.models.goals import PrivacyGoal
 from fairveil.models.linear.regression import MomentRegression
 from fairveil.models.nn.mlp import build_mlp
@@ -35,7 +36,9 @@ def splits():
 
 
 def release_validation_counts(splits, network, sums):
-    release_confusion_matrices(network.predict(splits.train.features).decisions, splits.train, sums)
+    BINARY_METRICS.release_counts(
+        Predictions(network.predict(splits.train.features).decisions), splits.train, sums
+    )
 
 
 def release_mean_row(splits, network, sums):

@@ -8,9 +8,10 @@ from statsmodels.stats.multitest import multipletests
 
 from fairveil.models.data import EncodedDataset, Predictions
 from fairveil.models.fairness.attributes import list_attributes
-from fairveil.models.fairness.metrics import compute_confusion_matrices
+from fairveil.models.fairness.metrics.binary import compute_confusion_matrices
 from fairveil.runner.analysis.statistics import run_t_tests, summarize_metrics
-from fairveil.tasks.evaluation.scoring import Measurement, evaluate_measurement
+from fairveil.tasks.evaluation.measurement import Measurement
+from fairveil.tasks.evaluation.scoring import evaluate_measurement
 
 
 def make_results(**samples):

@@ -5,10 +5,9 @@ import pytest
 from epsilon_bound import estimate_epsilon_lower_bound
 from sklearn.metrics import f1_score, roc_auc_score
 
-from fairveil.models.data import EncodedDataset
+from fairveil.models.data import EncodedDataset, Predictions
 from fairveil.models.fairness.intervals import compute_gap_interval
-from fairveil.models.fairness.metrics import compute_metrics, compute_noise_stds
-from fairveil.models.fairness.scorer import release_confusion_matrices
+from fairveil.models.fairness.metrics.binary import BINARY_METRICS
 from fairveil.models.privacy.accounting import GaussianDpEvent
 from fairveil.models.privacy.budget import PrivacyBudget
 from fairveil.models.privacy.mechanisms import GaussianMechanism
@@ -38,11 +37,16 @@ def test_stated_noise_matches_the_spread_of_the_metrics():
     rows, scores = make_rows(4000, np.random.default_rng(0))
     mechanism = create_mechanism(5, steps=1000)
     samples = [
-        compute_metrics(release_confusion_matrices(scores > 0.5, rows, mechanism))
+        BINARY_METRICS.compute_metrics(
+            BINARY_METRICS.release_counts(Predictions(scores > 0.5), rows, mechanism)
+        )
         for _ in range(1000)
     ]
-    counts = release_confusion_matrices(scores > 0.5, rows, ExactSums(len(rows)))
-    stds, exact = compute_noise_stds(counts, 5), compute_metrics(counts)
+    counts = BINARY_METRICS.release_counts(Predictions(scores > 0.5), rows, ExactSums(len(rows)))
+    stds, exact = (
+        BINARY_METRICS.compute_noise_stds(counts, 5),
+        BINARY_METRICS.compute_metrics(counts),
+    )
     for name in ("accuracy", "dp_gap", "tpr_gap"):
         values = [sample[name] for sample in samples]
         assert np.std(values) == pytest.approx(stds[name], rel=0.1)
@@ -53,7 +57,9 @@ def test_gap_interval_covers_the_true_gap_only_if_it_includes_the_noise():
     rng, covered = np.random.default_rng(0), []
     for _ in range(400):
         rows, scores = make_rows(600, rng)
-        counts = release_confusion_matrices(scores > 0.5, rows, create_mechanism(15))
+        counts = BINARY_METRICS.release_counts(
+            Predictions(scores > 0.5), rows, create_mechanism(15)
+        )
         intervals = (compute_gap_interval(counts, "parity", noise) for noise in (15, 0))
         covered.append([low <= 0.2 <= high for low, high in intervals])
     with_noise, without_noise = np.mean(covered, axis=0)
@@ -62,7 +68,7 @@ def test_gap_interval_covers_the_true_gap_only_if_it_includes_the_noise():
 
 def test_custom_metrics_on_synthetic_rows_approach_the_exact_ones():
     rows, scores = make_rows(10_000, np.random.default_rng(0))
-    counts = release_confusion_matrices(scores > 0.5, rows, create_mechanism(4))
+    counts = BINARY_METRICS.release_counts(Predictions(scores > 0.5), rows, create_mechanism(4))
     predictions, synthetic = synthesize_predictions(
         counts, release_score_histogram(scores, rows, create_mechanism(8))
     )
@@ -85,7 +91,7 @@ def test_audit_of_the_counts_refutes_epsilon_only_without_noise(noise_scale, is_
         decisions, table = scores[start:] > 0.5, rows[start:]
         return np.array(
             [
-                release_confusion_matrices(decisions, table, mechanism)[count_index]
+                BINARY_METRICS.release_counts(Predictions(decisions), table, mechanism)[count_index]
                 for _ in range(600)
             ]
         )
@@ -110,7 +116,10 @@ def test_noised_auc_of_a_rare_label_is_nearly_unbiased():
     scores = 1 / (1 + np.exp(-rng.normal(-6, 2.6, 3000)))
     labels = (rng.random(3000) < scores).astype(int)
     rows = EncodedDataset(np.zeros((3000, 0)), labels, rng.integers(2, size=3000), 2)
-    counts, aucs = release_confusion_matrices(scores > 0.1, rows, ExactSums(len(rows))), []
+    counts, aucs = (
+        BINARY_METRICS.release_counts(Predictions(scores > 0.1), rows, ExactSums(len(rows))),
+        [],
+    )
     for _ in range(100):
         mechanism = GaussianMechanism(GaussianDpEvent(5, 1, 1), row_count=1)
         histogram = release_score_histogram(scores, rows, mechanism)

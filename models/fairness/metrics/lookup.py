@@ -1,0 +1,16 @@
+"""Find the metrics of a target."""
+
+from fairveil.models.fairness.metrics.base import TaskMetrics
+from fairveil.models.fairness.metrics.binary import BINARY_METRICS
+from fairveil.models.fairness.metrics.multiclass import MulticlassMetrics
+from fairveil.models.fairness.metrics.regression import RegressionMetrics
+from fairveil.models.target import AmountTarget, MulticlassTarget, Target
+
+
+def get_task_metrics(target: Target) -> TaskMetrics:
+    match target:
+        case MulticlassTarget():
+            return MulticlassMetrics(target)
+        case AmountTarget():
+            return RegressionMetrics(target)
+    return BINARY_METRICS

@@ -1,0 +1,44 @@
+"""Fit the range of an amount that a model predicts, exactly or from a released histogram."""
+
+import numpy as np
+
+from fairveil.core.errors import UserError
+from fairveil.models.preprocessing.derivation import MAX_MAGNITUDE
+from fairveil.models.target import KNOT_COUNT, AmountHint, AmountTarget
+
+TAIL_FRACTION = 0.01
+MIN_LABEL_STD = 1e-3
+
+
+def derive_amount(amounts: np.ndarray, hint: AmountHint) -> AmountTarget:
+    """Return the target whose range is declared, or else holds all `amounts` but far outliers.
+
+    An outlier is further from the middle 98% of the amounts than those are from each other.
+    """
+    if hint.bounds:
+        low, high = hint.bounds
+    else:
+        quantiles = [0, TAIL_FRACTION, 1 - TAIL_FRACTION, 1]
+        low, first, last, high = np.quantile(amounts.clip(-MAX_MAGNITUDE, MAX_MAGNITUDE), quantiles)
+        if span := last - first:
+            low, high = max(low, first - span), min(high, last + span)
+    if low == high:
+        raise UserError(
+            f"{hint.name!r} is {low:g} in every training row, so there is nothing to fit."
+        )
+    labels = AmountTarget(low, high).encode_labels(amounts)
+    std = max(float(labels.std()), MIN_LABEL_STD)
+    return AmountTarget(float(low), float(high), float(labels.mean()), std)
+
+
+def summarize_histogram(
+    edges: np.ndarray, cumulative: np.ndarray, low: float, high: float
+) -> AmountTarget:
+    """Return the target from `low` to `high`, given the released `cumulative` counts at `edges`.
+
+    Each further edge of the predictions' histogram would add noise, so it gets only the knots.
+    """
+    ranks = np.linspace(cumulative[0], cumulative[-1], 201)[1::2]
+    labels = AmountTarget(low, high).encode_labels(np.interp(ranks, cumulative, edges))
+    std = max(float(labels.std()), MIN_LABEL_STD)
+    return AmountTarget(float(low), float(high), float(labels.mean()), std, KNOT_COUNT)
