@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from textwrap import indent
 
+import numpy as np
+
 from fairveil.core.errors import format_names
 from fairveil.core.parsing.column_names import is_subject_name
 from fairveil.runner.config.study import Study
@@ -55,9 +57,19 @@ def describe_disclosure(description: SiteDescription, table: LabeledTable) -> It
             yield f"  that the {kind} {format_names(values, _MAX_LISTED_COUNT)} are common here;"
     yield f"  the columns {format_names(description.columns, _MAX_LISTED_COUNT)}."
     yield (
-        f"For you alone: {table.labels.sum():,} rows have the positive label, "
-        f"{table.metadata.label_names[1]!r}. {table.unlisted_row_count:,} are left out by "
+        f"For you alone: {_describe_target(table)}. {table.unlisted_row_count:,} are left out by "
         f"data.groups, and {table.incomplete_row_count:,} as incomplete."
     )
     for name in () if description.has_subjects else filter(is_subject_name, description.columns):
         yield f"If {name!r} names a person who may have several rows, give it in --subject-id."
+
+
+def _describe_target(table: LabeledTable) -> str:
+    labels, names = table.labels, table.metadata.label_names
+    match table.metadata.task:
+        case "regression":
+            return f"{len(labels):,} rows have amounts from {labels.min():g} to {labels.max():g}"
+        case "multiclass":
+            counts = zip(np.bincount(labels, minlength=len(names)), names, strict=True)
+            return ", ".join(f"{count:,} rows have {name!r}" for count, name in counts)
+    return f"{labels.sum():,} rows have the positive label, {names[1]!r}"

@@ -7,11 +7,10 @@ from typing import Any
 
 import pandas as pd
 
-from fairveil.models.fairness.metrics.binary import compute_confusion_matrices
 from fairveil.runner.config.study import Trial
 from fairveil.runner.storage.directory import get_model_path, write_csv
 from fairveil.tasks.artifacts.saved_model import load_model
-from fairveil.tasks.evaluation.measurement import Measurement
+from fairveil.tasks.evaluation.measurement import measure_exactly
 from fairveil.tasks.evaluation.scoring import evaluate_measurement
 from fairveil.tasks.federation.journal import Journal
 from fairveil.tasks.federation.masking import WORD
@@ -64,7 +63,7 @@ def write_own_figures(
         rows = splits.test
         predictions = load_model(path).predictor.predict(rows.features, rows.sensitive_features)
         evaluation = evaluate_measurement(
-            Measurement(compute_confusion_matrices(predictions.decisions, rows), predictions, rows),
+            measure_exactly(predictions, rows, splits.metadata.attributes),
             splits.metadata.attributes,
             trial.configuration.method.fairness.measured_criterion,
         )

@@ -19,7 +19,8 @@ _STUDY_KEYS = {
     *("repeats", "resplit", "seed", "explain", "acceptable_gap"),
 }
 _DATA_KEYS = {
-    *("target", "positive", "sensitive", "groups", "sensitive_as_input", "drop", "drop_incomplete"),
+    *("target", "task", "positive", "sensitive", "groups", "sensitive_as_input"),
+    *("drop", "drop_incomplete"),
     *("categorical", "bounds", "segments", "categories", "test_share", "validation_share"),
     *("baseline_score", "missing_values", "literal_values", "percent"),
 }
@@ -37,6 +38,7 @@ def create_federated_study(raw: dict[str, Any], site_count: int) -> Study:
     study = create_study(raw | {"data": data}, {}, Path())
     for configuration in study.configurations:
         _validate_method(configuration.method, configuration.name)
+        configuration.method.validate_task(configuration.data.task)
     if missing := [key for key in ("target", "sensitive") if not study.file.data.get(key)]:
         raise UserError(f"data.{missing[0]} is missing. Name the column that all sites have.")
     if (honest_count := study.file.federation.honest_sites) > site_count:

@@ -24,6 +24,7 @@ from fairveil.tasks.splits.roles import (
     merge_groups,
     pair_group_mappings,
 )
+from fairveil.tasks.splits.targets import order_class_names
 
 _EMPTY_HINT = "To leave out rows where it is empty, the host sets data.drop_incomplete."
 
@@ -64,7 +65,9 @@ class AgreedClasses:
         target = evaluate_expression(table, data.target or "", f"{source}, data.target")
         return cls(
             data,
-            list_names(target, is_listed=isinstance(data.positive, tuple)),
+            list_names(
+                target, is_listed=not _takes_named_labels(data) or bool(_list_classes(data))
+            ),
             tuple(
                 list_names(attribute, is_listed=bool(mapping))
                 for attribute, mapping in _evaluate_attributes(table, data, source)
@@ -81,7 +84,7 @@ class AgreedClasses:
         attributes = _evaluate_attributes(table, self.data, source)
         target = evaluate_expression(table, self.data.target or "", source)
         is_listed, parts = np.ones(len(table), bool), []
-        if not isinstance(self.data.positive, tuple):
+        if _takes_named_labels(self.data):
             is_listed &= _spell_values(target.values, self._name_labels(target))[1]
         for (attribute, mapping), shared in zip(attributes, self.groups, strict=True):
             merged, is_member = merge_groups(attribute, mapping, source, is_strict=False)
@@ -113,7 +116,9 @@ class AgreedClasses:
     def encode_multiclass_target(
         self, target: ColumnExpression, source: str, subject_ids: np.ndarray | None
     ) -> EncodedClasses:
-        raise UserError("a federated study does not take data.task: multiclass.")
+        names = np.array(self._name_labels(target), object)
+        ordered = tuple(names[order_class_names(names)])
+        return encode_known_classes(target, ordered, source, hint=_EMPTY_HINT), ordered
 
     def encode_sensitive(self, sensitive: ColumnExpression, source: str) -> EncodedClasses:
         indices = encode_known_classes(sensitive, self.group_names, source, hint=_EMPTY_HINT)
@@ -135,7 +140,21 @@ class AgreedClasses:
 
     def _name_labels(self, target: ColumnExpression) -> tuple[str, ...]:
         positive = [] if self.data.positive is None else [format_label(self.data.positive)]
-        return _list_threshold_labels(target) or unite_names([self.labels, positive])
+        return _list_threshold_labels(target) or unite_names(
+            [self.labels, positive, _list_classes(self.data)]
+        )
+
+
+def _takes_named_labels(data: DataConfig) -> bool:
+    """Tell whether a row's target must be one of some names, and not any label or any amount."""
+    return data.task != "regression" and not isinstance(data.positive, tuple)
+
+
+def _list_classes(data: DataConfig) -> list[str]:
+    """List the classes of a multiclass target, if `data.categories` declares them."""
+    declared = {normalize_label(name): values for name, values in data.categories.items()}
+    names = declared.get(normalize_label(data.target), ()) if data.task == "multiclass" else ()
+    return list(map(format_label, names))
 
 
 def _spell_values(values: pd.Series, names: Sequence[str]) -> tuple[pd.Series, np.ndarray]:

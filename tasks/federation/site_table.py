@@ -22,6 +22,7 @@ from fairveil.tasks.federation.messages import Roster, SiteDescription
 from fairveil.tasks.splits.partition import PART_NAMES, Partition, draw_partition
 from fairveil.tasks.splits.roles import MIN_GROUP_SIZE
 from fairveil.tasks.splits.table import LabeledTable, extract_labels_and_groups
+from fairveil.tasks.splits.targets import validate_class_count
 
 SPLIT_NAMES = PART_NAMES[:3]
 
@@ -122,7 +123,7 @@ class SiteTable:
             unite_names([site.labels for site in sites]),
             tuple(map(unite_names, zip(*(site.groups for site in sites), strict=True))),
         )
-        if len(classes.labels) > 2:
+        if self.data.task == "binary" and len(classes.labels) > 2:
             raise UserError(
                 f"the sites have the labels {format_names(classes.labels)}. Spell them alike, or "
                 "have the host list the positive ones in brackets in data.positive."
@@ -130,8 +131,10 @@ class SiteTable:
         # `describe` has looked for copies. A search among fewer rows could refuse the table.
         data = self.data.model_copy(update={"copies": bool(self.data.copies)})
         labeled = _label_rows(replace(self.source, table=table), data, classes)
-        if classes.labels or any(classes.groups):
+        if classes.labels or any(classes.groups) or self.data.task == "multiclass":
             labeled = replace(labeled, file_rows=replace(labeled.file_rows, has_filter=True))
+        if self.data.task == "multiclass":
+            validate_class_count(labeled.metadata.label_names, self.data.target, "the sites")
         if len(names := labeled.metadata.group_names) < 2:
             raise UserError(
                 f"all sites have only the group {format_names(names)}. A study needs two."

@@ -1,5 +1,7 @@
 """Read the target of a study whose `data.task` is `multiclass` or `regression`."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 
@@ -20,14 +22,7 @@ def encode_multiclass_target(
     """
     codes, classes = encode_values(target.values, "target", source)
     name, names = target.values.name, np.array(list(classes.values()), object)
-    if not 2 < len(names) <= MAX_CLASS_COUNT:
-        hint = "Remove data.task"
-        if len(names) > MAX_CLASS_COUNT:
-            hint = "Merge some of them or, if it is an amount, set data.task to regression"
-        raise UserError(
-            f"{source}: data.task is multiclass, which takes 3 to {MAX_CLASS_COUNT} classes, but "
-            f"the target {name!r} has {len(names)}: {format_names(names)}. {hint}."
-        )
+    validate_class_count(tuple(names), name, source)
     counted = codes if subject_ids is None else np.unique([codes, subject_ids], axis=1)[0]
     if (sizes := np.bincount(counted)).min() < MIN_CLASS_SIZE:
         raise UserError(
@@ -37,6 +32,19 @@ def encode_multiclass_target(
         )
     order = order_class_names(names)
     return order.argsort()[codes], tuple(names[order])
+
+
+def validate_class_count(names: Sequence[str], target_name: object, source: str) -> None:
+    """Raise `UserError` unless a multiclass target has 3 to `MAX_CLASS_COUNT` classes."""
+    if 2 < len(names) <= MAX_CLASS_COUNT:
+        return
+    hint = "Remove data.task"
+    if len(names) > MAX_CLASS_COUNT:
+        hint = "Merge some of them or, if it is an amount, set data.task to regression"
+    raise UserError(
+        f"{source}: data.task is multiclass, which takes 3 to {MAX_CLASS_COUNT} classes, but the "
+        f"target {target_name!r} has {len(names)}: {format_names(names)}. {hint}."
+    )
 
 
 def order_class_names(names: np.ndarray) -> np.ndarray:

@@ -137,7 +137,7 @@ class RegressionMetrics(TaskMetrics):
         all_means = np.nan_to_num(self._compute_mean_terms(counts)).T
         for index, (size, means) in enumerate(zip(sizes.clip(1), all_means, strict=True)):
             covariance = _simulate_term_covariance(means, rng) / size
-            draws = rng.multivariate_normal(means, covariance, sample_count, check_valid="ignore")
+            draws = _draw_normal(means, covariance, sample_count, rng)
             drawn_sizes = self.count_rows(samples[:, index])
             samples[:, index, 0, -TERM_COUNT:] = draws * drawn_sizes[:, None]
         if noise_multiplier:
@@ -257,8 +257,20 @@ def _simulate_term_covariance(means: np.ndarray, rng: np.random.Generator) -> np
     product = (gain + score_square) / 2
     moments = np.array([[label_square, product], [product, score_square]])
     covariance = moments - np.outer([label, score], [label, score])
-    draws = rng.multivariate_normal([label, score], covariance, 500, check_valid="ignore")
+    draws = _draw_normal(means[:2], covariance, 500, rng)
     return np.cov(compute_row_terms(*draws.T).T)
+
+
+def _draw_normal(
+    mean: np.ndarray, covariance: np.ndarray, count: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Draw by the symmetric root of `covariance`, so that no eigenvector's sign matters.
+
+    Sites with other processors then draw the same values.
+    """
+    variances, axes = np.linalg.eigh(covariance)
+    root = axes * np.sqrt(variances.clip(0)) @ axes.T
+    return mean + rng.standard_normal((count, len(mean))) @ root
 
 
 def _clip_histogram(counts: np.ndarray, minimum: float) -> np.ndarray:
