@@ -24,7 +24,8 @@ def derive_amount(amounts: np.ndarray, hint: AmountHint) -> AmountTarget:
             low, high = max(low, first - span), min(high, last + span)
     if low == high:
         raise UserError(
-            f"{hint.name!r} is {low:g} in every training row, so there is nothing to fit."
+            f"{hint.name!r} is {low:g} in all {len(amounts):,} sample(s) of the training rows, so "
+            "there is nothing to fit."
         )
     labels = AmountTarget(low, high).encode_labels(amounts)
     std = max(float(labels.std()), MIN_LABEL_STD)

@@ -130,7 +130,7 @@ class PlaintextHoldout(PlaintextScorer):
         if not (noise and rows.public_row_count):
             return Measurement(counts, predictions, rows, edges=edges)
         if not isinstance(rows.target, BinaryTarget):
-            rankings, score_noise = _release_rankings(predictions, rows, counts, releases.scores)
+            rankings, score_noise = release_rankings(predictions, rows, counts, releases.scores)
             return Measurement(
                 counts,
                 Predictions(np.zeros(0, int)),
@@ -148,7 +148,7 @@ class PlaintextHoldout(PlaintextScorer):
         return synthesize_measurement(counts, histogram, noise, releases.scores.noise_multiplier)
 
 
-def _release_rankings(
+def release_rankings(
     predictions: Predictions, rows: EncodedDataset, counts: np.ndarray, sums: RowSums
 ) -> tuple[list[Ranking], float]:
     """Release each class's histograms of scores, for its own rows and for the others.

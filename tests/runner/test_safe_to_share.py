@@ -18,6 +18,7 @@ import pytest
 import fairveil
 from fairveil.models.privacy.mechanisms import GaussianMechanism
 from fairveil.tasks.datasets.synthetic import generate_applicants
+from tests.support import outcomes
 from tests.support.commands import get_mlflow_runs, invoke_fairveil
 
 ROW_COUNT = 3000
@@ -140,6 +141,30 @@ def test_no_output_depends_on_a_row_except_through_a_mechanism(run_study, kind):
         list_differences(outputs, run_study(add_canaries(table, CANARY_INDICES), METHODS[kind]))
         == []
     )
+
+
+@pytest.mark.parametrize(
+    ("task", "method"),
+    [
+        ("multiclass", {"kind": "laftr", "epochs": 2}),
+        ("multiclass", METHODS["encrypted"]),
+        ("regression", {"kind": "laftr", "epochs": 2, "max_gap": 0.2}),
+        ("regression", METHODS["encrypted"] | {"max_gap": None}),
+    ],
+)
+def test_no_output_depends_on_a_class_or_an_amount_but_through_a_mechanism(run_study, task, method):
+    table = generate_applicants(ROW_COUNT)
+    changed = add_canaries(table, CANARY_INDICES).drop(columns="approved")
+    table, indices = outcomes.add_outcome(table, task), list(CANARY_INDICES.values())
+    changed["outcome"] = table.outcome
+    changed.loc[indices, "outcome"] = (
+        [-5, 1e12, 1e13]
+        if task == "regression"
+        else ["B" if grade == "A" else "A" for grade in table.outcome[indices]]
+    )
+    outputs = run_study(table, method, **outcomes.DATA[task])
+    assert "./out/figures/averages.png" in outputs
+    assert list_differences(outputs, run_study(changed, method, **outcomes.DATA[task])) == []
 
 
 def test_public_holdout_exposes_the_held_out_rows_and_no_training_row(run_study):

@@ -7,13 +7,14 @@ from tempfile import mkdtemp
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.metrics import accuracy_score, roc_auc_score
+from sklearn.metrics import accuracy_score, r2_score, roc_auc_score
 
 from fairveil.core.errors import UserError
 from fairveil.models.laftr import quantization
 from fairveil.runner.analysis.selection import list_recommendations
 from fairveil.runner.federation import site
 from fairveil.tasks.artifacts.saved_model import load_model
+from tests.support import outcomes
 from tests.support.sites import DECLARED, SITES, create_study, generate_site_tables
 
 
@@ -67,6 +68,33 @@ def test_grid_gives_every_site_the_same_models_and_true_figures(federation):
     own = pd.read_csv(first / "site-only/groups.csv").query("configuration.str.contains('0.1')")
     assert own["group"].tolist() == ["A", "B"]
     assert own["accuracy"].isna().tolist() == [False, True]
+
+
+@pytest.mark.parametrize("task", outcomes.DATA)
+def test_sites_train_on_classes_or_an_amount_that_one_of_them_partly_lacks(federation, task):
+    tables = {
+        name: outcomes.add_outcome(table, task, seed)
+        for seed, (name, table) in enumerate(generate_site_tables(15_000).items())
+    }
+    north = tables["north"]
+    tables["north"] = north[north.outcome < ("C" if task == "multiclass" else 8_000)]
+    grid = [
+        {"method.kind": ["laftr"], "method.epochs": [8]},
+        {"method.kind": ["encrypted"], "method.max_gap": [0.15]},
+    ]
+    data, method = outcomes.DATA[task] | {"positive": None}, {"epsilon": 8, "fairness_weight": 0}
+    results = federation.run(create_study(data, method=method, grid=grid, explain=True), tables)
+
+    first, pooled = federation.directory / "north", pd.concat(tables.values(), ignore_index=True)
+    assert read_models(federation.directory / "east") == read_models(first)
+    assert len(results["south"].finished) == 2
+    for trial, output in results["south"].finished:
+        model = load_model(first / f"models/trial-{trial.index:04d}")
+        predicted = model.format_predictions(predict(first, pooled, trial.index)).prediction
+        name, score = ("r2", r2_score) if task == "regression" else ("accuracy", accuracy_score)
+        assert score(pooled.outcome, predicted) > 0.45
+        assert output.metrics[name] == pytest.approx(score(pooled.outcome, predicted), abs=0.07)
+        assert output.metrics["epsilon_spent"] <= 8
 
 
 def test_sites_fit_the_model_of_their_pooled_rows(federation):
