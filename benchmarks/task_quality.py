@@ -36,9 +36,10 @@ METHODS = {
     "LAFTR": {"kind": "laftr", "fairness_weight": 0},
 }
 PRIVATE, BOUND = {"epsilon": 1}, {"max_gap": 0.05}
-TARGETS = """Targets: on Adult, boosting ≥ 0.622 and R² ≥ 0.28, and under the bound ≥ 0.608 and 0.23.
-The head and LAFTR are within 0.015 (R²: 0.03) of boosting, and at ε = 1 within 0.025 (0.05) and
-above diffprivlib. A fit takes at most 1.3× a binary one's time for an amount, 2.5× for 5 classes."""
+TARGETS = """Targets: on Adult, boosting's accuracy is ≥ 0.622 and its R² ≥ 0.28, and under the
+bound ≥ 0.608 and 0.23. The head and LAFTR are within 0.015 (R²: 0.03) of boosting, and at ε = 1
+within 0.025 (0.05) and above diffprivlib. A fit takes at most 1.3× a binary one's time for an
+amount, and 2.5× for 5 classes. At least 85% of the fits that claim a bound hold it."""
 load_classes = partial(load_real, task="multiclass")
 load_amounts = partial(load_real, task="regression")
 # No default was chosen on these targets.
