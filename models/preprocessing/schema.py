@@ -304,7 +304,8 @@ class SchemaHints:
 
     def count_estimated_columns(self, column_count: int) -> int:
         """Count the columns that are fitted to the rows, among `column_count` and the target."""
-        return column_count - len(self.declared) + isinstance(self.target, AmountHint)
+        declared_names = {column.name for column in self.declared}
+        return column_count - len(declared_names) + isinstance(self.target, AmountHint)
 
 
 @contextmanager

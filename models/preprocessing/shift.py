@@ -57,7 +57,7 @@ def detect_distribution_shift(
                     f"{unknown_fraction:.0%} of {column.name!r} is of no category that the model "
                     f"knows. {hint}"
                 )
-        elif problem := _describe_numeric_shift(
+        elif message := _describe_numeric_shift(
             column,
             values,
             np.einsum("rf,f->r", block, column.scaled_edges.astype(block.dtype)),
@@ -65,7 +65,7 @@ def detect_distribution_shift(
             min(1, mean_error * float(np.linalg.norm(column.scaled_edges))),
             margin,
         ):
-            yield f"{column.name!r} {problem}. Check its units."
+            yield message
 
 
 def _describe_numeric_shift(
@@ -76,6 +76,20 @@ def _describe_numeric_shift(
     error: float,
     margin: float,
 ) -> str:
+    """Return a warning if the column's `values` differ greatly from the training rows, or else "".
+
+    Args:
+        column: The column's encoding.
+        values: The column in the new rows.
+        scaled: Each of `values`, scaled from the column's bounds to [0, 1].
+        mean: The mean of the training rows on that scale.
+        error: The largest error of `mean`. 1 marks `mean` as unknown.
+        margin: The fraction of the rows that may be out of bounds, beyond the expected fraction.
+    """
+
+    def format_warning(problem: str) -> str:
+        return f"{column.name!r} {problem}. Check its units."
+
     bounds, actual = f"({column.low:g} to {column.high:g})", float(scaled.mean(dtype=float))
     low, high = max(mean - error, 0), min(mean + error, 1)
     span = column.high - column.low
@@ -89,8 +103,13 @@ def _describe_numeric_shift(
         nearest = np.clip(actual, low, high)
         divergence = rel_entr(actual, nearest) + rel_entr(1 - actual, 1 - nearest)
         if len(scaled) * divergence > MIN_LOG_EVIDENCE:
-            typical, present = column.low + mean * span, np.nanmean(column.parse(values)[0])
-            return f"averages {present:.4g}, and the training rows averaged {typical:.4g}"
+            numbers, _ = column.parse(values)
+            if np.isnan(numbers).all():
+                return f"{column.name!r} has only missing values and codes. Check that column."
+            return format_warning(
+                f"averages {np.nanmean(numbers):.4g}, and the training rows averaged "
+                f"{column.low + mean * span:.4g}"
+            )
     if np.mean((scaled == 0) | (scaled == 1)) > margin:  # only then is the column parsed again
         numbers, _ = column.parse(values)
         for is_beyond, fraction in [
@@ -98,10 +117,10 @@ def _describe_numeric_shift(
             (numbers < column.low, 1 - mean),
         ]:
             if is_beyond.mean() > min(fraction + error, UNRECORDED_FRACTION) + margin:
-                return (
+                return format_warning(
                     f"is beyond the model's bounds {bounds} in {is_beyond.mean():.0%} of the rows"
                 )
     is_narrow = np.ptp(scaled) < MIN_SPAN and (error >= 1 or abs(actual - mean) > 2 * MIN_SPAN)
     if is_narrow and values.nunique() >= MIN_DISTINCT_COUNT:
-        return f"spans only {np.ptp(scaled):.2%} of the model's bounds {bounds}"
+        return format_warning(f"spans only {np.ptp(scaled):.2%} of the model's bounds {bounds}")
     return ""

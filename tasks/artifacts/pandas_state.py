@@ -13,6 +13,7 @@ import pandas as pd
 _CONSTRUCTORS: dict[str, Callable[..., Any]] = {
     "MultiIndex": lambda levels, names: pd.MultiIndex.from_arrays(levels, names=names),
     "Index": lambda values, dtype, name: pd.Index(values, dtype, name=name),
+    "Categorical": pd.Categorical.from_codes,
     "Series": pd.Series,
     "DataFrame": lambda series, index, columns: pd.DataFrame(
         dict(enumerate(series)), index
@@ -47,12 +48,19 @@ class _StatePickler(cloudpickle.Pickler):
             case pd.MultiIndex():
                 levels = [value.get_level_values(level) for level in range(value.nlevels)]
                 return PandasState, ("MultiIndex", [levels, list(value.names)])
+            case pd.Categorical():
+                return PandasState, ("Categorical", [value.codes, value.categories, value.ordered])
             case pd.Index():
-                return PandasState, ("Index", [value.to_numpy(), str(value.dtype), value.name])
+                return PandasState, ("Index", [_get_array(value), str(value.dtype), value.name])
             case pd.Series():
-                arguments = [value.to_numpy(), value.index, str(value.dtype), value.name]
+                arguments = [_get_array(value), value.index, str(value.dtype), value.name]
                 return PandasState, ("Series", arguments)
             case pd.DataFrame():
                 series = [column for _, column in value.items()]
                 return PandasState, ("DataFrame", [series, value.index, value.columns])
         return super().reducer_override(value)
+
+
+def _get_array(values: pd.Index | pd.Series) -> object:
+    """Return `values` as a NumPy array, or as a `Categorical`, which keeps its category order."""
+    return values.array if isinstance(values.dtype, pd.CategoricalDtype) else values.to_numpy()

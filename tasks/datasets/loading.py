@@ -66,7 +66,7 @@ def _load_user_tables(
         find_columns(table.columns, data.missing_values, f"{name}, data.missing_values")
     for key in filter(partial(getattr, data), row_counts):
         other_file = _load_table(data, key, frames)
-        inferred = dict(inferred.items() & other_file.inferred.items())
+        inferred = dict(item for item in inferred.items() if item in other_file.inferred.items())
         message = message or other_file.describe_skipped_row(getattr(data, key).name)
         other = other_file.table[
             find_columns(

@@ -15,10 +15,9 @@ def normalize_identifiers(values: pd.Series, location: str) -> pd.Series:
     Raises:
         UserError: If an identifier is missing, or has lost digits.
     """
-    text = values.astype("str").fillna("")
-    forms = text.str.normalize("NFKC").str.casefold().str.replace(r"\s+|^'", "", regex=True)
+    forms = _normalize_text(values)
     is_grouped = forms.str.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.0+)?")
-    forms = forms.mask(is_grouped, forms[is_grouped].str.replace(",", ""))
+    forms = forms.mask(is_grouped, forms.str.replace(",", ""))
     forms = forms.str.replace(r"^0*(\d+?)([.,]0{1,2})?$", r"\1", regex=True)
     is_rounded = forms.str.fullmatch(r"\d([.,]\d+)?e\+\d+")
     if values.dtype.kind == "f":
@@ -38,11 +37,19 @@ def encode_subjects(
 ) -> np.ndarray:
     """Return an integer for each row, which is equal where all its `identifiers` are.
 
-    A row for which `is_required` is false may lack them, and is then a person of its own.
+    A row for which `is_required` is false may lack them, and then counts as a separate person.
     """
-    is_blank = identifiers.isna() | identifiers.astype("str").isin(MISSING_VALUES)
-    is_known = is_required | ~is_blank.any(axis=1).to_numpy()
+    is_known = np.full(len(identifiers), is_required)
+    optional = identifiers[~is_known]
+    is_missing = [_normalize_text(values).isin(MISSING_VALUES) for _, values in optional.items()]
+    is_known[~is_known] = ~np.any(is_missing, axis=0)
     forms = [normalize_identifiers(values, location) for _, values in identifiers[is_known].items()]
     subject_ids = len(identifiers) + np.arange(len(identifiers))
     subject_ids[is_known] = pd.MultiIndex.from_arrays(forms).factorize()[0]
     return subject_ids
+
+
+def _normalize_text(values: pd.Series) -> pd.Series:
+    """Return `values` in lower case, without whitespace or a spreadsheet's leading apostrophe."""
+    texts = values.astype("str").fillna("")
+    return texts.str.normalize("NFKC").str.casefold().str.replace(r"\s+|^'", "", regex=True)

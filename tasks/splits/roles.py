@@ -70,17 +70,12 @@ def evaluate_expression(
 
     Text that equals a column's name always means that column, even if it looks like a threshold.
     """
-    if not isinstance(expression, str):
-        return _cross_expressions(
-            [evaluate_expression(table, part, location) for part in expression]
-        )
-    if normalize_label(expression) not in map(normalize_label, table.columns):
-        if CROSS.strip() in expression:
-            return evaluate_expression(
-                table, [part.strip() for part in expression.split(CROSS.strip())], location
-            )
-        if threshold := THRESHOLD_PATTERN.fullmatch(expression.strip()):
-            return _apply_threshold(table, location, *threshold.groups())
+    parts = _split_crossing(table, expression)
+    if not isinstance(expression, str) or len(parts) > 1:
+        return _cross_expressions([evaluate_expression(table, part, location) for part in parts])
+    threshold = THRESHOLD_PATTERN.fullmatch(expression.strip())
+    if threshold and not _is_column_name(table, expression):
+        return _apply_threshold(table, location, *threshold.groups())
     name = find_column(table.columns, expression, location)
     return ColumnExpression(convert_to_text(table[name]), (name,))
 
@@ -144,7 +139,7 @@ def pair_group_mappings(
     Raises:
         UserError: If a key of `groups` names no sensitive attribute.
     """
-    names = sensitive.split(CROSS) if isinstance(sensitive, str) else sensitive
+    names = _split_crossing(table, sensitive)
     parts = [evaluate_expression(table, name, location) for name in names]
     mappings = {normalize_label(name): mapping for name, mapping in groups.items()}
     pairs = [(part, mappings.pop(normalize_label(part.values.name), {})) for part in parts]
@@ -268,6 +263,19 @@ def encode_known_classes(
             f"{format_names(class_names, MAX_GROUP_COUNT)}. {hint}"
         )
     return indices
+
+
+def _is_column_name(table: pd.DataFrame, text: str) -> bool:
+    return normalize_label(text) in map(normalize_label, table.columns)
+
+
+def _split_crossing(table: pd.DataFrame, expression: str | Sequence[str]) -> Sequence[str]:
+    """Return the expression of each attribute that `expression` crosses, or else `[expression]`."""
+    if not isinstance(expression, str):
+        return expression
+    if _is_column_name(table, expression):
+        return [expression]
+    return [part.strip() for part in expression.split(CROSS.strip())]
 
 
 def _apply_threshold(

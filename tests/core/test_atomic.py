@@ -5,6 +5,8 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+import pytest
+
 from fairveil.core.system import atomic
 from fairveil.core.system.atomic import remove_abandoned_files, write_atomic
 
@@ -84,3 +86,13 @@ def test_scanned_entries_grow_linearly_with_the_writes(tmp_path, monkeypatch):
         with atomic.open_atomic(tmp_path / str(index), sync=False):
             pass
     assert 0 < sum(entry_counts) < 100 * write_count  # a scan for each write would list 2 million
+
+
+def test_error_names_the_file_that_caused_it(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"absent/output'$"):
+        write_atomic(tmp_path / "absent" / "output", b"")
+    with pytest.raises(FileNotFoundError, match=r"input'$"), atomic.open_atomic(tmp_path / "out"):
+        (tmp_path / "input").read_bytes()
+    with pytest.raises(OSError, match=r"^no errno$"), atomic.open_atomic(tmp_path / "out"):
+        raise OSError("no errno")
+    assert not os.listdir(tmp_path)

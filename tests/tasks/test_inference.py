@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fairveil.models.preprocessing.schema import Schema, declare_numeric
+from fairveil.models.preprocessing.schema import NumericColumn, Schema, declare_numeric
 from fairveil.models.preprocessing.shift import detect_distribution_shift
 from fairveil.tasks.artifacts.saved_model import load_model
 from fairveil.tasks.datasets.synthetic import generate_applicants
@@ -65,6 +65,15 @@ def test_unknown_means_raise_no_warning_on_a_binary_column():
 
     assert detect_shift(table) == []
     assert [len(detect_shift(table * [1, factor])) for factor in (0.001, 1000)] == [1, 1]
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_column_of_only_codes_is_reported_without_a_mean():
+    column = NumericColumn(name="age", low=0, high=90, fill=40, knots=(40,), codes=(999,))
+    schema, table = Schema(columns=(column,)), pd.DataFrame({"age": [999] * 200})
+    means = np.array([0.4, 0.4, 0.1])
+    actual = detect_distribution_shift(schema, table, schema.encode(table, ""), means, 0)
+    assert list(actual) == ["'age' has only missing values and codes. Check that column."]
 
 
 def test_card_reports_a_collapsed_model(path):

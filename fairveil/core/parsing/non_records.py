@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
-from math import comb, isqrt, prod
+from math import comb, isfinite, isqrt, prod
 
 import numpy as np
 import pandas as pd
@@ -73,7 +73,12 @@ class _Column:
 
     @cached_property
     def sampled_numbers(self) -> dict[int, float]:
-        return {i: float(text) for i, text in self.sample.items() if _NUMBER.fullmatch(text)}
+        """The finite numbers in `sample`. A code such as 12e45678 overflows, and is text."""
+        return {
+            index: number
+            for index, text in self.sample.items()
+            if _NUMBER.fullmatch(text) and isfinite(number := float(text))
+        }
 
     @cached_property
     def is_numeric(self) -> bool:
@@ -105,6 +110,8 @@ class _Column:
         return bool(_SUMMARY_LABEL.search(self.sample.get(index, "")))
 
 
+# Statistics of numbers near the limits of a float overflow, and then match no row.
+@np.errstate(over="ignore", invalid="ignore")
 def find_non_records(table: pd.DataFrame) -> dict[int, str]:
     """Map the position of each row that is no record to `UNITS`, `DESCRIPTIONS` or `TOTALS`."""
     if len(table) < 2:

@@ -28,6 +28,9 @@ def open_atomic(
 
     With `sync`, the content reaches the disk before the rename. The first write of a process to a
     directory, and some later ones, also remove the abandoned temporary files there.
+
+    Raises:
+        OSError: The write failed. The error names `path`, and not the temporary file.
     """
     try:
         _scan_if_due(path.parent.absolute())
@@ -38,6 +41,9 @@ def open_atomic(
                 os.fsync(file.fileno())
             (os.replace if overwrite else os.link)(file.name, path)
     except OSError as error:
+        is_about_other_file = error.filename and not _TEMPORARY_NAME.search(str(error.filename))
+        if error.errno is None or is_about_other_file:
+            raise
         raise OSError(error.errno, error.strerror, str(path)) from None
 
 

@@ -97,3 +97,11 @@ def test_declared_columns_cost_nothing():
 def test_too_few_rows_are_rejected():
     with pytest.raises(UserError, match=r"data\.bounds"):
         estimate_columns({"town": ["a", "b"] * 50}, epsilon=0.1)
+
+
+def test_column_that_is_declared_twice_leaves_a_budget_for_the_others():
+    declared = [declare_numeric("grade", 1, 2), declare_categorical("grade", [1, 2])]
+    columns = {"grade": [1, 2] * 2000, "town": ["a", "b"] * 2000}
+    actual, budget = estimate_columns(columns, declared=declared)
+    assert list(actual.values()) == [declared[1], declare_categorical("town", ["a", "b"])]
+    assert [event.steps for event in budget.events] == [2]

@@ -251,3 +251,16 @@ def test_row_with_imputed_means_is_a_record():
 def test_category_called_average_in_a_tiny_batch_is_a_record():
     table = pd.DataFrame({"visits": [0, 1, 23], "health": ["good", "poor", "average"]})
     assert not find_non_records(table)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(
+    "values",
+    [
+        [*map(str, range(40)), "12e45678"],
+        [*[1e308] * 40, 1.7e308],
+        [*[1e-320] * 40, 4e-319],
+    ],
+)
+def test_last_number_at_the_limits_of_a_float_is_a_record_and_raises_no_warning(values):
+    assert len(normalize_frame(pd.DataFrame({"x": values}), "t")) == len(values)

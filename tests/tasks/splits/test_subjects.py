@@ -16,6 +16,7 @@ from fairveil.tasks.config import IN_MEMORY_PATH, DataConfig
 from fairveil.tasks.datasets.loading import load_source
 from fairveil.tasks.datasets.synthetic import generate_applicants
 from fairveil.tasks.splits.encoded import fit_training_schema
+from fairveil.tasks.splits.identifiers import encode_subjects
 from fairveil.tasks.splits.partition import PART_NAMES, partition_rows
 from fairveil.tasks.splits.table import extract_labels_and_groups, load_labeled_table
 from tests.support.commands import invoke_fairveil
@@ -266,3 +267,20 @@ def test_under_epsilon_empty_rows_are_no_records_and_a_note_is_refused(tmp_path)
     assert partition_file(path, lines) == partition_file(path, LINES)
     with pytest.raises(UserError, match="row 504 has one cell"):
         partition_file(path, [*lines, "51000,,,,,,,"], drop_incomplete=True)
+
+
+def test_identifiers_with_thousands_separators_match_across_a_test_file():
+    frame = generate_applicants(400).assign(person=[f"{n:,}" for n in range(900, 1300)])
+    test_frame = generate_applicants(200, 1).assign(person=[f"{n:,}" for n in range(1200, 1400)])
+    _, partition = partition_frame(frame, test_frame, subject_id=["person"])
+    assert len(partition.train) + len(partition.validation) == 300
+    assert len(partition.test) == 200
+
+
+@pytest.mark.parametrize("marker", [None, "", " ", "NA", "#N/A"])
+def test_only_an_excluded_row_may_lack_its_identifier(marker):
+    identifiers = pd.DataFrame({"person": ["7", marker, marker, "07"]})
+    subject_ids = encode_subjects(identifiers, "t", np.array([True, False, False, False]))
+    assert list(pd.factorize(subject_ids)[0]) == [0, 1, 2, 0]
+    with pytest.raises(UserError, match="is empty in 2 row"):
+        encode_subjects(identifiers, "t")
