@@ -12,8 +12,9 @@ from sklearn.utils.validation import check_array, column_or_1d
 
 from fairveil.core.errors import UserError, format_names
 from fairveil.core.parsing.labels import find_positive_labels
-from fairveil.core.parsing.normalization import MISSING_VALUES, convert_to_pandas
+from fairveil.core.parsing.normalization import convert_to_pandas
 from fairveil.core.parsing.values import (
+    MISSING_VALUES,
     factorize_labels,
     normalize_label,
     parse_numeric,

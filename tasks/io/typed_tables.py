@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fairveil.core.errors import UserError, format_key, format_names
-from fairveil.core.parsing.normalization import mask_codes
+from fairveil.core.parsing.missing import mask_codes
 from fairveil.core.parsing.options import ParserOptions
 from fairveil.core.parsing.values import normalize_label
 from fairveil.tasks.io.limits import MAX_CELLS, MAX_ROWS, validate_expansion, validate_size

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from fairveil.core.errors import UserError, format_key
-from fairveil.core.parsing.values import normalize_label, parse_numeric
+from fairveil.core.parsing.values import NUMBER_PATTERN, normalize_label, parse_numeric
 from fairveil.core.settings import Label
 
 
@@ -27,10 +27,18 @@ class ColumnSetting(NamedTuple):
 def list_schema_settings(
     bounds: Mapping[str, Sequence[float]], categories: Mapping[str, Sequence[Label]]
 ) -> list[ColumnSetting]:
+    """Return a setting for each column that `bounds` or `categories` declares."""
     return [
         *(ColumnSetting(name, "bounds", edges, is_range=True) for name, edges in bounds.items()),
         *(ColumnSetting(name, "categories", values) for name, values in categories.items()),
     ]
+
+
+def find_percentages(values: pd.Series, normalized: pd.Series) -> np.ndarray:
+    """Return which of `values` have a percent sign, and are numbers once they are `normalized`."""
+    is_percentage = values.str.contains("%", regex=False).to_numpy(copy=True)
+    is_percentage[is_percentage] = normalized[is_percentage].str.fullmatch(NUMBER_PATTERN)
+    return is_percentage
 
 
 def convert_to_fractions(numerals: pd.Series) -> np.ndarray:
@@ -96,6 +104,16 @@ def validate_percentages(
         # Bounds such as [0, 1] are fractions if they exclude most percentages as written.
         if not setting.is_range or abs(numbers).max() >= np.median(abs(percentages)):
             raise create_error(f"{setting.key} has {numbers[-1]:g}, which has no percent sign")
+
+
+def reject_percent_signs(settings: Sequence[ColumnSetting], source: str) -> None:
+    """Refuse a threshold such as `rate > 10%`. The caller has found that `percent` is `number`."""
+    for setting in settings:
+        if setting.is_threshold and str(setting.values[0]).endswith("%"):
+            raise UserError(
+                f"{source}: {setting.key} compares {setting.column!r} with {setting.values[0]}, "
+                f"and {format_key('percent')} is number. Remove the percent sign, or that key."
+            )
 
 
 def _parse_bare_numbers(values: Iterable[Label]) -> np.ndarray:
