@@ -44,8 +44,8 @@ def create_optional_field(default: Any) -> Any:
 def declare_parameters[Config](cls: type[Config]) -> type[Config]:
     """Make the annotated attributes of a class its keyword-only constructor arguments.
 
-    Use it as the decorator of a `FairClassifier` subclass. The constructor only stores the
-    arguments. `fit` validates them against their annotations.
+    Use it as the decorator of a `FairClassifier` or `FairRegressor` subclass. The constructor only
+    stores the arguments. `fit` validates them against their annotations.
 
     Args:
         cls: The class to decorate. It inherits the arguments of its decorated base classes.
@@ -58,12 +58,14 @@ def declare_parameters[Config](cls: type[Config]) -> type[Config]:
 
 
 def list_keys(settings_class: Any) -> list[str]:
+    """Return the field names of `settings_class`, which is a pydantic model or a dataclass."""
     if issubclass(settings_class, BaseModel):
         return list(settings_class.model_fields)
     return [field.name for field in fields(settings_class)]
 
 
 def get_values(config: Any) -> dict[str, Any]:
+    """Return the value of each field of `config`, which is a pydantic model or a dataclass."""
     return {key: getattr(config, key) for key in list_keys(type(config))}
 
 

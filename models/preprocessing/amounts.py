@@ -27,9 +27,7 @@ def derive_amount(amounts: np.ndarray, hint: AmountHint) -> AmountTarget:
             f"{hint.name!r} is {low:g} in all {len(amounts):,} sample(s) of the training rows, so "
             "there is nothing to fit."
         )
-    labels = AmountTarget(low, high).encode_labels(amounts)
-    std = max(float(labels.std()), MIN_LABEL_STD)
-    return AmountTarget(float(low), float(high), float(labels.mean()), std)
+    return AmountTarget(float(low), float(high), *_compute_label_moments(amounts, low, high))
 
 
 def summarize_histogram(
@@ -37,9 +35,14 @@ def summarize_histogram(
 ) -> AmountTarget:
     """Return the target from `low` to `high`, given the released `cumulative` counts at `edges`.
 
-    Each further edge of the predictions' histogram would add noise, so it gets only the knots.
+    The target's histogram of predictions has only `KNOT_COUNT` edges, because each adds noise.
     """
     ranks = np.linspace(cumulative[0], cumulative[-1], 201)[1::2]
-    labels = AmountTarget(low, high).encode_labels(np.interp(ranks, cumulative, edges))
-    std = max(float(labels.std()), MIN_LABEL_STD)
-    return AmountTarget(float(low), float(high), float(labels.mean()), std, KNOT_COUNT)
+    mean, std = _compute_label_moments(np.interp(ranks, cumulative, edges), low, high)
+    return AmountTarget(float(low), float(high), mean, std, KNOT_COUNT)
+
+
+def _compute_label_moments(amounts: np.ndarray, low: float, high: float) -> tuple[float, float]:
+    """Return the mean and the standard deviation of `amounts`, as fractions of their range."""
+    labels = AmountTarget(low, high).encode_labels(amounts)
+    return float(labels.mean()), max(float(labels.std()), MIN_LABEL_STD)

@@ -72,7 +72,7 @@ def derive_schema(
     """
     declared_by_name = {column.name: column for column in declared}
 
-    def derive(values: pd.Series) -> Column | None:
+    def resolve_column(values: pd.Series) -> Column | None:
         if column := declared_by_name.get(str(values.name)):
             return column
         is_nominal = values.name in nominal or is_row_identifier(values)
@@ -81,7 +81,8 @@ def derive_schema(
             values = values[~pairs.duplicated().to_numpy()]
         return _derive_column(values, is_nominal)
 
-    derived = map_in_threads(derive, [values for _, values in table.items()], row_count=len(table))
+    all_values = [values for _, values in table.items()]
+    derived = map_in_threads(resolve_column, all_values, row_count=len(table))
     columns = {
         name: column or CategoricalColumn(name=name, categories=())
         for name, column in zip(table.columns, derived, strict=True)
@@ -91,7 +92,7 @@ def derive_schema(
     columns = {name: column for name, column in columns.items() if column.feature_names}
     numeric = [c for c in columns.values() if isinstance(c, NumericColumn) and not c.knots]
     if numeric and segment_count != 1:
-        indices = np.random.default_rng(0).permutation(len(table))[:MAX_KNOT_ROW_COUNT]
+        indices = _sample_indices(len(table), MAX_KNOT_ROW_COUNT)
         sample, schema = table.iloc[indices], Schema(columns=tuple(columns.values()))
         features = schema.encode(sample, "the table", order="F")
         numbers = [_limit_magnitudes(column.parse(sample[column.name])[0]) for column in numeric]
@@ -117,7 +118,7 @@ def _pool_categories(
     categorical = [column for column in undeclared if isinstance(column, CategoricalColumn)]
     if not categorical:
         return {}
-    indices = np.sort(np.random.default_rng(0).permutation(len(table))[:MAX_POOL_ROW_COUNT])
+    indices = np.sort(_sample_indices(len(table), MAX_POOL_ROW_COUNT))
     candidates = [
         column
         for column in categorical
@@ -139,6 +140,11 @@ def _pool_categories(
     }
 
 
+def _sample_indices(row_count: int, max_count: int) -> np.ndarray:
+    """Return up to `max_count` row indices, in a random order that is the same in every call."""
+    return np.random.default_rng(0).permutation(row_count)[:max_count]
+
+
 def _limit_magnitudes(values: np.ndarray) -> np.ndarray:
     """Clip huge `values` and set tiny ones to zero.
 
@@ -152,6 +158,7 @@ def _limit_magnitudes(values: np.ndarray) -> np.ndarray:
 def _add_quantile_knots(
     segment_count: int, column: NumericColumn, values: np.ndarray
 ) -> NumericColumn:
+    """Return `column` with knots at the quantiles that cut `values` into `segment_count` parts."""
     inner = values[(values > column.low) & (values < column.high)]
     levels = np.arange(1, segment_count) / segment_count
     return column.with_knots(list_quantile_knots(inner, levels) if len(inner) else [])
@@ -170,6 +177,7 @@ def _compute_residuals(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 def _derive_column(values: pd.Series, is_nominal: bool) -> Column | None:
+    """Return the numeric or categorical encoding of `values`, or None if it has no feature."""
     min_count = max(MIN_CATEGORY_SIZE, MIN_CATEGORY_FRACTION * len(values))
     if not is_nominal and (column := _derive_numeric_column(values, min_count)):
         return column
@@ -183,6 +191,10 @@ def _derive_column(values: pd.Series, is_nominal: bool) -> Column | None:
 
 
 def _derive_numeric_column(values: pd.Series, min_count: float) -> NumericColumn | None:
+    """Return the numeric encoding of `values`, or None if they are text or are constant.
+
+    A code, a word or the missing value gets an indicator if at least `min_count` rows have it.
+    """
     numbers = parse_numeric(values)
     if (is_absent := np.isnan(numbers)).all():
         return None

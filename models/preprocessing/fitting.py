@@ -51,7 +51,11 @@ class SchemaCost:
         return cls(column_count, goal.epsilon, goal.delta) if column_count else cls()
 
     def charge(self, goal: PrivacyGoal, budget: Budget) -> None:
-        """Charge the schema in full to a fit that uses it, however many other fits do."""
+        """Charge the schema's whole cost to `budget`, even if other fits share the schema.
+
+        Raises:
+            ValueError: `budget` is private, and the schema's ε and δ differ from those of `goal`.
+        """
         if not (self.column_count and isinstance(budget, PrivacyBudget)):
             return
         if self != self.from_goal(self.column_count, goal):

@@ -8,9 +8,9 @@ from fairveil.models.preprocessing.schema import Column, NumericColumn
 
 MAX_SEGMENT_COUNT = 16  # for each column, unless `segments` is set
 MAX_KNOT_COUNT = 96  # for a whole schema: more features cost encrypted time and add privacy noise
-ROWS_TIMES_EPSILON_PER_KNOT = 4_000
+ROWS_TIMES_EPSILON_PER_KNOT = 4_000  # under ε, a column gets row_count × epsilon / this many knots
 CANDIDATE_LEVELS = np.concatenate([[0.01], np.arange(1, 32) / 32, [0.99]])
-SPIKE_FRACTION = 0.01
+SPIKE_FRACTION = 0.01  # a value that more of the rows share may get knots at its neighbors
 MIN_RELATIVE_WIDTH = 1e-100  # a segment's least width, so that its squared slope is finite
 MIN_KNOT_GAIN = 8  # in residual variances; a useless knot gains about 1
 GAIN_PER_CLASS = 1.5  # with several classes, a useless knot gains about 1 for each
@@ -55,6 +55,7 @@ def count_sorted_values(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _select_quantiles(distinct: np.ndarray, counts: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """Return the quantiles at `levels` of the sorted `distinct` values, with `counts` capped."""
     cumulative = counts.clip(max=max(1, counts.sum() / len(levels) / 4)).cumsum(dtype=float)
     return distinct[np.searchsorted(cumulative / cumulative[-1], levels)]
 
@@ -69,9 +70,8 @@ def select_knots(
     """
     residuals = residuals.reshape(len(residuals), -1)
     paths = [
-        _eliminate_knots(column, numbers[is_present], residuals[is_present])
+        _eliminate_knots(column, numbers, residuals)
         for column, numbers in zip(columns, values, strict=True)
-        for is_present in [~np.isnan(numbers)]
     ]
     gains = sorted((gain for path in paths for gain in path.values()), reverse=True)
     min_gain = (MIN_KNOT_GAIN + GAIN_PER_CLASS * (residuals.shape[1] - 1)) * residuals.var()
@@ -89,7 +89,8 @@ def _eliminate_knots(
 
     Returns the last knots to be removed, each with the threshold on the gain that removes it.
     """
-    values = values.clip(column.low, column.high)
+    is_present = ~np.isnan(values)
+    values, residuals = values[is_present].clip(column.low, column.high), residuals[is_present]
     if not len(values):
         return {}
     order = values.argsort()
@@ -97,8 +98,8 @@ def _eliminate_knots(
     candidates, required = _list_candidates(values, column.high - column.low)
     grid = np.array(column.with_knots(candidates).edges)
     gram, products = _compute_hat_moments(grid, values, residuals)
-    # A knot is needed as far as the fit's slope changes there. In whitened coordinates, removing
-    # it projects its contrast out of the others.
+    # A knot's contrast is the change in the fit's slope at that knot. In whitened coordinates,
+    # removing a knot projects its contrast out of the other knots' contrasts.
     widths = np.diff(grid).clip(MIN_RELATIVE_WIDTH * np.ptp(grid)) / np.ptp(grid)
     contrasts = np.diff(np.diff(np.eye(len(grid)), axis=0) / widths[:, None], axis=0)
     whitening = np.linalg.inv(np.linalg.cholesky(gram + 1e-3 * np.eye(len(grid))))
@@ -155,6 +156,5 @@ def _list_candidates(values: np.ndarray, span: float) -> tuple[np.ndarray, np.nd
     neighbors = distinct.take(spikes[:, None] + np.arange(-1, 2), mode="clip").ravel()
     middle = _select_quantiles(distinct, counts, np.array([0.1, 0.5, 0.9]))
     required = middle[1:] if np.ptp(middle) < HEAVY_TAIL_FRACTION * span else middle[:0]
-    return np.concatenate(
-        [_select_quantiles(distinct, counts, CANDIDATE_LEVELS), neighbors, required]
-    ), required
+    quantiles = _select_quantiles(distinct, counts, CANDIDATE_LEVELS)
+    return np.concatenate([quantiles, neighbors, required]), required

@@ -7,22 +7,13 @@ among the commonest share a few features, where the rows estimate their effects 
 import numpy as np
 import pandas as pd
 
-from fairveil.core.parsing.values import factorize_labels
+from fairveil.core.parsing.values import count_people, factorize_labels
 from fairveil.models.preprocessing.schema import CategoricalColumn
 
 POOL_COUNT = 8
 MIN_POOLED_COUNT = 16  # the fewest categories from which their effects' variance is estimated
 MAX_POOLED_COUNT = 20_000
 MIN_EVIDENCE_STDS = 4  # the standard deviations by which the effects' F statistic must exceed 1
-
-
-def count_people(
-    category_ids: np.ndarray, subject_ids: np.ndarray | None, category_count: int
-) -> np.ndarray:
-    """Count each category's people. Without `subject_ids`, each row is one."""
-    if subject_ids is not None:
-        category_ids = np.unique(subject_ids * category_count + category_ids) % category_count
-    return np.bincount(category_ids, minlength=category_count)
 
 
 def add_pools(
@@ -38,7 +29,7 @@ def add_pools(
     noise. A model then gains more from the mean than it loses by trusting it on its own rows.
     """
     ids, names = factorize_labels(values)
-    sizes, person_counts = np.bincount(ids), count_people(ids, subject_ids, len(names))
+    sizes, person_counts = np.bincount(ids), count_people(ids, subject_ids)
     is_candidate = (person_counts >= min_size) & ~pd.Index(names).isin(column.categories)
     if not MIN_POOLED_COUNT <= (count := np.count_nonzero(is_candidate)) <= MAX_POOLED_COUNT:
         return column

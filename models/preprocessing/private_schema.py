@@ -1,6 +1,6 @@
 """A schema whose undeclared columns are estimated within a privacy budget.
 
-Two noised histograms give everything about such a column, its type included. The first counts its
+Two noised histograms determine such a column's type and its whole encoding. The first counts its
 missing values, its codes such as V58, its other text, each of a fixed list of numeric codes, and
 its other numbers by octave (the interval between two powers of two). The second places the bounds
 and knots of numbers, or finds the categories that are common enough to name. Each row adds one to
@@ -40,8 +40,8 @@ SCHEMA_FRACTION = 0.3
 
 _POWERS = 2.0 ** np.arange(-30, 51)
 _OCTAVES = np.concatenate([-_POWERS[::-1], _POWERS])
-_ZERO_INDEX = len(_POWERS) - 1
-_BIN_STDS = 4
+_ZERO_INDEX = len(_POWERS) - 1  # the index of the bin that contains 0
+_BIN_STDS = 4  # the least expected count of a bin, in standard deviations of the noise
 _THRESHOLD_STDS = 5  # an empty bin passes less than once in three million
 _TAIL_FRACTION = 0.005
 _MAX_BIN_COUNT, _MIN_EMPTY_BIN_COUNT, _DECLARED_BIN_COUNT = 128, 8, 24
@@ -112,6 +112,10 @@ def _estimate_amount(amounts: np.ndarray, hint: AmountHint, sums: PrivateRowSums
 def _estimate_column(
     values: pd.Series, sums: PrivateRowSums, is_nominal: bool, segment_count: int
 ) -> Column | None:
+    """Estimate the encoding of `values` in two releases of `sums`.
+
+    The result is None for a categorical column in which no category passes the noise threshold.
+    """
     numbers = parse_numeric(values)
     present = numbers[~np.isnan(numbers)]
     missing = values.isna().sum()
@@ -176,7 +180,9 @@ def _estimate_edges(
     low, high = _find_range(edges, cumulative, octaves.sum(), sums)
     median = np.interp(cumulative[[0, -1]].mean(), cumulative, edges)
     # The count of a bin with many rows is capped, so that it does not take all the knots.
-    capped = np.append(0, np.diff(cumulative).clip(max=2 * _get_bin_size(octaves, sums)).cumsum())
+    capped = np.append(
+        0, np.diff(cumulative).clip(max=2 * _compute_bin_size(octaves, sums)).cumsum()
+    )
     start, end = np.interp([low, high], edges, capped)
     knots = np.interp(np.linspace(start, end, segment_count + 1), capped, edges)
     if max(-low, high) < _MIN_MAGNITUDE:  # nearly all values are zero
@@ -189,7 +195,8 @@ def _clear_noise(counts: np.ndarray, sums: PrivateRowSums) -> np.ndarray:
     return counts * (counts >= MIN_CATEGORY_SIZE + _THRESHOLD_STDS * sums.noise_multiplier)
 
 
-def _get_bin_size(octaves: np.ndarray, sums: PrivateRowSums) -> float:
+def _compute_bin_size(octaves: np.ndarray, sums: PrivateRowSums) -> float:
+    """Return the number of rows for each bin of the second histogram, given the first's counts."""
     return max(_BIN_STDS * sums.noise_multiplier, octaves.sum() / _MAX_BIN_COUNT)
 
 
@@ -198,7 +205,7 @@ def _split_octaves(octaves: np.ndarray, sums: PrivateRowSums) -> np.ndarray:
 
     One more bin lies beyond each end, where sparse octaves may have been lost in the noise.
     """
-    bin_size = _get_bin_size(octaves, sums)
+    bin_size = _compute_bin_size(octaves, sums)
     parts = [
         np.linspace(
             _OCTAVES[index],
@@ -224,7 +231,10 @@ def _release_cumulative(values: np.ndarray, edges: np.ndarray, sums: PrivateRowS
 def _find_range(
     edges: np.ndarray, cumulative: np.ndarray, row_count: float, sums: PrivateRowSums
 ) -> np.ndarray:
-    """Return the values beyond which the counts are a small fraction of the rows, or only noise."""
+    """Return the lower and the upper bound, given the released `cumulative` counts at `edges`.
+
+    Beyond each bound lies only noise, or a small fraction of the `row_count` rows.
+    """
     tail = min(_TAIL_FRACTION * row_count + 2 * sums.noise_multiplier, np.ptp(cumulative) / 4)
     return np.interp([cumulative[0] + tail, cumulative[-1] - tail], cumulative, edges)
 

@@ -71,6 +71,7 @@ class NumericColumn(BaseModel, frozen=True, extra="forbid"):
 
     @property
     def max_squared_norm(self) -> int:
+        """An upper bound on the sum of squares of this column's features in any row."""
         return 1 + (not self.knots and len(self.feature_names) > 1)
 
     @property
@@ -80,6 +81,7 @@ class NumericColumn(BaseModel, frozen=True, extra="forbid"):
         return np.pad(scaled, (0, len(self.feature_names) - len(scaled)))
 
     def with_knots(self, knots: Iterable[float]) -> Self:
+        """Return a copy whose knots are the distinct `knots` strictly within its bounds."""
         inner = sorted({float(knot) for knot in knots if self.low < knot < self.high})
         return self.model_copy(update={"knots": tuple(inner)})
 
@@ -122,6 +124,7 @@ class NumericColumn(BaseModel, frozen=True, extra="forbid"):
             np.maximum(1 - np.abs(positions - index), 0, out=hat)
 
     def find_out_of_domain(self, values: pd.Series) -> np.ndarray:
+        """Return a mask of the `values` that are beyond the bounds and are not codes."""
         numbers = parse_numeric(values)
         return ((numbers < self.low) | (numbers > self.high)) & ~np.isin(numbers, self.codes)
 
@@ -187,6 +190,7 @@ class CategoricalColumn(BaseModel, frozen=True, extra="forbid"):
         np.equal(indices, np.arange(len(out), dtype=indices.dtype)[:, None], out=out)
 
     def find_out_of_domain(self, values: pd.Series) -> np.ndarray:
+        """Return a mask of the non-missing `values` that have no feature."""
         return (self.find_indices(values) < 0) & values.notna().to_numpy()
 
 
@@ -225,7 +229,7 @@ class Schema(BaseModel, frozen=True, extra="forbid"):
 
     @property
     def center(self) -> list[float]:
-        """Features that stand in for the mean row where the rows cannot be read."""
+        """A substitute for each feature's mean, which is computed without reading any row."""
         return [1 / max(2, len(c.feature_names)) for c in self.columns for _ in c.feature_names]
 
     def build_ramp_basis(self) -> np.ndarray:
@@ -310,6 +314,7 @@ class SchemaHints:
 
 @contextmanager
 def _prefix_errors(source: str) -> Iterator[None]:
+    """Prefix `source` to the message of any `UserError` that is raised in this context."""
     try:
         yield
     except UserError as error:
@@ -325,10 +330,12 @@ def declare_numeric(name: str, *edges: float) -> NumericColumn:
 
 
 def declare_score(name: str) -> ScoreColumn:
+    """Create the column for another model's probability of the positive label."""
     return ScoreColumn(name=name, low=0, high=1, fill=0.5, is_score=True)
 
 
 def declare_categorical(name: str, categories: Iterable[object]) -> CategoricalColumn:
+    """Create a column with one feature for each distinct normalized label in `categories`."""
     return CategoricalColumn(
         name=name, categories=tuple(dict.fromkeys(map(normalize_label, categories)))
     )
@@ -345,7 +352,8 @@ def declare_columns(
         if not 2 <= len(edges) <= MAX_DECLARED_SEGMENT_COUNT + 1 or np.diff(edges).min() <= 0:
             raise UserError(
                 f"{location}: the bounds of {name!r} must be [lowest, highest], with any knots in "
-                f"rising order between them. Found {list(edges)}."
+                f"ascending order between them, and at most {MAX_DECLARED_SEGMENT_COUNT - 1} "
+                f"knots. Found {list(edges)}."
             )
     numeric = zip(find_columns(names, bounds, f"{location}, bounds"), bounds.values(), strict=True)
     nominal = find_columns(names, categories, f"{location}, categories")
@@ -363,6 +371,7 @@ def parse_numeric_strictly(values: pd.Series) -> np.ndarray:
 
 
 def _reject_text(values: pd.Series) -> None:
+    """Raise `UserError` if any of `values`, which did not parse as numbers, is not missing."""
     if len(invalid := values.dropna()):
         study_hint = "list its text in data.missing_values, or list the column in data.categorical"
         estimator_hint = "replace it by NaN, or give the column the dtype `category`"

@@ -90,6 +90,7 @@ def add_prefix(prefix: str, tensors: dict[str, np.ndarray]) -> dict[str, np.ndar
 
 
 def select_prefix(prefix: str, tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Return the `tensors` whose names start with `prefix`, with that prefix removed."""
     return {
         name.removeprefix(prefix): tensor
         for name, tensor in tensors.items()

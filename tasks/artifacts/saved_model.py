@@ -151,6 +151,7 @@ class ImageEncoder:
         )
 
     def run_frozen_layers(self, files: "Sequence[ImageFile]") -> "Tensor":
+        """Return the output of the backbone's frozen layers for the images in `files`."""
         from fairveil.models.vision.feature_cache import compute_features
         from fairveil.models.vision.network import load_described_backbone
 
@@ -160,7 +161,7 @@ class ImageEncoder:
 @dataclass(frozen=True)
 class SavedModel:
     metadata: ModelMetadata
-    raw_predictor: Predictor  # before `metadata.rule`
+    raw_predictor: Predictor  # the predictor before `metadata.rule` is applied to its scores
     image_encoder: ImageEncoder | None = None
     # The synthetic rows [row, feature] that attributions compare with. Formats 1 and 2 have none.
     background: np.ndarray | None = None
@@ -266,9 +267,8 @@ class SavedModel:
         )
         stored = self.metadata.model_dump(mode="json")
         stored["checksum"] = _compute_checksum(stored, files)
-        return files | {
-            METADATA_FILE: json.dumps(stored, indent=1, ensure_ascii=False).encode()
-        }, serialization_error
+        files[METADATA_FILE] = json.dumps(stored, indent=1, ensure_ascii=False).encode()
+        return files, serialization_error
 
     @cached_property
     def _required_names(self) -> set[str]:
@@ -293,6 +293,16 @@ def create_saved_model(
     baseline_error: float,
     background: np.ndarray | None,
 ) -> SavedModel:
+    """Build the `SavedModel` of a fitted estimator.
+
+    Args:
+        estimator: The fitted estimator.
+        settings: The method's settings, which `model.json` records.
+        splits: The data set that it was fitted to. No row of it is stored.
+        baseline_features: An estimate of each feature's mean over the training rows.
+        baseline_error: The error of each of those estimates, or 1 if the means are unknown.
+        background: The synthetic rows [row, feature] that attributions compare with, if any.
+    """
     predictor, source, images = estimator.predictor_.base, splits.metadata, splits.images
     state = images.network if images else None
     if isinstance(estimator, TrainsImageNetwork):
@@ -378,6 +388,7 @@ def _migrate_metadata(metadata: ModelMetadata) -> ModelMetadata:
 
 
 def _compute_checksum(stored: dict[str, Any], files: dict[str, bytes]) -> str:
+    """Return the SHA-256 of the fields in `stored`, other than `checksum`, and of `files`."""
     digests = {name: sha256(content).hexdigest() for name, content in files.items()}
     return sha256(json.dumps(stored | {"checksum": digests}, sort_keys=True).encode()).hexdigest()
 
@@ -403,7 +414,4 @@ def _load_image_encoder(
     from fairveil.models.vision.network import ImageNetworkState
 
     state = {name: torch.tensor(a) for name, a in select_prefix(VISION_PREFIX, tensors).items()}
-    return ImageEncoder(
-        metadata.image_column,
-        ImageNetworkState(metadata.vision, state),
-    )
+    return ImageEncoder(metadata.image_column, ImageNetworkState(metadata.vision, state))

@@ -58,6 +58,10 @@ def load_source(
 def _load_user_tables(
     data: DataConfig, path: Path, frames: Mapping[str, pd.DataFrame]
 ) -> DatasetSource:
+    """Concatenate the tables of `data.path`, `data.pretrain_path` and `data.test_path`.
+
+    Each row keeps its number in its own file, so the result's index may have duplicates.
+    """
     original = frames.get("path") if path == IN_MEMORY_PATH else None
     name = path.name if original is None else _FRAME_NAMES["path"]
     file, row_counts = _load_table(data, "path", frames), {"pretrain_path": 0, "test_path": 0}
@@ -65,15 +69,12 @@ def _load_user_tables(
     if isinstance(data.missing_values, dict):
         find_columns(table.columns, data.missing_values, f"{name}, data.missing_values")
     for key in filter(partial(getattr, data), row_counts):
-        other_file = _load_table(data, key, frames)
+        other_file, other_path = _load_table(data, key, frames), getattr(data, key)
         inferred = dict(item for item in inferred.items() if item in other_file.inferred.items())
-        message = message or other_file.describe_skipped_row(getattr(data, key).name)
-        other = other_file.table[
-            find_columns(
-                other_file.table.columns, table.columns, f"data.{key}, {getattr(data, key)}"
-            )
-        ]
-        other, row_counts[key] = other.set_axis(table.columns, axis=1), len(other)
+        message = message or other_file.describe_skipped_row(other_path.name)
+        names = find_columns(other_file.table.columns, table.columns, f"data.{key}, {other_path}")
+        other = other_file.table[names].set_axis(table.columns, axis=1)
+        row_counts[key] = len(other)
         # A column that has another type or other categories in each table is compared as text.
         as_text = {column: "str" for column in table if table[column].dtype != other[column].dtype}
         table = pd.concat([table.astype(as_text), other.astype(as_text)])
@@ -92,6 +93,7 @@ def _load_user_tables(
 
 
 def _load_table(data: DataConfig, key: str, frames: Mapping[str, pd.DataFrame]) -> TableFile:
+    """Load and normalize the file or DataFrame that `data` names under `key`, such as `path`."""
     path = getattr(data, key)
     if path != IN_MEMORY_PATH:
         expected = list_expression_columns(data.target, data.sensitive, data.images)
@@ -135,6 +137,7 @@ def _restore_skipped_rows(file: TableFile) -> TableFile:
 
 
 def _load_plugin(path: str, data: DataConfig, plugins: PluginLoader) -> DatasetSource:
+    """Call the function at the import path `path`, and normalize the table that it returns."""
     load = plugins.load(path, "data.dataset")
     try:
         source = convert_to_pandas(load())

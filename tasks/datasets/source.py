@@ -1,4 +1,4 @@
-"""What a data set loader returns, and where the files of named data sets are cached."""
+"""The result of a data set loader, and the download cache of the named data sets."""
 
 import os
 from dataclasses import dataclass, field

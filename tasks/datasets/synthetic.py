@@ -1,4 +1,4 @@
-"""A generated population of loan applicants. It describes nobody."""
+"""A generated population of loan applicants. No row is a real person's."""
 
 import numpy as np
 import pandas as pd

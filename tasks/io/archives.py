@@ -90,6 +90,7 @@ def read_payload(
 
 
 def _reject_web_page(head: bytes, path: Path) -> None:
+    """Raise `UserError` if `head`, the first bytes of the file at `path`, start an HTML page."""
     if _WEB_PAGE.match(head.replace(b"\0", b"")):
         raise UserError(
             f"{path}: this is a web page, and not a table. If it was a download, fetch the file "

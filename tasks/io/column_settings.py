@@ -11,6 +11,7 @@ from fairveil.tasks.expressions import THRESHOLD_PATTERN, list_expression_column
 
 
 def list_study_settings(data: DataConfig) -> list[ColumnSetting]:
+    """Return the bounds, categories, thresholds and groups of the section `data`."""
     return [
         *list_schema_settings(data.bounds, data.categories),
         *list_thresholds(data.target, data.sensitive, data.baseline_prediction),
@@ -30,6 +31,7 @@ def list_thresholds(*expressions: str | Sequence[str] | None) -> list[ColumnSett
 def list_group_settings(
     sensitive: str | Sequence[str] | None, groups: Mapping[str, Any]
 ) -> list[ColumnSetting]:
+    """Return a setting with the values that `groups` lists, for each column of `sensitive`."""
     values = [v for mapping in list_group_mappings(groups) for v in chain(*mapping.values())]
     return [ColumnSetting(name, "groups", values) for name in list_expression_columns(sensitive)]
 

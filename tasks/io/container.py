@@ -3,7 +3,7 @@
     fairveil KIND VERSION \\n | part | part | … | index | the index's length | the index's SHA-256
 
 The index is JSON: a header, and the length and SHA-256 of each part. So every byte is checked, and
-any part can be read by itself. Checksums detect corruption. They are no signature.
+any part can be read by itself. Checksums detect corruption, but do not authenticate a file.
 """
 
 import json
@@ -31,6 +31,7 @@ FORMAT_VERSIONS = {
     "scoring-request": 2,
 }
 Kind = Literal["secret-key", "public-key", "encrypted-rows", "index", "scoring-request"]
+# The kinds that are written with `PRIVATE_MODE`, with the warning for one that is given by mistake.
 _PRIVATE_KINDS = {
     "secret-key": " Never pass a secret key on.",
     "index": " An index is for the attribute owner alone.",
@@ -47,12 +48,15 @@ _FOOTER = struct.Struct("<Q32s")
 
 @dataclass(frozen=True)
 class Part:
+    """The location and SHA-256 digest of a range of bytes in a file."""
+
     path: Path
     start: int
     length: int
     digest: str
 
     def read(self) -> bytes:
+        """Return the part's bytes, or raise `UserError` if they do not match `digest`."""
         with self.path.open("rb") as file:
             file.seek(self.start)
             data = file.read(self.length)
@@ -65,7 +69,7 @@ class Part:
 class Container:
     header: dict[str, Any]
     parts: list[Part]
-    digest: str  # of everything in it
+    digest: str  # the index's SHA-256, which covers the header and every part
     version: int
 
 
@@ -77,6 +81,11 @@ def write_container(
     *,
     overwrite: bool = False,
 ) -> None:
+    """Write a container of `kind` atomically, in the current format version.
+
+    Raises:
+        FileExistsError: `path` exists, and `overwrite` is false.
+    """
     mode = PRIVATE_MODE if kind in _PRIVATE_KINDS else 0o666
     with open_atomic(path, mode=mode, overwrite=overwrite) as file:
         file.write(f"fairveil {kind} {FORMAT_VERSIONS[kind]}\n".encode())
@@ -115,9 +124,10 @@ def read_container(path: Path, kind: Kind, *, verify: bool = True) -> Container:
         raise UserError(
             f"{path} is not {KIND_DESCRIPTIONS[kind]} that fairveil wrote. Check the path."
         )
-    if int(magic_line[2]) > FORMAT_VERSIONS.get(magic_line[1].decode(), 1):
-        raise UserError(f"{path} has format {int(magic_line[2])}, of a newer fairveil. Upgrade.")
-    if (actual := magic_line[1].decode()) != kind:
+    actual, version = magic_line[1].decode(), int(magic_line[2])
+    if version > FORMAT_VERSIONS.get(actual, 1):
+        raise UserError(f"{path} has format {version}, of a newer fairveil. Upgrade.")
+    if actual != kind:
         warning = _PRIVATE_KINDS.get(actual, "")
         raise UserError(
             f"{path} is {KIND_DESCRIPTIONS.get(actual, 'a file of an unknown kind')}. "
@@ -127,7 +137,7 @@ def read_container(path: Path, kind: Kind, *, verify: bool = True) -> Container:
         container = _read_index(path, kind, magic_line.end())
     except (ValueError, LookupError, TypeError, RecursionError, struct.error):
         raise create_corruption_error(path) from None
-    if int(magic_line[2]) != container.version:
+    if version != container.version:
         raise create_corruption_error(path)
     for part in container.parts if verify else []:
         part.read()
@@ -146,12 +156,16 @@ def _read_magic_line(path: Path) -> re.Match[bytes] | None:
 
 
 def _read_index(path: Path, kind: Kind, start: int) -> Container:
+    """Read and verify the index. `start` is the offset of the first part."""
     with path.open("rb") as file:
         end = file.seek(max(0, path.stat().st_size - _FOOTER.size))
         length, digest = _FOOTER.unpack(file.read())
-        text = file.read(length) if file.seek(max(0, end - length)) else b""
+        if length >= end:
+            raise ValueError("the index's length is out of range")
+        file.seek(end - length)
+        text = file.read(length)
     if sha256(text).digest() != digest:
-        raise ValueError("the index is not the one that was written")
+        raise ValueError("the index does not match its digest")
     index, parts = json.loads(text), []
     for size, part_digest in index["parts"]:
         if not (isinstance(size, int) and 0 <= size <= end):
@@ -159,5 +173,5 @@ def _read_index(path: Path, kind: Kind, start: int) -> Container:
         parts.append(Part(path, start, size, part_digest))
         start += size
     if start != end - length or index["kind"] != kind or not isinstance(index["header"], dict):
-        raise ValueError("the index is another file's")
+        raise ValueError("the index does not match the file's size or kind")
     return Container(index["header"], parts, digest.hex(), index.get("version", 1))

@@ -134,8 +134,10 @@ def _ends_in_category_prefix(column: pa.ChunkedArray) -> bool:
 
 
 def _find_filled(column: pa.ChunkedArray) -> np.ndarray:
+    """Return a mask of the values in `column` that have more than whitespace."""
     return pc.binary_length(pc.utf8_trim(column, WHITESPACE)).to_numpy() > 0
 
 
 def _take_values(column: pa.ChunkedArray, indices: np.ndarray) -> pa.ChunkedArray:
+    """Return `column` at the ascending, distinct `indices`, without a copy if they are all rows."""
     return column if len(indices) == len(column) else column.take(indices)

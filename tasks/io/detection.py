@@ -23,7 +23,12 @@ _TYPED_BINARY_SUFFIXES = {*PARQUET_SUFFIXES, *STATISTICAL_READERS}
 _SEPARATORS = ",\t;|"
 # No content contradicts these keys, so another file's value applies wherever they are unset.
 _INHERITED_KEYS = (
-    *("quoted", "missing_values", "literal_values", "ignore_labels", "percent", "duration"),
+    "quoted",
+    "missing_values",
+    "literal_values",
+    "ignore_labels",
+    "percent",
+    "duration",
 )
 _NAMED_ROW_COUNT = 9  # the leading rows in which an expected name rules out spaces as separators
 
@@ -43,7 +48,7 @@ class Detection:
     file: UnpackedFile
     # For delimited text and sheets, `separator`, `header_row` and `columns` are always set.
     options: ParserOptions
-    inferred: dict[str, Any]  # the options that are worth writing into a study
+    inferred: dict[str, Any]  # the detected options that `init` may write into a study
 
 
 def detect_options(

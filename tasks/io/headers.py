@@ -13,6 +13,7 @@ from fairveil.core.parsing.values import MISSING_VALUES, normalize_label
 from fairveil.tasks.io.lines import Row, count_filled_cells
 
 _NUMERIC = re.compile(r"[\W\d]*\d[\W\d]*([eE][+-]?\d+)?")  # also amounts and dates
+_MAX_SEARCHED_ROW_COUNT = 50  # the leading rows that are searched for the expected names
 _MAX_TESTED_COLUMN_COUNT = 100
 _MIN_EVIDENCE_COUNT = 10  # the fewest values in a column for a new value to be evidence of a name
 
@@ -38,7 +39,8 @@ def find_header(
     most of those names, `defaults.columns` names the columns, if it is set.
     """
     forms = set(map(normalize_label, expected))
-    match_counts = [len(forms & set(map(normalize_label, set(row)))) for row in rows[:50] if forms]
+    searched_rows = rows[:_MAX_SEARCHED_ROW_COUNT] if forms else []
+    match_counts = [len(forms & set(map(normalize_label, set(row)))) for row in searched_rows]
     max_match_count = max(match_counts, default=0)
     if defaults.columns and not options.columns and 2 * max_match_count <= len(forms):
         header_row = defaults.header_row if options.header_row is None else options.header_row
@@ -74,6 +76,7 @@ def find_header(
 
 
 def _get_header_index(rows: Sequence[Row], options: ParserOptions, source: str) -> int:
+    """Return the index in `rows` of `options.header_row`, which counts from 1."""
     assert options.header_row
     if options.header_row > len(rows):
         raise UserError(
@@ -88,20 +91,18 @@ def _find_first_full_row(rows: Sequence[Row], width: int, source: str) -> int:
     filled_counts = list(map(count_filled_cells, rows))
     max_filled_count = min(max(filled_counts, default=0), width)
     for index, count in enumerate(filled_counts):
-        if count >= max(min(2, width), max_filled_count - 1, 1):
-            # A title of two cells over three columns is followed by their names.
-            is_title = (
-                len(rows[index]) < width
-                and (
-                    next_index := next(
-                        (i for i in range(index + 1, len(rows)) if filled_counts[i]), 0
-                    )
-                )
-                and filled_counts[next_index] >= max_filled_count
-                and _is_header(rows, next_index)
-            )
-            if not is_title:
-                return index
+        if count < max(min(2, width), max_filled_count - 1, 1):
+            continue
+        next_index = next((i for i in range(index + 1, len(rows)) if filled_counts[i]), None)
+        # A short row is a title if the next non-empty row is a full header.
+        is_title = (
+            len(rows[index]) < width
+            and next_index is not None
+            and filled_counts[next_index] >= max_filled_count
+            and _is_header(rows, next_index)
+        )
+        if not is_title:
+            return index
     raise UserError(
         f"{source}: found no header. The table needs a row of column names, separated by commas, "
         f"semicolons, tabs, bars or spaces, or by {format_key('separator')}."
@@ -109,6 +110,11 @@ def _find_first_full_row(rows: Sequence[Row], width: int, source: str) -> int:
 
 
 def _read_header(rows: Sequence[Row], index: int, width: int, source: str) -> Header:
+    """Return row `index` as the header of a table of `width` columns.
+
+    Raises:
+        UserError: After the first named column, two or more filled columns have no name.
+    """
     header, records = rows[index], [row for row in rows[index + 1 :] if len(row) == width]
     names = [" ".join(text.split()) for text in header]
     is_filled = [
@@ -132,6 +138,12 @@ def _read_header(rows: Sequence[Row], index: int, width: int, source: str) -> He
 
 
 def _apply_columns(rows: Sequence[Row], width: int, options: ParserOptions, source: str) -> Header:
+    """Return a header with the names `options.columns`, and find the first record in `rows`.
+
+    Raises:
+        UserError: The number of names is wrong, or the file has a different header of its own and
+            `options.header_row` is unset.
+    """
     names = [" ".join(name.split()) for name in options.columns]
     used_width = max((_count_used_cells(row[:width]) for row in rows), default=0)
     if not used_width <= len(names) <= width:
@@ -161,6 +173,7 @@ def _apply_columns(rows: Sequence[Row], width: int, options: ParserOptions, sour
 
 
 def _count_used_cells(row: Row) -> int:
+    """Return the length of `row` without its trailing empty cells."""
     return next((len(row) - i for i, text in enumerate(reversed(row)) if text.strip()), 0)
 
 
@@ -190,6 +203,7 @@ def _has_units(rows: Sequence[Row], index: int) -> bool:
 
 
 def _is_header(rows: Sequence[Row], index: int) -> bool:
+    """Return whether most values of row `index` differ in kind from the values below them."""
     value_count, name_count = _count_values_and_names(rows, index)
     return name_count > value_count
 
@@ -208,11 +222,14 @@ def _may_be_record(rows: Sequence[Row], index: int) -> bool:
 
 
 def _is_numeric(counts: Counter[str]) -> bool:
-    present = Counter(
-        {value: count for value, count in counts.items() if value.lower() not in MISSING_VALUES}
-    )
+    """Return whether most non-missing values of a column, given their `counts`, are numbers."""
+    present = _drop_missing(counts)
     numeric_count = sum(count for value, count in present.items() if _NUMERIC.fullmatch(value))
     return 2 * numeric_count > present.total()
+
+
+def _drop_missing(counts: Counter[str]) -> Counter[str]:
+    return Counter({text: n for text, n in counts.items() if text.lower() not in MISSING_VALUES})
 
 
 def _count_values_and_names(rows: Sequence[Row], index: int) -> tuple[int, int]:
@@ -224,9 +241,7 @@ def _count_values_and_names(rows: Sequence[Row], index: int) -> tuple[int, int]:
     is_sequence = steps == [1] or (len(steps) > 1 and min(steps) == max(steps) > 0)
     value_count = name_count = 0
     for text, counts in _list_columns(rows, index)[-_MAX_TESTED_COLUMN_COUNT:]:
-        counts = Counter(
-            {value: count for value, count in counts.items() if value.lower() not in MISSING_VALUES}
-        )
+        counts = _drop_missing(counts)
         if text.lower() in MISSING_VALUES or not counts or (is_sequence and text.isdecimal()):
             continue
         is_numeric = _is_numeric(counts)

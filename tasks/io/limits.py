@@ -1,4 +1,4 @@
-"""The limits on a table's size. Each is checked before the memory is spent."""
+"""The limits on a table's size. Each is checked before the memory is allocated."""
 
 import numpy as np
 
@@ -43,6 +43,7 @@ def compute_expansion_limit(file_size: int) -> int:
 
 
 def validate_expansion(source: str, file_size: int, decoded_size: int) -> None:
+    """Raise `UserError` if a file of `file_size` bytes may not expand to `decoded_size` bytes."""
     validate_size(source, byte_count=decoded_size)
     if decoded_size > (limit := compute_expansion_limit(file_size)):
         raise UserError(

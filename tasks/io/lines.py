@@ -18,7 +18,7 @@ class RowSample(NamedTuple):
     """A file's leading rows, as one separator splits them."""
 
     rows: list[list[str]]
-    width: int  # the commonest number of cells
+    width: int  # the most frequent number of cells
     regular_row_count: int  # the number of rows with that width
 
 
@@ -42,6 +42,7 @@ def sample_rows(content: bytes, separator: str, has_quotes: bool) -> RowSample:
 def split_rows(
     text: str, separator: str, has_quotes: bool, *, skips_spaces: bool = True
 ) -> list[list[str]]:
+    """Split `text` into rows of cells. `skips_spaces` drops the spaces after each separator."""
     quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE
     file = io.StringIO(text)
     return list(
@@ -78,6 +79,7 @@ def find_text_end(content: bytes) -> int:
 
 
 def count_lines(content: bytes) -> int:
+    """Count the lines of `content`, without any empty lines at its end."""
     return count_line_breaks(memoryview(content)[: find_text_end(content)]) + 1
 
 

@@ -102,6 +102,7 @@ class RowParser:
         return pa.Table.from_batches(batches, schema)
 
     def _store_ragged_row(self, row: pyarrow.csv.InvalidRow) -> str:
+        """Store a row that Arrow cannot read, and return whether Arrow should skip it or stop."""
         self._ragged_rows[row.number] = row
         return "skip" if row.number <= self._max_row_number else "error"
 
@@ -110,10 +111,8 @@ class RowParser:
         is_ragged = np.zeros(len(regular_rows) + len(self._ragged_rows), bool)
         is_ragged[np.array(list(self._ragged_rows), int) - 1] = True
         start = self.row_format.header_row
-        rows, is_ragged = (
-            regular_rows.slice(start - int(is_ragged[:start].sum())),
-            is_ragged[start:],
-        )
+        rows = regular_rows.slice(start - int(is_ragged[:start].sum()))
+        is_ragged = is_ragged[start:]
         if not is_ragged.any():
             return rows
         padded = [
@@ -126,15 +125,15 @@ class RowParser:
         return pa.concat_tables([rows, ragged_rows]).take(order)
 
     def _pad_row(self, row_number: int, text: str) -> Row:
+        """Split the ragged row `text`, and pad it with empty cells to the regular width."""
         separator, width = self.row_format.separator, self.row_format.width
         if len(text.encode()) > MAX_ROW_BYTES:
             raise create_row_size_error(self._source, row_number)
         if self.row_format.has_quotes and '"' in text:
             first_line, *other_lines = text.split("\n")
-            is_suspect = first_line.count(separator) == width - 1 or self._contains_rows(
-                other_lines
-            )
-            if is_suspect and self.row_format.validates_quotes:
+            is_full_row = first_line.count(separator) == width - 1
+            may_enclose_rows = is_full_row or self._contains_rows(other_lines)
+            if may_enclose_rows and self.row_format.validates_quotes:
                 raise self._create_quote_error(row_number)
             row = split_rows(text, separator, True, skips_spaces=False)[0]
         else:

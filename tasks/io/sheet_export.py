@@ -3,7 +3,8 @@
     python -P sheet_export.py MEMORY_LIMIT [--sheet=NAME] [--values] [--duration-text]
 
 Calamine allocates the whole rectangle that a sheet's cells span, and aborts if it cannot. So it
-runs in this process, under a memory limit. It imports nothing of fairveil, and starts at once.
+runs in this process, under a memory limit. It imports nothing of fairveil, so that it starts
+quickly.
 """
 
 import argparse

@@ -8,7 +8,7 @@ from fairveil.tasks.io.container import Part
 
 class StoredBlock(NamedTuple):
     rows: Part
-    groups: Part | None = None  # in the attribute owner's file
+    groups: Part | None = None  # the rows' groups, if an attribute owner's file holds them
 
     def to_source(self) -> BlockSource:
         read_groups = self.groups.read if self.groups else None

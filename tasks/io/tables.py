@@ -62,7 +62,7 @@ class TableFile:
         return self.table.astype(dict.fromkeys(list_categorical_columns(self.table), "str"))
 
     def describe_skipped_row(self, source: str) -> str:
-        """Return the message that refuses the first of `skipped` under ε, or "" if none is."""
+        """Return the message that refuses the first of `skipped` under ε, or "" without one."""
         return describe_skipped_row(source, *min(self.skipped.items())) if self.skipped else ""
 
 
@@ -72,13 +72,9 @@ def read_table(
     is_used: Callable[[str], bool] = lambda _: True,
     *,
     expected: Collection[str] = (),
-    defaults: ParserOptions = DEFAULT_OPTIONS,
-    settings: Sequence[ColumnSetting] = (),
 ) -> pd.DataFrame:
     """Return the `table` of `read_table_file`, with no column of the dtype `category`."""
-    return read_table_file(
-        path, options, is_used, expected=expected, defaults=defaults, settings=settings
-    ).convert_categories()
+    return read_table_file(path, options, is_used, expected=expected).convert_categories()
 
 
 def read_table_file(

@@ -78,6 +78,7 @@ def detect_encoding(content: bytes, default: str | None, source: str) -> str:
 
 
 def _validate_western(words: list[bytes], source: str) -> None:
+    """Raise `UserError` unless chardet finds the non-ASCII `words` plausible in Windows-1252."""
     sample = b",".join(words) + b","
     text, confidences = sample.decode(_WESTERN_ENCODING, "replace"), _rank_encodings(sample)
     western = [name for name in confidences if sample.decode(name, "replace") == text]

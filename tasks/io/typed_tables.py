@@ -32,6 +32,7 @@ _CELL_BYTES = 8  # the size of a number, or of a text's offset
 
 
 def read_parquet(content: bytes, source: str) -> pd.DataFrame:
+    """Read the Parquet file `content`, after checking its decoded size against the limits."""
     import pyarrow.parquet as pq
 
     metadata = pq.read_metadata(pa.BufferReader(content))
@@ -63,6 +64,7 @@ def read_parquet_column(content: bytes, values: pd.Series) -> pa.ChunkedArray:
 
 
 def _measure_text_sizes(values: pa.Array) -> Iterator[int]:
+    """Yield the decoded size in bytes of each dictionary-encoded text array within `values`."""
     if pa.types.is_dictionary(values.type):
         if values.type.value_type in (pa.string(), pa.binary(), pa.large_string()):
             yield pc.sum(pc.binary_length(values.dictionary).take(values.indices)).as_py() or 0
@@ -128,6 +130,7 @@ def apply_value_labels(
 
 
 def read_arff(text: str, source: str) -> pd.DataFrame:
+    """Read the ARFF file `text`. Its nominal attributes get the dtype `category`."""
     import arff
 
     column_count = len(re.findall(r"(?im)^\s*@attribute\s", text))

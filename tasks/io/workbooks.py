@@ -19,7 +19,7 @@ from fairveil.core.parsing.options import ParserOptions
 from fairveil.tasks.io.limits import compute_expansion_limit, validate_expansion
 
 WORKBOOK_SUFFIXES = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}
-MAIN_SHEET_RATIO = 10
+MAIN_SHEET_RATIO = 10  # a sheet with over this many times the cells of any other is the default
 _VALUE_PARSERS: dict[str, Any] = {
     "date": date.fromisoformat,
     "datetime": datetime.fromisoformat,
@@ -45,6 +45,7 @@ class Sheet(NamedTuple):
 
 
 def _parse_value(value: Any) -> Any:
+    """Convert a cell from the JSON of `sheet_export` to its Python value, or None if empty."""
     if isinstance(value, dict):
         ((type_name, text),) = value.items()
         return _VALUE_PARSERS[type_name](text)
@@ -98,6 +99,7 @@ def read_sheet(
 
 
 def _export_sheets(content: bytes, flags: Sequence[str], source: str) -> dict[str, Sheet]:
+    """Run `sheet_export` with `flags` in a subprocess, and return each sheet by its name."""
     from fairveil.tasks.io import sheet_export
 
     limit = compute_expansion_limit(len(content))

@@ -1,4 +1,4 @@
-"""Where the names of a table's labels and groups come from."""
+"""Encode a table's labels and groups, with names that are observed or that sites agree on."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol

@@ -74,8 +74,10 @@ def create_splits(
     """
     select = features.__getitem__ if isinstance(features, np.ndarray) else features.select
     group_count = len(table.metadata.group_names)
-    train, validation, test = (
-        EncodedDataset(
+
+    def create_dataset(name: str) -> EncodedDataset:
+        indices = getattr(partition, name)
+        return EncodedDataset(
             select(indices),
             table.labels[indices],
             table.sensitive_features[indices],
@@ -84,9 +86,8 @@ def create_splits(
             partition.inclusion_masks.get(name),
             partition.remote_counts.get(name, 0),
         ).with_target(schema.target)
-        for name in ("train", "validation", "test")
-        for indices in [getattr(partition, name)]
-    )
+
+    train, validation, test = map(create_dataset, ["train", "validation", "test"])
     unmerged = table.unmerged_groups[partition.test] if table.unmerged_groups else None
     return DatasetSplits(
         table.metadata, schema, train, validation, test, unmerged_test_groups=unmerged

@@ -28,11 +28,12 @@ class Partition:
     train: np.ndarray
     validation: np.ndarray
     test: np.ndarray
-    pretrain: np.ndarray  # images for the bottleneck
-    inclusion_masks: dict[str, np.ndarray]  # by part, if it may have null rows
+    pretrain: np.ndarray  # the images that train the bottleneck
+    # For each part that may have null rows: a mask over its `positions`, False for a null row.
+    inclusion_masks: dict[str, np.ndarray]
     # Each part's row indices in the file. Under ε, they depend on no row's values.
     positions: dict[str, np.ndarray]
-    remote_counts: dict[str, int]  # other sites' rows, by part
+    remote_counts: dict[str, int]  # by part, the number of rows that other sites hold
 
     @property
     def parts(self) -> list[np.ndarray]:
@@ -93,11 +94,11 @@ def draw_partition(
         UserError: If `data` asks for more rows than there are.
     """
     name, file_rows = table.metadata.name, table.file_rows
-    own, public, separate_test = file_rows.list_people_by_file()
-    shuffled = np.random.default_rng(seed).permutation(own)
+    main_people, pretrain_people, test_people = file_rows.list_people_by_file()
+    shuffled = np.random.default_rng(seed).permutation(main_people)
     order = file_rows.sort_latest_first(shuffled)
     test, remaining = np.split(
-        order, [0 if len(separate_test) else round(data.test_share * len(order))]
+        order, [0 if len(test_people) else round(data.test_share * len(order))]
     )
     validation, train = np.split(remaining, [max(1, round(data.validation_share * len(remaining)))])
     train = shuffled[np.isin(shuffled, train)]  # a batch must be a sample of all times
@@ -112,8 +113,8 @@ def draw_partition(
     people = (
         train[reserved_count:],
         validation,
-        np.append(test, separate_test),
-        np.append(train[:reserved_count], public),
+        np.append(test, test_people),
+        np.append(train[:reserved_count], pretrain_people),
     )
     partition = assign_rows(table, people, seed, policy, data.train_rows)
     if data.train_rows and data.train_rows > partition.count_rows("train"):
@@ -167,6 +168,7 @@ def assign_rows(
 
 
 def validate_group_sizes(table: LabeledTable, indices: np.ndarray, purpose: str) -> None:
+    """Raise `UserError` if a group has too few rows among `indices`, the rows for `purpose`."""
     group_names = table.metadata.group_names
     sizes = np.bincount(table.sensitive_features[indices], minlength=len(group_names))
     if sizes.min() < MIN_GROUP_SIZE_IN_SPLIT:

@@ -14,6 +14,7 @@ from fairveil.core.parsing.labels import find_positive_labels
 from fairveil.core.parsing.normalization import convert_to_text
 from fairveil.core.parsing.percentages import parse_setting_values
 from fairveil.core.parsing.values import (
+    count_people,
     factorize_labels,
     normalize_label,
     normalize_labels,
@@ -31,7 +32,7 @@ OTHER_VALUES = "*"  # in `data.groups`
 # A third label that is rarer than either of these may be a typing error.
 MIN_LABEL_COUNT, MIN_LABEL_FRACTION = 5, 0.01
 
-_COMPARISONS = {  # each sign's operator, and the opposite sign
+_COMPARISONS = {  # each symbol's operator, and the symbol of its negation
     ">=": (operator.ge, "<"),
     "<=": (operator.le, ">"),
     "≥": (operator.ge, "<"),
@@ -152,7 +153,10 @@ def pair_group_mappings(
 
 
 def encode_unmerged_groups(sensitive: ColumnExpression, group_count: int) -> UnmergedGroups | None:
-    """Encode the values that were merged into `group_count` groups, unless they are too many."""
+    """Encode each row's value of `sensitive` before it was merged into `group_count` groups.
+
+    The result is None if no values were merged, or if there are over `MAX_UNMERGED_COUNT` values.
+    """
     codes, classes = encode_values(sensitive.values, "sensitive attribute", "data.groups")
     is_merged = group_count < len(classes) <= MAX_UNMERGED_COUNT
     return UnmergedGroups(codes, tuple(classes.values())) if is_merged else None
@@ -167,17 +171,24 @@ def encode_target(
 ) -> tuple[np.ndarray, tuple[str, ...]]:
     """Return each row's label as 0 or 1, and the names of the negative and the positive label.
 
-    `positive` is a label or a list of them. If the target has more than one other, those are
-    merged into the negative label. With `subject_ids`, a label's size is its number of people.
+    Args:
+        target: The evaluated target.
+        positive: The positive label, a list of them, or None to follow a convention such as no/yes.
+            All other labels are merged into the negative label.
+        source: The table's name in error messages.
+        positive_key: The name, in error messages, of the setting that gives `positive`.
+        subject_ids: Each row's person. With it, a label's size is its number of people.
+
+    Raises:
+        UserError: A value is missing, or `positive` does not divide the labels into two.
     """
     name = target.values.name
     codes, classes = encode_values(target.values, "target", source)
     class_names = tuple(classes.values())
     is_list = isinstance(positive, list | tuple)
-    counted = codes if subject_ids is None else np.unique([codes, subject_ids], axis=1)[0]
-    counts = np.sort(np.bincount(counted))[::-1]
+    counts = np.sort(count_people(codes, subject_ids))[::-1]
     is_multiclass = 2 < len(classes) <= MAX_GROUP_COUNT and counts[2] >= max(
-        MIN_LABEL_COUNT, MIN_LABEL_FRACTION * len(counted)
+        MIN_LABEL_COUNT, MIN_LABEL_FRACTION * counts.sum()
     )
     if len(classes) < 2 or (
         len(classes) > 2 and not (is_list or (is_multiclass and positive is not None))
@@ -207,6 +218,7 @@ def encode_target(
 
 
 def _suggest_task(class_names: Sequence[str]) -> str:
+    """Return the hint to set `data.task`, for a binary target that has too many labels."""
     if len(class_names) > MAX_CLASS_COUNT:
         return "To predict an amount, set data.task to regression"
     return "To predict each class, set data.task to multiclass"
@@ -218,7 +230,17 @@ def encode_sensitive(
     min_size: int = MIN_GROUP_SIZE,
     groups_key: str = "data.groups",
 ) -> tuple[np.ndarray, tuple[str, ...]]:
-    """Return each row's group index, and the groups' names."""
+    """Return each row's group index, and the groups' names.
+
+    Args:
+        sensitive: The evaluated sensitive attribute.
+        source: The table's name in error messages.
+        min_size: The fewest rows that a group may have.
+        groups_key: The name, in error messages, of the setting that merges groups.
+
+    Raises:
+        UserError: A value is missing, a group is too small, or there are too few or too many.
+    """
     name = sensitive.values.name
     codes, classes = encode_values(sensitive.values, "sensitive attribute", source)
     class_names = tuple(classes.values())
@@ -234,8 +256,8 @@ def encode_sensitive(
         example = f", as in [{format_names(large, MAX_GROUP_COUNT)}]" if len(large) > 1 else ""
         raise UserError(
             f"{source}: group {class_names[sizes.argmin()]!r} of {name!r} has {sizes.min()} "
-            f"row(s), and measuring one takes {min_size}. In {groups_key}, merge it with another, "
-            f"or list the groups to keep{example}."
+            f"row(s), and each group needs at least {min_size}. In {groups_key}, merge it with "
+            f"another, or list the groups to keep{example}."
         )
     return codes, class_names
 
@@ -281,6 +303,7 @@ def _split_crossing(table: pd.DataFrame, expression: str | Sequence[str]) -> Seq
 def _apply_threshold(
     table: pd.DataFrame, location: str, column: str, sign: str, limit: str
 ) -> ColumnExpression:
+    """Label each row by whether its number in `column` satisfies the comparison with `limit`."""
     name = find_column(table.columns, column, location)
     (bound,) = parse_setting_values([limit])
     if np.isnan(bound):
@@ -302,6 +325,7 @@ def _apply_threshold(
 
 
 def _cross_expressions(parts: list[ColumnExpression]) -> ColumnExpression:
+    """Join each row's values in `parts` with `CROSS`. The result is missing if any value is."""
     if len(parts) == 1:
         return parts[0]
     first, *others = (part.values for part in parts)
@@ -330,7 +354,7 @@ def encode_values(
 
 
 def validate_present(values: pd.Series, description: str, source: str) -> None:
-    """Raise `UserError` if any of `values`, which are the `description` of the rows, is missing."""
+    """Raise `UserError` if any of `values` is missing. `description` is their role, as "target"."""
     if len(empty := values.index[values.isna()]):
         raise UserError(
             f"{source}: the {description} {values.name!r} is empty in {len(empty)} row(s), first "

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from fairveil.core.errors import UserError, format_names
-from fairveil.core.parsing.values import parse_numeric
+from fairveil.core.parsing.values import count_people, parse_numeric
 from fairveil.models.target import MAX_CLASS_COUNT
 from fairveil.tasks.splits.roles import ColumnExpression, encode_values, validate_present
 
@@ -23,11 +23,10 @@ def encode_multiclass_target(
     codes, classes = encode_values(target.values, "target", source)
     name, names = target.values.name, np.array(list(classes.values()), object)
     validate_class_count(tuple(names), name, source)
-    counted = codes if subject_ids is None else np.unique([codes, subject_ids], axis=1)[0]
-    if (sizes := np.bincount(counted)).min() < MIN_CLASS_SIZE:
+    if (sizes := count_people(codes, subject_ids)).min() < MIN_CLASS_SIZE:
         raise UserError(
             f"{source}: class {names[sizes.argmin()]!r} of the target {name!r} has {sizes.min()} "
-            f"row(s), and learning and measuring one takes {MIN_CLASS_SIZE}. If it is a typing "
+            f"row(s), and each class needs at least {MIN_CLASS_SIZE}. If it is a typing "
             "error, correct it. Otherwise merge it with another class, or remove its rows."
         )
     order = order_class_names(names)

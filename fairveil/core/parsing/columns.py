@@ -28,14 +28,17 @@ def find_columns(columns: Iterable[str], names: Iterable[str], location: str) ->
 
 
 def find_column(columns: Iterable[str], name: str, location: str) -> str:
+    """Return `name` as `columns` spells it, or raise the `UserError` of `find_columns`."""
     return find_columns(columns, [name], location)[0]
 
 
 def select_columns(table: pd.DataFrame, names: Iterable[str], location: str) -> list[pd.Series]:
+    """Return the columns `names` of `table`, or raise the `UserError` of `find_columns`."""
     return [table[column] for column in find_columns(table.columns, names, location)]
 
 
 def validate_column_names(names: Iterable[str], location: str) -> None:
+    """Raise `UserError` if two of `names` differ at most in letter case or spacing."""
     counts = Counter(map(normalize_label, names))
     if duplicates := [name for name, count in counts.items() if count > 1]:
         raise UserError(

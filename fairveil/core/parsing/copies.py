@@ -23,7 +23,7 @@ MAX_RECORD_FRACTION = 0.25  # a larger set of equal rows is a type of person, no
 MIN_EXPECTED_NEIGHBOR_COUNT = 20  # the fewest expected neighbors for their absence to be evidence
 MIN_ISOLATION_RATIO = 100  # the least ratio of expected to actual neighbors
 MAX_UNDECLARED_COPY_FRACTION = 0.02  # under ε, more copies than this require `data.copies`
-MAX_TESTED_COLUMN_COUNT = 16
+MAX_TESTED_COLUMN_COUNT = 16  # only this many last columns are searched for neighbors
 MIN_COUNTER_LENGTH = 5  # the fewest distinct values of a counter
 MIN_COUNTER_FRACTION = 0.9  # the least fraction of a counter's values that follow its pattern
 # A counter that was shuffled or filtered has this many values, and at most this median gap between
@@ -58,7 +58,11 @@ def detect_copies(
 
 
 def validate_copies(record_ids: np.ndarray | None, source: str, hint: str) -> None:
-    """Refuse so many undeclared copies that a guarantee for each row would mislead."""
+    """Raise `UserError` if there are so many copies that an ε for each row would be misleading.
+
+    `record_ids` is the result of `detect_copies`. The message starts with `source`, and ends with
+    `hint`.
+    """
     if record_ids is None:
         return
     sizes = np.bincount(record_ids)
@@ -159,10 +163,8 @@ class _RowHashes:
         ignored, to allow for a person with one rare value whose other values many people share.
         `sizes` has the number of rows that are equal to each row.
         """
-        rows, is_isolated = (
-            np.flatnonzero(sizes >= MIN_RECORD_COPY_COUNT),
-            np.zeros(len(sizes), bool),
-        )
+        rows = np.flatnonzero(sizes >= MIN_RECORD_COPY_COUNT)
+        is_isolated = np.zeros(len(sizes), bool)
         if not len(rows):
             return is_isolated
         actual, expected = np.zeros((2, len(self._columns), len(rows)))

@@ -65,10 +65,21 @@ def factorize_labels(values: pd.Series) -> tuple[np.ndarray, list[str]]:
 
 
 def count_labels(values: pd.Series) -> dict[str, int]:
-    """Count the values with each normalized label, most frequent first. Missing is ""."""
+    """Count the values with each normalized label, most frequent first. NaN has the label ""."""
     codes, forms = factorize_labels(values)
     pairs = zip(forms, np.bincount(codes).tolist(), strict=True)
     return dict(sorted(pairs, key=lambda pair: -pair[1]))
+
+
+def count_people(codes: np.ndarray, subject_ids: np.ndarray | None) -> np.ndarray:
+    """Count the distinct `subject_ids` for each value of the non-negative integers `codes`.
+
+    Without `subject_ids`, each row counts as one person.
+    """
+    if subject_ids is not None:
+        code_count = codes.max(initial=0) + 1
+        codes = np.unique(subject_ids * code_count + codes) % code_count
+    return np.bincount(codes)
 
 
 def normalize_labels(values: pd.Series) -> pd.Series:

@@ -95,6 +95,7 @@ def remove_if_unlocked(path: Path) -> None:
 
 
 def _scan_if_due(directory: Path) -> None:
+    """Count a write to `directory`, and remove its abandoned files if a scan is due."""
     write_count = _writes_until_scan.pop(directory, 0)
     if not write_count:
         write_count = 1 + remove_abandoned_files(directory) // _SCANNED_ENTRIES_PER_WRITE

@@ -24,13 +24,13 @@ def create_autocast(device: torch.device) -> torch.autocast:
 
 
 def get_default_device() -> torch.device:
-    """Return a GPU where this process sees one, else the CPU."""
+    """Return the CUDA device if this process can use one, or else the CPU."""
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 @contextmanager
 def use_all_cores() -> Iterator[None]:
-    """Give PyTorch all cores, in a process that otherwise has one thread."""
+    """Set PyTorch's thread count to the number of cores, and restore it on exit."""
     thread_count = torch.get_num_threads()
     torch.set_num_threads(joblib.cpu_count())
     try:
@@ -40,10 +40,10 @@ def use_all_cores() -> Iterator[None]:
 
 
 def can_compile_for_gpu() -> bool:
-    """Tell whether Triton can compile kernels for the current GPU, which must exist.
+    """Return whether Triton can compile kernels for the current GPU, which must exist.
 
     Triton builds a launcher for each kernel with a C compiler and Python's headers, and finds the
-    driver's library through `ldconfig` or a variable.
+    driver's library through `ldconfig` or TRITON_LIBCUDA_PATH.
     """
     has_compiler = any(map(shutil.which, [os.environ.get("CC", "gcc"), "clang"]))
     has_headers = Path(sysconfig.get_path("include"), "Python.h").is_file()

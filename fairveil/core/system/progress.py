@@ -1,4 +1,4 @@
-"""Show the progress of work that turns out to be long, in a terminal or a notebook."""
+"""Show a progress bar in a terminal or a notebook, once an operation exceeds a delay."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""The cores, memory and GPUs of a machine or a cluster. It imports no library."""
+"""The cores, memory and GPUs of a machine or a cluster. This module imports no library."""
 
 import sys
 from dataclasses import dataclass
@@ -8,8 +8,9 @@ from dataclasses import dataclass
 class ComputeResources:
     core_count: int
     memory_bytes: int
-    disk_bytes: int = sys.maxsize  # free in this machine's temporary directory
-    node_core_counts: tuple[int, ...] = ()  # of each node that has any; empty for one machine
-    gpu_count: int = 0  # on all nodes
-    local_gpu_count: int = 0  # on the node of this process
-    can_compile_for_gpus: bool = True  # whether Triton works on every node that has one
+    disk_bytes: int = sys.maxsize  # the free space in this machine's temporary directory
+    # The core count of each node that has cores. It is empty without a cluster.
+    node_core_counts: tuple[int, ...] = ()
+    gpu_count: int = 0  # the total over all nodes
+    local_gpu_count: int = 0  # the GPUs on the node of this process
+    can_compile_for_gpus: bool = True  # whether Triton works on every node that has a GPU
