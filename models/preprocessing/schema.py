@@ -330,7 +330,6 @@ def declare_numeric(name: str, *edges: float) -> NumericColumn:
 
 
 def declare_score(name: str) -> ScoreColumn:
-    """Create the column for another model's probability of the positive label."""
     return ScoreColumn(name=name, low=0, high=1, fill=0.5, is_score=True)
 
 
