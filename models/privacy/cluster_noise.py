@@ -107,9 +107,10 @@ def compute_logged_epsilon(log_path: Path, *, has_one_split: bool) -> tuple[floa
     ones depend on earlier results (Smith and Thakurta, 2022). `has_one_split` tells whether each
     row was in one part in all the draws that have no `split_id`.
     """
-    if not log_path.exists():
+    # The log is empty if the process ended while it was writing the first draw.
+    if not (log_path.exists() and (lines := log_path.read_text().splitlines())):
         return None
-    draws = [_Draw(*json.loads(line)) for line in log_path.read_text().splitlines()]
+    draws = [_Draw(*json.loads(line)) for line in lines]
     draws = list({draw.reply_id or index: draw for index, draw in enumerate(draws)}.values())
     if not all(draw.multiplier for draw in draws):
         return math.inf, 0.0

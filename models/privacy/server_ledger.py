@@ -136,6 +136,9 @@ class ServerLedger:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.path.touch(PRIVATE_MODE)
+        except OSError as error:
+            raise self._create_ledger_error(error) from None
+        try:
             connection = sqlite3.connect(self.path, timeout=_LOCK_TIMEOUT_SECONDS, autocommit=True)
             with closing(connection) as database:
                 database.execute("PRAGMA synchronous = EXTRA")
@@ -147,11 +150,14 @@ class ServerLedger:
                     database.executescript(f"{_TABLES} PRAGMA user_version = {FORMAT_VERSION};")
                 yield database
                 database.execute("COMMIT")
-        except (sqlite3.Error, OSError) as error:
-            raise UserError(
-                f"cannot use the ledger {self.path}: {error}. Repair it, or give a writable file "
-                "in --ledger."
-            ) from None
+        except sqlite3.Error as error:  # an OSError here is the caller's, about another file
+            raise self._create_ledger_error(error) from None
+
+    def _create_ledger_error(self, cause: Exception) -> UserError:
+        return UserError(
+            f"cannot use the ledger {self.path}: {cause}. Repair it, or give a writable file in "
+            "--ledger."
+        )
 
 
 def _read_charges(database: sqlite3.Connection) -> list[_Charge]:

@@ -88,7 +88,7 @@ def encrypt(
     parser_options: ParserOptions,
 ) -> None:
     """Owner: encrypt rows, their sums or groups alone, or a model's decisions."""
-    is_audit = bool(prediction or score or threshold)
+    is_audit = bool(prediction or score) or threshold is not None
     if bool(id_column) != (bool(index) + bool(index_out)):
         raise UserError("--id goes with one of --index-out and --index.")
     if to_score and (subject_id or copies or groups or id_column or is_audit):
@@ -99,10 +99,12 @@ def encrypt(
         raise UserError(
             "--sums-only is for training rows, and not for --to-score, --index or an audit."
         )
-    for path in filter(None, [out, index_out]):
-        validate_output_path(path, overwrite, table)
     if out.resolve() in [path.resolve() for path in (public_key, index, index_out) if path]:
         raise UserError(f"{out} is the key or the index. Choose another --out.")
+    if index_out and index_out.resolve() in (public_key.resolve(), table.resolve()):
+        raise UserError(f"{index_out} is the key or the table. Choose another --index-out.")
+    for path in filter(None, [out, index_out]):
+        validate_output_path(path, overwrite, table)
 
     from fairveil.runner import owner
     from fairveil.tasks.multiparty.owner_writer import OutputFile

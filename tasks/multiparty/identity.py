@@ -43,7 +43,13 @@ def load_or_generate_identity(certificate: Path, name: str) -> TlsIdentity:
         identity = generate_identity(name)
         write_atomic(key_path, identity.private_key, mode=PRIVATE_MODE)
         write_atomic(certificate, identity.certificate)
-    return TlsIdentity(read_certificate(certificate), key_path.read_bytes())
+    content = read_certificate(certificate)
+    if not key_path.exists():
+        raise UserError(
+            f"{certificate} has no private key at {key_path}. Restore that file, or name a new "
+            "file in --certificate and send it to the key holder."
+        )
+    return TlsIdentity(content, key_path.read_bytes())
 
 
 def read_certificate(path: Path) -> bytes:

@@ -71,6 +71,18 @@ def test_reply_that_fails_is_not_charged(path):
     assert count_studies(path) == 0
 
 
+def test_missing_owner_file_is_not_blamed_on_the_ledger(path, tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"north\.rows"):
+        release(path, "1", compute_reply=(tmp_path / "north.rows").read_bytes)
+    assert count_studies(path) == 0
+
+
+def test_ledger_that_cannot_be_created_is_refused(path):
+    path.parent.write_text("a file, where the directory should be")
+    with pytest.raises(UserError, match=r"cannot use the ledger .* --ledger"):
+        release(path, "1")
+
+
 def test_concurrent_servers_stay_within_one_limit(path):
     def request(index):
         with suppress(RefusedRequestError):

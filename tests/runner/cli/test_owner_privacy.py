@@ -149,3 +149,8 @@ def test_draws_on_different_splits_of_the_rows_add_up(tmp_path):
     replace(noise, split_id="second index").record_draw("test", noise.compute_noise_multiplier(1))
     epsilon, _ = compute_logged_epsilon(noise.log_path, has_one_split=True)
     assert epsilon == pytest.approx(12.3, abs=0.05)
+
+
+def test_a_log_without_draws_has_no_epsilon(tmp_path):
+    (log_path := tmp_path / "log").touch()
+    assert compute_logged_epsilon(log_path, has_one_split=True) is None

@@ -36,7 +36,7 @@ from fairveil.tasks.config import DataConfig
 from fairveil.tasks.datasets.synthetic import generate_applicants
 from fairveil.tasks.io.container import read_container, write_container
 from fairveil.tasks.io.tables import read_table
-from fairveil.tasks.multiparty.identity import generate_identity
+from fairveil.tasks.multiparty.identity import generate_identity, load_or_generate_identity
 from fairveil.tasks.multiparty.key_files import read_public_bundle, read_secret_bundle
 from fairveil.tasks.multiparty.key_holder_table import (
     encode_holdout,
@@ -364,6 +364,32 @@ def test_encrypt_rejects_a_misfitting_column_and_its_own_input(directory):
         )
         assert (result.returncode, cause in result.stderr) == (2, True), result.stderr
     assert not (directory / "cents.rows").exists()
+
+
+@pytest.mark.parametrize("name", ["public.key", "people.csv"])
+def test_index_never_replaces_an_input(directory, tmp_path, name):
+    key, table = shutil.copy(directory / "keys/public.key", tmp_path), tmp_path / "people.csv"
+    generate_applicants(600).to_csv(table, index_label="person")
+    content = (tmp_path / name).read_bytes()
+    options = "--id", "person", "--index-out", tmp_path / name, "--overwrite"
+    with pytest.raises(UserError, match="Choose another --index-out"):
+        invoke_fairveil("encrypt", key, table, "--out", tmp_path / "people.rows", *options)
+    assert (tmp_path / name).read_bytes() == content
+
+
+def test_threshold_of_zero_without_scores_writes_no_training_rows(directory, tmp_path):
+    inputs = directory / "keys/public.key", directory / "north.csv"
+    with pytest.raises(UserError, match="its scores in --score"):
+        invoke_fairveil("encrypt", *inputs, "--threshold", 0, "--out", tmp_path / "audit.rows")
+    assert not (tmp_path / "audit.rows").exists()
+
+
+def test_certificate_without_its_private_key_is_refused(tmp_path):
+    identity = load_or_generate_identity(path := tmp_path / "cluster.pem", SERVER_NAME)
+    assert load_or_generate_identity(path, SERVER_NAME) == identity
+    (tmp_path / "cluster.pem.private").unlink()
+    with pytest.raises(UserError, match=r"has no private key .* --certificate"):
+        load_or_generate_identity(path, SERVER_NAME)
 
 
 def test_server_rejects_a_request_for_per_row_outputs(directory):
