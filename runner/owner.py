@@ -20,14 +20,10 @@ from fairveil.tasks.multiparty.key_files import (
     compute_key_fingerprint,
     read_public_bundle,
 )
-from fairveil.tasks.multiparty.owner_table import (
-    OwnerTable,
-    RowOrder,
-    compute_people_keys,
-    compute_table_digest,
-)
+from fairveil.tasks.multiparty.owner_table import OwnerTable, RowOrder
 from fairveil.tasks.multiparty.owner_writer import OutputFile, OwnerWriter
 from fairveil.tasks.multiparty.scoring_requests import read_scoring_request
+from fairveil.tasks.multiparty.table_digests import compute_people_keys, compute_table_digest
 from fairveil.tasks.splits.extra_columns import OutputColumns
 
 
@@ -98,7 +94,9 @@ class OwnerInput:
         owner = self._create_table(bundle, file)
         if self.kept_groups:
             owner = owner.select_groups(self.kept_groups)
-        return replace(owner, rows=owner.rows.sample(frac=1)) if self.subject_id else owner, file
+        if self.subject_id:
+            owner = replace(owner, rows=owner.rows.sample(frac=1))
+        return owner, file
 
     def _read_bundle(self) -> PublicKeyBundle:
         bundle = read_public_bundle(self.public_key)

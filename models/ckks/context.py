@@ -10,7 +10,7 @@ from fairveil.models.ckks.parameters import DEGREE, FRESH_LEVEL, PRIMES
 
 @cache
 def get_context() -> seal.SEALContext:
-    """The context, which SEAL has checked for 128-bit security."""
+    """Return the context, which SEAL has checked for 128-bit security."""
     parameters = seal.EncryptionParameters(seal.SCHEME_TYPE.CKKS)
     parameters.set_poly_modulus_degree(DEGREE)
     parameters.set_coeff_modulus([seal.Modulus(prime) for prime in PRIMES])
@@ -22,7 +22,7 @@ def get_context() -> seal.SEALContext:
 
 @cache
 def get_parameters_id(level: int) -> list[int]:
-    """SEAL's hash of the parameters with the first `level` primes."""
+    """Return SEAL's hash of the parameters that have the first `level` primes."""
     data = get_context().key_context_data()
     for _ in range(len(PRIMES) - level):
         data = data.next_context_data()

@@ -34,7 +34,7 @@ MAX_CHUNK_CIPHERTEXT_COUNT = 512
 
 @dataclass(frozen=True)
 class GroupCounter:
-    """`group_count` includes the group of the people who have none."""
+    """Sums encrypted values by group. `group_count` includes one for people without a group."""
 
     evaluator: Evaluator
     group_count: int
@@ -44,7 +44,7 @@ class GroupCounter:
         return self._sum_products(sources, len(columns), partial(self._load_columns, columns))
 
     def sum_features(self, sources: Iterable[BlockSource], width: int) -> bytes:
-        """Do as `count_columns` does for the `width` features of blocks of rows.
+        """Return a `Reply` with the sums [feature, group] over `sources`, of `width` features.
 
         The sums have the scale `ROW_SCALE`², and each row's value is multiplied by its label.
         """
@@ -89,7 +89,7 @@ class GroupCounter:
             parse_ciphertext(data, FRESH_LEVEL, source.name, out)
 
     def _load_features(self, source: BlockSource, values: np.ndarray, groups: np.ndarray) -> None:
-        """Load a block of rows. One that has its own groups has nobody in the last group."""
+        """Load a block of rows. If it has its own groups, the last indicator stays zero."""
         evaluator, block = self.evaluator, Block.from_bytes(source.read(), source.name)
         partner = read_indicators(source)
         expected = (1, self.group_count) if source.read_groups else (self.group_count - 1, 0)

@@ -25,13 +25,17 @@ _REPLY_NAME = "the workers' reply"
 
 
 def encrypt_noise_scales(secret_key: SecretKey, stds: Sequence[float]) -> list[bytes]:
-    """`stds` are those of a sum's real and imaginary part, times the sum's scale."""
+    """Encrypt each of `stds` in every slot, for `NoiseAdder.add_noise`.
+
+    Each is a standard deviation of the noise in a sum's real and imaginary part, multiplied by the
+    sum's scale.
+    """
     slots = np.outer(stds, np.full(SLOT_COUNT, PRIMES[HIDDEN_LEVEL - 1] / NOISE_SCALE))
     return list(map(secret_key.create_encryptor(HIDDEN_LEVEL), slots))
 
 
 def decrypt_sums(secret_key: SecretKey, reply: bytes, count: int) -> np.ndarray:
-    """The `count` packed sums of a `Reply`: [count, lane]."""
+    """Decrypt the `count` packed sums of a `Reply`, and return them as [count, lane]."""
     slots = decrypt_slots(secret_key, reply, ceil(count / MAX_PACKING_FACTOR), SUM_LEVEL)
     return unpack_slots(slots)[:count]
 
@@ -48,7 +52,11 @@ def decrypt_lane_means(secret_key: SecretKey, reply: bytes, count: int) -> np.nd
 
 
 def decrypt_slots(secret_key: SecretKey, reply: bytes, count: int, level: int) -> np.ndarray:
-    """Raises `MalformedDataError` unless the `Reply` has `count` ciphertexts at `level`."""
+    """Decrypt a `Reply`, and return its slots as [ciphertext, slot].
+
+    Raises:
+        MalformedDataError: Unless `reply` has `count` ciphertexts at `level`.
+    """
     ciphertexts = Reply.from_bytes(reply, _REPLY_NAME).ciphertexts
     if len(ciphertexts) != count:
         reason = f"it has {len(ciphertexts)} ciphertexts in place of {count}"

@@ -86,7 +86,7 @@ class Evaluator:
         return self.multiply_tiled(split_tiles(left), split_tiles(right), total)
 
     def multiply_tiled(self, left: Array, right: Array, total: Array = None) -> Array:
-        """Do as `multiply_matrices` does, for operands whose coefficients are split into tiles."""
+        """Compute `multiply_matrices` for operands whose coefficients are split into tiles."""
         group_count, row_count, term_count, _, level, *_ = left.shape
         shape = group_count, row_count, right.shape[1], 3, level, DEGREE
         out = self.backend.allocate(shape) if total is None else total
@@ -165,7 +165,7 @@ class Evaluator:
     def run_on_slices(self, operation: Callable[[slice], None], count: int, item_size: int) -> None:
         """Call `operation` in parallel on slices of `count` items of `item_size` ciphertexts.
 
-        A chain of operations then stays in one core's cache, and its threads meet only once.
+        A chain of operations then stays in one core's cache, and the threads synchronize only once.
         """
         backend = self.backend
         size = max(1, min(backend.task_size // item_size, ceil(count / backend.thread_count)))

@@ -171,7 +171,7 @@ class KeyHolder:
         return encrypt_weights(self.secret_key, vectors, packing_factor)
 
     def _round(self, values: np.ndarray, bits: int = RETAINED_BITS) -> np.ndarray:
-        """Keep `bits` bits of the values' root mean square, so that no exact decryption is used.
+        """Round `values` to `bits` bits of their root mean square, to hide the exact decryption.
 
         An exact decryption and its ciphertext reveal the key (Li and Micciancio, 2021).
         """

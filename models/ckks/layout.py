@@ -1,4 +1,4 @@
-"""Where rows and hidden units lie in a ciphertext's slots. Every party knows it.
+"""The positions of rows and hidden units in a ciphertext's slots. Every party knows them.
 
 A block is one ciphertext for each feature and each group, with one row in each slot. A weight
 ciphertext repeats the 16 hidden units of one feature along its slots. For every row to meet every
@@ -117,7 +117,7 @@ def split_into_blocks(row_indices: np.ndarray) -> Sequence[np.ndarray]:
 def get_row_slots(row_count: int, replica_count: int = 1) -> np.ndarray:
     """Return the slots [replica, row] of a block.
 
-    They start halfway, as rotations are noisiest near slot 0.
+    They start at the middle slot, as rotations are noisiest near slot 0.
     """
     stride = 2 * replica_count if replica_count > 1 else 1
     offsets = np.add.outer(np.arange(replica_count), stride * np.arange(row_count))

@@ -32,7 +32,7 @@ class Block(_Message, frozen=True):
     batch: Index = 0  # a field of format 1; the key holder assigns blocks to batches
     features: list[bytes]
     # For each group: 1 for its rows with label 0, i for those with label 1, and 0 for all others.
-    # Where another party holds the groups, this has the label alone, and theirs the groups.
+    # If another party holds the groups, this has only the label, and that party's has the groups.
     indicators: Annotated[list[bytes], Field(alias="cells")]
 
 
@@ -53,7 +53,7 @@ class SumRequest(_Message, frozen=True):
 
     digests: Annotated[list[str], Field(min_length=1)]
     parts: list[Literal["training", "validation", "test"]]  # empty for all
-    # Of the noise in each value. A server that has a limit raises it to its own minimum.
+    # The noise's standard deviation in each value. A server with a limit enforces a minimum.
     noise_std: Annotated[float, Field(ge=0, le=MAX_NOISE_STD)]
 
 
@@ -89,7 +89,7 @@ class Reply(_Message, frozen=True):
 
 
 class WorkerPool(Protocol):
-    """Whatever holds the encrypted rows, in this process or on other machines."""
+    """The workers that hold the encrypted rows, in this process or on other machines."""
 
     def execute_request(self, request: bytes) -> bytes:
         """Run a request on the rows.

@@ -53,7 +53,7 @@ class MomentSource(StratumSource, Protocol):
 
 
 class MomentSources(NamedTuple):
-    """The sources of each order of moments. Those of one order cover disjoint rows."""
+    """The sources of the second and the first moments. Within each, they cover disjoint rows."""
 
     second: tuple[MomentSource, ...]
     first: tuple[StratumSource, ...]
@@ -172,7 +172,7 @@ class RowMoments:
     def _request_triangle(
         self, secret_key: SecretKey, groups: list[int], noise_std: float
     ) -> np.ndarray:
-        """Take the lower triangle `HIDDEN_SIZE` columns at a time, with the identity as weights."""
+        """Return Σ x·xᵀ, requested `HIDDEN_SIZE` columns at a time with the identity as weights."""
         width, stratum_count = self.layout.width, BINARY_TARGET.count_strata(max(1, len(groups)))
         moments = np.zeros((stratum_count, width, width + HIDDEN_SIZE))
         for first in range(0, width, HIDDEN_SIZE):

@@ -74,7 +74,11 @@ class NoiseAdder:
         return Evaluator(CpuBackend(1, row_memory_bytes=0), self.keys, [])
 
     def add_noise(self, reply: bytes, scales: Sequence[bytes], last_index: int) -> bytes:
-        """A second of `scales` applies to the packed sum at `last_index`, in place of the first."""
+        """Return `reply` with Gaussian noise whose standard deviations are the encrypted `scales`.
+
+        If there are two scales, the second applies to the packed sum at `last_index`, and the first
+        to all others.
+        """
         evaluator, upload, name = self.evaluator, self.evaluator.backend.upload, "a noise request"
         ciphertexts = Reply.from_bytes(reply, name).ciphertexts
         if not (ciphertexts and 1 <= len(scales) <= 2):

@@ -38,7 +38,11 @@ class NoisedKeyHolder(KeyHolder):
 
     @property
     def moment_noise_std(self) -> float:  # type: ignore[override]
-        """The noise of a `release_moments` that is as uncertain of the covariance or the label."""
+        """The noise at which `release_moments` would have the error of these moments.
+
+        The errors of the covariance and of the label's moments are compared, and the larger result
+        is used.
+        """
         (second, first), sources = self._get_moment_stds(), self._get_moment_sources()
         return max(
             second * (2 * 2 * len(sources.second) * SECOND_FRACTION) ** 0.5,
@@ -53,7 +57,10 @@ class NoisedKeyHolder(KeyHolder):
         return replace(self, epoch_count=epoch_count)
 
     def aggregate_moments(self) -> np.ndarray:
-        """Return the moments. Unrounded, they are linear in the rows, as further noise requires."""
+        """Return the noised moments, rounded to the noise's grid if `is_rounded`.
+
+        Unrounded moments are linear in the rows, which a further release with noise requires.
+        """
         moments = self.get_cached_moments()
         if not self.is_rounded:
             return moments

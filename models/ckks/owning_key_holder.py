@@ -31,7 +31,11 @@ class OwningKeyHolder(KeyHolder):
         return self.moments
 
     def aggregate_batch(self, weights: QuadraticWeights, batch_index: int) -> BatchSums:
-        """Return sums that are right along the projection, within which the weights must lie."""
+        """Return a batch's sums, projected onto the column space of `projection`.
+
+        Raises:
+            ValueError: If `weights.w1` is not within that space.
+        """
         inverse = np.linalg.pinv(self.projection)
         w1 = inverse @ weights.w1
         if np.linalg.norm(self.projection @ w1 - weights.w1) > 1e-6 * np.linalg.norm(weights.w1):
@@ -50,7 +54,7 @@ class OwnedRows:
 
     @classmethod
     def project(cls, rows: PlaintextAggregator, schema: Schema, width: int) -> Self:
-        """Reduce `rows` to the hidden layer's inputs and the constant, which are `width` in all."""
+        """Project `rows` onto `width` columns: the hidden layer's inputs, and the constant."""
         moments = rows.aggregate_moments()
         if width == rows.width:
             return cls(moments, np.eye(width), rows)

@@ -69,7 +69,10 @@ def plan_sharding(
 def validate_resources(
     plan: ShardingPlan, available: ComputeResources, *, spools_rows: bool
 ) -> None:
-    """Raise `UserError` if `plan` exceeds the cores or memory. With `spools_rows`, the disk."""
+    """Raise `UserError` if `plan` needs more cores, GPUs or memory than are `available`.
+
+    With `spools_rows`, the encrypted rows must also fit on the disk.
+    """
     layout, is_on_cpus = plan.layout, plan.resources.device == "cpu"
     thread_count = plan.worker_count * plan.resources.thread_count
     if thread_count > (unit_count := available.core_count if is_on_cpus else available.gpu_count):

@@ -17,7 +17,7 @@ def compute_sum_scale(scale: float) -> float:
 
 
 def compute_max_term(row_count: int) -> float:
-    """Return the largest scaled value·x of which `row_count` fit twice in the modulus."""
+    """Return the largest scaled value·x for a sum over `row_count` rows, with a margin of 2."""
     return PRIMES[0] * PRIMES[1] / 4 / row_count / compute_sum_scale(1)
 
 

@@ -41,7 +41,10 @@ class SecretKey:
         return encrypt
 
     def decrypt(self, ciphertexts: Sequence[bytes], name: str) -> np.ndarray:
-        """Return the slots of `ciphertexts`, named `name`. Nothing else in fairveil decrypts."""
+        """Return the slots of `ciphertexts`. `name` is for error messages.
+
+        This is the only function in fairveil that decrypts.
+        """
         decryptor, slots = seal.Decryptor(get_context(), self._loaded), []
         for data in ciphertexts:
             plaintext = seal.Plaintext()
@@ -57,7 +60,10 @@ class SecretKey:
 def generate_keys(
     rotation_steps: Iterable[int] = ROTATION_STEPS,
 ) -> tuple[SecretKey, PublicKey, EvaluationKeys]:
-    """Generate keys. Those that are stored need all of `ROTATION_STEPS`, to serve any layout."""
+    """Generate the secret, public and evaluation keys.
+
+    Keys that are stored need all of `ROTATION_STEPS`, so that they serve any layout.
+    """
     generator, public_key = seal.KeyGenerator(get_context()), seal.PublicKey()
     generator.create_public_key(public_key)
     rotation = generator.create_galois_keys([get_galois_element(s) for s in rotation_steps if s])

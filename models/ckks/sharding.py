@@ -28,7 +28,7 @@ class WorkerResources:
 
 @dataclass(frozen=True)
 class ShardingPlan:
-    """The workers' number, layout and resources. Sizes and times are those of the busiest."""
+    """The workers' number, layout and resources. Sizes and times are for the busiest worker."""
 
     layout: Layout
     worker_count: int

@@ -126,7 +126,7 @@ class ShardStore:
         return buffer
 
     def _parse_block(self, source: BlockSource) -> tuple[np.ndarray, np.ndarray | None]:
-        """Return a block's features and indicators, and its labels if those lack them."""
+        """Return a block's features and indicators, and its labels if its groups are separate."""
         layout, block, labels = self._layout, Block.from_bytes(source.read(), source.name), None
         indicators, group_count = block.indicators, layout.group_count - layout.has_ungrouped
         if source.read_groups and len(indicators) == 1:

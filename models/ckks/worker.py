@@ -39,9 +39,9 @@ def create_evaluator(keys: KeySource, layout: Layout, resources: WorkerResources
 
 
 def verify_evaluator(evaluator: Evaluator, reference: Evaluator) -> None:
-    """Run every primitive on both. Raises `ArithmeticError` if the results differ.
+    """Raise `ArithmeticError` if any primitive of `evaluator` differs from that of `reference`.
 
-    A GPU compiler that contracted or reordered the exact arithmetic would corrupt a fit in silence.
+    A GPU compiler that contracted or reordered the exact arithmetic would silently corrupt a fit.
     """
     shape, moduli = (1, 1, 3, 2, FRESH_LEVEL, DEGREE), np.array(PRIMES[:FRESH_LEVEL])[:, None]
     residues = center_residues(np.random.default_rng(0).integers(moduli, size=shape))
@@ -63,7 +63,7 @@ def verify_evaluator(evaluator: Evaluator, reference: Evaluator) -> None:
 
 
 class Worker:
-    """A `WorkerPool` of one. It serves one call at a time."""
+    """A `WorkerPool` of one worker, in this process. It serves one call at a time."""
 
     def __init__(self, evaluator: Evaluator, layout: Layout, blocks: Sequence[BlockSource]) -> None:
         self._evaluator, self._layout = evaluator, layout

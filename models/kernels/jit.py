@@ -9,7 +9,7 @@ from numba import njit
 def compile_cached[Function: Callable[..., Any]](
     signature: Any, **options: Any
 ) -> Callable[[Function], Function]:
-    """A decorator like `numba.njit`. The compiled function releases the GIL.
+    """Return a decorator like `numba.njit`, whose compiled function releases the GIL.
 
     Numba caches beside the source, or else in the user's cache directory. If neither is writable,
     each process compiles the function again.

@@ -95,7 +95,7 @@ def offset_pointer(builder: ir.IRBuilder, operands: Any, kind: ir.Type) -> ir.Va
 
 @intrinsic
 def fma(_: Any, a: Any, b: Any, c: Any) -> Intrinsic:
-    """a·b + c with one rounding."""
+    """Return a·b + c, with one rounding."""
     return _VECTOR(a, b, c), _call_llvm("fma")
 
 
@@ -106,19 +106,19 @@ def rint(_: Any, values: Any) -> Intrinsic:
 
 @intrinsic
 def interleave(_: Any, a: Any, b: Any) -> Intrinsic:
-    """(a0 b0 … a3 b3), (a4 b4 … a7 b7)."""
+    """Return the vectors (a0 b0 … a3 b3) and (a4 b4 … a7 b7)."""
     return _shuffle_pair([lane // 2 + lane % 2 * LANE_COUNT for lane in range(2 * LANE_COUNT)])
 
 
 @intrinsic
 def deinterleave(_: Any, a: Any, b: Any) -> Intrinsic:
-    """The inverse of `interleave`."""
+    """Invert `interleave`."""
     return _shuffle_pair([*range(0, 2 * LANE_COUNT, 2), *range(1, 2 * LANE_COUNT, 2)])
 
 
 @intrinsic(prefer_literal=True)
 def transpose_blocks(_: Any, a: Any, b: Any, width: Any) -> Intrinsic:
-    """Swap the odd blocks of `a` with the even ones of `b`. `width`, their lanes, is a literal."""
+    """Swap the odd blocks of `a` with the even ones of `b`. Blocks have `width` (literal) lanes."""
     size = width.literal_value
     even = [lane + lane // size % 2 * (LANE_COUNT - size) for lane in range(LANE_COUNT)]
     return _shuffle_pair([*even, *(lane + size for lane in even)], width)
@@ -134,7 +134,7 @@ def broadcast(_: Any, value: Any) -> Intrinsic:
 
 @intrinsic
 def get_pointer(_: Any, array: Any, indices: Any) -> Intrinsic:
-    """The address of `array[*indices, 0]`, without the reference counting of a view."""
+    """Return the address of `array[*indices, 0]`, without the reference counting of a view."""
 
     def generate(context: Any, builder: ir.IRBuilder, _: Any, operands: Any) -> ir.Value:
         view = context.make_array(array)(context, builder, operands[0])

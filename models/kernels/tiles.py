@@ -35,7 +35,7 @@ class _TileModel(models.PrimitiveModel):
 
 
 def _generate_rows(emit: Callable[..., Iterable[ir.Value]]) -> Callable[..., ir.Value | None]:
-    """A code generator from `emit(builder, *operands)`, which takes and yields tiles by row."""
+    """Return a code generator for `emit(builder, *operands)`, which handles tiles row by row."""
 
     def generate(_: Any, builder: ir.IRBuilder, signature: Any, operands: Any) -> ir.Value | None:
         unpacked = (
@@ -63,14 +63,14 @@ def _load_column(builder: ir.IRBuilder, lane_count: int, *location: ir.Value) ->
 
 @intrinsic(prefer_literal=True)
 def create_zeros(_: Any, lane_count: Any) -> Intrinsic:
-    """`lane_count` is a literal."""
+    """Return a tile of zeros with `lane_count` columns, which must be a literal."""
     tile = _TileType(lane_count.literal_value)
     return tile(lane_count), _generate_rows(lambda *_: [tile.row_type(None)] * TILE_HEIGHT)
 
 
 @intrinsic(prefer_literal=True)
 def load_tile(_: Any, pointer: Any, offset: Any, stride: Any, lane_count: Any) -> Intrinsic:
-    """`lane_count` is a literal."""
+    """Load a tile with `lane_count` columns, which must be a literal."""
     tile = _TileType(lane_count.literal_value)
 
     def emit(builder: ir.IRBuilder, *operands: ir.Value) -> Iterable[ir.Value]:
@@ -187,7 +187,7 @@ def gather_rows(
 def scatter_rows(
     _: Any, tile: Any, pointer: Any, column_offset: Any, column_stride: Any, matrix_offset: Any
 ) -> Intrinsic:
-    """The transpose of `gather_rows`: add the tile's rows to the matrix's. Entries may repeat."""
+    """Add the tile's rows to the matrix's: the transpose of `gather_rows`. Entries may repeat."""
 
     def emit(builder: ir.IRBuilder, rows: Any, *location: ir.Value) -> Iterable[ir.Value]:
         for row, (value, address) in zip(

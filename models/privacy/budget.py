@@ -41,7 +41,7 @@ class Budget(Protocol):
 
     @property
     def noise_factor(self) -> float:
-        """The noise in a release over the noise that ε requires. It exceeds 1 across sites."""
+        """The ratio of a release's noise to what ε requires. It exceeds 1 across sites."""
 
     def reserve(self, *, fraction: float = 1.0, steps: int = 1) -> RowSums:
         """Reserve releases before they are made.

@@ -97,6 +97,7 @@ class _Draw(NamedTuple):
 
 
 def record_exact_decryption(log_path: Path) -> None:
+    """Log that sums are decrypted without noise, after which the logged ε is infinite."""
     _append_draw(log_path, _Draw("training", 1, 0, multiplier=0, delta=0))
 
 
@@ -111,14 +112,14 @@ def compute_logged_epsilon(log_path: Path, *, has_one_split: bool) -> tuple[floa
     if not (log_path.exists() and (lines := log_path.read_text().splitlines())):
         return None
     draws = [_Draw(*json.loads(line)) for line in lines]
+    # Draws that got the same reply count once.
     draws = list({draw.reply_id or index: draw for index, draw in enumerate(draws)}.values())
     if not all(draw.multiplier for draw in draws):
         return math.inf, 0.0
     by_batch: dict[tuple[str, str, int], dict[int, float]] = defaultdict(lambda: defaultdict(float))
     for draw in draws:
-        by_batch[draw.split_id, draw.part, draw.batch_count][draw.batch_index] += (
-            draw.multiplier**-2
-        )
+        squared_mus = by_batch[draw.split_id, draw.part, draw.batch_count]
+        squared_mus[draw.batch_index] += draw.multiplier**-2
     by_part: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for (split_id, part, _), squared_mus in by_batch.items():
         by_part[split_id][part if split_id or has_one_split else ""] += max(squared_mus.values())

@@ -38,9 +38,8 @@ class PrivacyLedger:
         beforehand.
         """
         parts = [[replace(event, selection_delta=0.0) for event in part] for part in self.parts]
-        delta = self.delta - 2 * sum(
-            e.steps * e.selection_delta for part in self.parts for e in part
-        )
+        events = chain.from_iterable(self.parts)
+        delta = self.delta - 2 * sum(event.steps * event.selection_delta for event in events)
         bound = 1.2 * self.epsilon
         while bound < MAX_EXACT_EPSILON:
             epsilon = max(

@@ -107,7 +107,9 @@ class ServerLedger:
                 return stored[0], False
             earlier, new = _read_charges(database), [(rows, noise_multiplier) for rows in people]
             for rows in people:
-                if (total := _add_charges(earlier + new, rows.keys)) > self.limit.max_squared_mu:
+                if (
+                    total := _compute_spent_squared_mu(earlier + new, rows.keys)
+                ) > self.limit.max_squared_mu:
                     raise RefusedRequestError(self._explain_refusal(earlier, rows, total))
             reply = compute_reply()
             database.execute("INSERT INTO replies VALUES (?, ?)", [request_id, reply])
@@ -120,10 +122,12 @@ class ServerLedger:
     def compute_spent_epsilon(self, keys: Collection[str]) -> float:
         """Return the largest ε that has been spent on a person in the files with `keys`."""
         with self._open_transaction() as database:
-            return self.limit.convert_to_epsilon(_add_charges(_read_charges(database), keys))
+            return self.limit.convert_to_epsilon(
+                _compute_spent_squared_mu(_read_charges(database), keys)
+            )
 
     def _explain_refusal(self, earlier: list[_Charge], rows: People, total: float) -> str:
-        spent = self.limit.convert_to_epsilon(_add_charges(earlier, rows.keys))
+        spent = self.limit.convert_to_epsilon(_compute_spent_squared_mu(earlier, rows.keys))
         return (
             f"ε = {spent:.3g} has been spent on these people, and this request would make it "
             f"{self.limit.convert_to_epsilon(total):.3g}, over --max-epsilon "
@@ -165,8 +169,11 @@ def _read_charges(database: sqlite3.Connection) -> list[_Charge]:
     return [(People(*json.loads(people)), multiplier) for people, multiplier in rows]
 
 
-def _add_charges(charges: list[_Charge], keys: Collection[str]) -> float:
-    """Return the largest μ² of a person in the files that `keys` reach through shared keys."""
+def _compute_spent_squared_mu(charges: list[_Charge], keys: Collection[str]) -> float:
+    """Return the largest μ² that `charges` spend on a person in the files with `keys`.
+
+    Files that are linked by a chain of shared keys count as having the same people.
+    """
     linked: set[str] = set()
     reached = set(keys)
     while reached != linked:

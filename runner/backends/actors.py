@@ -41,6 +41,8 @@ def _read_part(part: Part) -> bytes:
     num_cpus=0, memory=2**20, max_restarts=MAX_RESTART_COUNT, max_task_retries=MAX_RESTART_COUNT
 )
 class WorkerActor:
+    """A `Worker` in a Ray actor. An invalid key or block is reported by its first call."""
+
     def __init__(
         self,
         plan: ShardingPlan,
@@ -49,7 +51,7 @@ class WorkerActor:
         blocks: list[tuple[int, StoredBlock]],
         source_node: str,
     ) -> None:
-        """`blocks` has each block's batch. `source_node` has the files of all the parts."""
+        """Load `blocks`, which are pairs of a batch index and a block, from `source_node`."""
         is_local = ray.get_runtime_context().get_node_id() == source_node
         affinity = NodeAffinitySchedulingStrategy(source_node, soft=False)
 
@@ -113,7 +115,11 @@ class ActorPool:
         ]
 
     def execute_request(self, request: bytes) -> bytes:
-        """Raises `MalformedDataError` if a worker has rejected a key, a block or the request."""
+        """Run `request` on the actors that hold its batch, and return the sum of their replies.
+
+        Raises:
+            MalformedDataError: If a worker has rejected a key, a block or the request.
+        """
         message, shared = Request.from_bytes(request, "the request"), ray.put(request)
         batch = message.batch
         pairs = zip(self._actors, self._batches, strict=True)
@@ -134,6 +140,7 @@ class ActorPool:
             ray.kill(actor)
 
     def _get_results(self, references: list[ray.ObjectRef]) -> list[Any]:
+        """Wait for `references`, or raise `WorkersLostError` if an actor cannot be restarted."""
         while True:
             try:
                 return ray.get(references, timeout=GPU_POLL_SECONDS if self._needs_gpus else None)
@@ -166,7 +173,10 @@ def open_actor_pool(
 
 
 def _list_worker_nodes(resources: WorkerResources, source_node: str) -> list[str]:
-    """A node for each worker that fits: one of each in turn, with the busy source node last."""
+    """List a node ID for each worker that fits on the cluster, taking the nodes in turn.
+
+    `source_node` is last in each turn, since it also runs the trials.
+    """
 
     def count_slots(node: dict[str, Any]) -> int:
         if resources.device == "cuda":

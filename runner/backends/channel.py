@@ -1,4 +1,4 @@
-"""Between a key holder and someone else's cluster: gRPC under mutual TLS, each side pinned.
+"""The gRPC service between a key holder and another party's cluster, under mutual TLS.
 
 Messages are MessagePack and JSON around ciphertexts. The key holder unpickles nothing.
 """
@@ -43,7 +43,7 @@ class ClusterInfo(BaseModel, frozen=True, extra="forbid"):
 
     files: Annotated[list[RowFile], Field(min_length=1)]
     resources: ComputeResources
-    limit: ServerLimit | None = None  # that of `--max-epsilon`
+    limit: ServerLimit | None = None  # set under `--max-epsilon`
 
 
 class ShardingRequest(BaseModel, frozen=True, extra="forbid"):
@@ -51,11 +51,13 @@ class ShardingRequest(BaseModel, frozen=True, extra="forbid"):
 
     fingerprint: str
     plan: ShardingPlan
-    parts: tuple[RowPart, ...] = ()  # those of the owners' rows that train; empty for all
+    parts: tuple[RowPart, ...] = ()  # the parts of the owners' rows to train on; empty for all
 
 
 @dataclass(frozen=True)
 class ClusterClient:
+    """The key holder's client of the `fairveil serve` at `address`. It is a `CountService`."""
+
     address: str
     certificate: bytes = field(repr=False)
     identity: TlsIdentity
@@ -85,6 +87,7 @@ class ClusterClient:
         return self.call("sum_strata", request)
 
     def call(self, method: str, message: bytes) -> bytes:
+        """Send `message` to `method`. Raise `WorkersLostError` on a failure or a refusal."""
         try:
             return _open_channel(self).unary_unary(f"/{SERVICE}/{method}")(message)
         except grpc.RpcError as error:
@@ -117,7 +120,7 @@ class RemoteWorkers:
         return self.client.call("execute_request", message)
 
     def get_memory_bytes(self) -> int:
-        return 0  # of this machine's
+        return 0  # the workers use none of this machine's memory
 
 
 def start_server(
@@ -128,7 +131,7 @@ def start_server(
     execute_request: Callable[[ShardingRequest, bytes], bytes],
     count_service: CountService,
 ) -> grpc.Server:
-    """Start serving only the holder of the private key of `client_certificate`."""
+    """Start a server that accepts only the holder of the private key of `client_certificate`."""
 
     def handle_request(message: bytes) -> bytes:
         sharding, request = msgpack.unpackb(message)
@@ -156,6 +159,7 @@ def start_server(
 def _report_refusal(
     method: Callable[[bytes], bytes], message: bytes, context: grpc.ServicerContext
 ) -> bytes:
+    """Call `method`, and convert a `RefusedRequestError` to the status PERMISSION_DENIED."""
     try:
         return method(message)
     except RefusedRequestError as error:

@@ -20,7 +20,7 @@ from fairveil.tasks.multiparty.row_files import RowFile, validate_row_files
 
 @dataclass(frozen=True, eq=False)
 class OwnerLocation:
-    """The key holder's view: its own keys, what is public of the files, and where they are."""
+    """The key holder's keys, the headers of the owners' files, and the store that has the files."""
 
     keys: SecretKeyBundle
     files: Sequence[RowFile]
@@ -36,7 +36,10 @@ class OwnerLocation:
     def create_noise(
         self, data: DataConfig, row_count: int, log_path: Path, split_id: str
     ) -> ClusterNoise | None:
-        """Return the noise that requests will get. The arguments are as for `ClusterNoise`."""
+        """Return the settings of the cluster's noise, or None if the sums are to be exact.
+
+        The other arguments are those of `ClusterNoise.create`.
+        """
         noise = ClusterNoise.create(self.resolve_epsilon(data), row_count, log_path, split_id)
         if noise and self.limit:
             return replace(noise, delta=self.limit.delta, is_enforced=True)
@@ -49,7 +52,10 @@ class OwnerLocation:
 
 
 def open_owner_location(data: DataConfig, *, verify: bool = True) -> OwnerLocation:
-    """Without `verify`, a local block's checksum is verified only when the block is read."""
+    """Read the key holder's keys, and open the files or the cluster that `data` names.
+
+    Without `verify`, a local block's checksum is verified only when the block is read.
+    """
     keys = read_secret_bundle(cast(Path, data.secret_key))
     if not (data.cluster and data.certificate):
         store = OwnerFiles.read([*data.encrypted, *data.scores], keys.public_bundle, verify=verify)

@@ -34,7 +34,7 @@ from fairveil.tasks.multiparty.row_files import TRAINING_CONTENTS, RowFile, comp
 
 @dataclass(frozen=True, eq=False)
 class OwnerRows:
-    """The rows that train, among the files at `location`."""
+    """The training rows among the files at `location`."""
 
     location: OwnerLocation
     training_parts: tuple[RowPart, ...] = ()  # empty for all
@@ -69,7 +69,7 @@ class OwnerRows:
         return sum(file.count_rows(*parts) for file in self.training_files)
 
     def validate_for_steps(self, epoch_count: int) -> None:
-        """Refuse a server that takes no gradient steps, or a file without rows to take them on."""
+        """Raise `UserError` if the server refuses gradient steps, or a file has only sums."""
         if limit := self.location.limit:
             raise UserError(
                 f"the server runs under --max-epsilon {limit.max_epsilon:g}, and so takes no "
@@ -85,11 +85,18 @@ class OwnerRows:
                 )
 
     def needs_workers_for_moments(self, *, is_noised: bool) -> bool:
-        """Tell whether a file stores too few second moments. Under noise, groups share theirs."""
+        """Return whether workers must compute second moments that a file does not store.
+
+        With `is_noised`, all groups share their second moments, so a file need not store each
+        group's.
+        """
         return not all(f.has_moments and (f.has_groups or is_noised) for f in self.row_files)
 
     def create_layout(self, batch_count: int) -> Layout:
-        """Lay out the files' rows. Whole blocks go to the batches in turn, to mix the owners."""
+        """Assign the files' blocks in turn to at most `batch_count` batches, to mix the owners.
+
+        There are fewer batches if one would have under `MIN_BATCH_SIZE` rows.
+        """
         block_sizes = [
             file.block_sizes[block]
             for file in self.row_files
@@ -150,9 +157,9 @@ class OwnerRows:
                 yield NoisedPool(actors, bundle.noise_adder, plan.layout.width)
 
     def _select_moment_sources(self, from_rows: RowMoments, is_noised: bool) -> MomentSources:
-        """Read the files' stored moments, and multiply their rows only where those do not serve.
+        """Select the files' stored moments, or `from_rows` if those are not sufficient.
 
-        A sum over rows covers all the files that have rows, so then none of those adds its own.
+        `from_rows` covers every file that has rows, so only files of sums are then added to it.
         """
         layout, parts = from_rows.layout, self.training_parts
         service = self.location.get_count_service()

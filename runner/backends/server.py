@@ -25,9 +25,7 @@ from fairveil.tasks.multiparty.identity import load_or_generate_identity
 from fairveil.tasks.multiparty.key_files import PublicKeyBundle, read_public_bundle
 from fairveil.tasks.multiparty.limited_service import LimitedCountService
 from fairveil.tasks.multiparty.owner_files import OwnerFiles
-from fairveil.tasks.multiparty.row_files import (
-    compute_fingerprint,
-)
+from fairveil.tasks.multiparty.row_files import compute_fingerprint
 
 LEDGER_FILE, LOOPBACK = "served.sqlite", "127.0.0.1"
 MAX_POOL_COUNT = 2  # so that two concurrent studies do not evict each other's shards
@@ -67,6 +65,7 @@ class WorkerService:
             raise
 
     def _get_pool(self, sharding: ShardingRequest) -> ActorPool:
+        """Return the pool for `sharding`. A new one may evict the least recently used pool."""
         if sharding.fingerprint != compute_fingerprint(self.files):
             raise ValueError("it now serves other files than the study began with")
         if not (pool := self._pools.pop(sharding, None)):
@@ -105,8 +104,8 @@ class LimitedService:
     def get_cluster_info(self) -> ClusterInfo:
         """Describe the files without their `people_keys`.
 
-        Those then salt each file's digest, which under a malformed public key would otherwise
-        confirm a guess about the rows.
+        The withheld keys act as a salt in each file's digest. Without a salt, a malformed public
+        key would let the digest confirm a guess about the rows.
         """
         files = [file.model_copy(update={"people_keys": ()}) for file in self.files]
         limit = self.count_service.ledger.limit
@@ -134,7 +133,7 @@ class ServerOptions:
 def serve_rows(
     public_key: Path, paths: Sequence[Path], options: ServerOptions, log: Callable[[str], None]
 ) -> None:
-    """Serve the key holder until interrupted."""
+    """Serve the owners' files at `paths` to the key holder of `public_key`, until interrupted."""
     public_bundle = read_public_bundle(public_key)
     service: WorkerService | LimitedService
     with RaySession() as session:

@@ -37,10 +37,8 @@ def _skip_final_garbage_collection() -> None:
 def main(setup: Callable[[], None] = lambda: None) -> None:
     """Call `setup`, and then run the command in `sys.argv`. A user's error exits with code 2."""
     configure_process()
-    if isinstance(
-        sys.stdout, io.TextIOWrapper
-    ):  # the locale may be unable to encode a table's text
-        sys.stdout.reconfigure(errors="replace")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # the locale may not encode a table's text
     atexit.register(_skip_final_garbage_collection)
     try:
         setup()

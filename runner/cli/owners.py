@@ -32,11 +32,11 @@ Copies = Annotated[
 ]
 
 
-def _declare_index(description: str, *flags: str, **limits: Any) -> Any:
+def _declare_index_option(description: str, *flags: str, **limits: Any) -> Any:
     return typer.Option(*flags, help=description, rich_help_panel="Split columns", **limits)
 
 
-def _declare_audit(description: str) -> Any:
+def _declare_audit_option(description: str) -> Any:
     return typer.Option(help=description, rich_help_panel="For an audit")
 
 
@@ -60,25 +60,35 @@ def encrypt(
     groups: Annotated[
         str | None, typer.Option(help="Leave out the rows of other groups than these: F,M.")
     ] = None,
-    id_column: Annotated[str | None, _declare_index("The column of identifiers.", "--id")] = None,
-    index_out: Annotated[Path | None, _declare_index("Feature owner: the index to write.")] = None,
-    index: Annotated[Path | None, _declare_index("Attribute owner: the index to follow.")] = None,
+    id_column: Annotated[
+        str | None, _declare_index_option("The column of identifiers.", "--id")
+    ] = None,
+    index_out: Annotated[
+        Path | None, _declare_index_option("Feature owner: the index to write.")
+    ] = None,
+    index: Annotated[
+        Path | None, _declare_index_option("Attribute owner: the index to follow.")
+    ] = None,
     test_share: Annotated[
-        float, _declare_index("The fraction of the people in the test set.", min=0, max=0.9)
+        float, _declare_index_option("The fraction of the people in the test set.", min=0, max=0.9)
     ] = 0.3,
     validation_share: Annotated[
         float,
-        _declare_index(
+        _declare_index_option(
             "The fraction of the people outside the test set who are used for validation.",
             min=0.01,
             max=0.9,
         ),
     ] = 0.25,
-    prediction: Annotated[str | None, _declare_audit("The column of a model's decisions.")] = None,
-    score: Annotated[str | None, _declare_audit("The column of its probabilities.")] = None,
+    prediction: Annotated[
+        str | None, _declare_audit_option("The column of a model's decisions.")
+    ] = None,
+    score: Annotated[str | None, _declare_audit_option("The column of its probabilities.")] = None,
     threshold: Annotated[
         float | None,
-        _declare_audit("A row is positive if its --score is strictly over this; 0.5 by default."),
+        _declare_audit_option(
+            "A row is positive if its --score is strictly over this; 0.5 by default."
+        ),
     ] = None,
     as_is: Annotated[
         bool, typer.Option("--as-is", help="Accept columns that are outside the schema.")

@@ -66,7 +66,10 @@ class RaySession(ExitStack):
             directory = self.enter_context(open_private_directory(parent))
             if not self._was_running:
                 self._restore_process_on_exit()
-                self._join_cluster(directory) if self._address else self._start_local(directory)
+                if self._address:
+                    self._join_cluster(directory)
+                else:
+                    self._start_local(directory)
             self._scratch_directory = directory
         return self._scratch_directory
 
@@ -76,13 +79,13 @@ class RaySession(ExitStack):
         if self.is_local:
             gpu_count, can_compile = probe_local_gpus()
             return ComputeResources(
-                int(get_num_cpus()),
-                get_system_memory(),
-                disk_bytes,
-                (),
-                gpu_count,
-                gpu_count,
-                can_compile,
+                core_count=int(get_num_cpus()),
+                memory_bytes=get_system_memory(),
+                disk_bytes=disk_bytes,
+                node_core_counts=(),
+                gpu_count=gpu_count,
+                local_gpu_count=gpu_count,
+                can_compile_for_gpus=can_compile,
             )
         nodes = self._list_nodes()
         core_counts = [int(node["Resources"].get("CPU", 0)) for node in nodes]

@@ -106,7 +106,7 @@ def attempt_trial(
 def _connect_key_holder(
     options: TrialOptions, key_holder: KeyHolder, splits: DatasetSplits
 ) -> TrialOptions:
-    """Have a trial read its training rows, and any that owners hold out, under encryption."""
+    """Return `options` that read the training rows, and any owners' holdout, under encryption."""
     holdout = None
     if owners := splits.owner_holdout:
         client = CountClient(

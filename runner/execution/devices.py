@@ -19,7 +19,7 @@ def validate_devices(configurations: Sequence[Configuration], available: Compute
 def select_backbone_device(
     configurations: Sequence[Configuration], available: ComputeResources
 ) -> str:
-    """For feature extraction and pretraining, which trials share, and which run on this node."""
+    """Return the device for feature extraction and pretraining, which run on this node."""
     is_allowed = any(
         configuration.method.config.device != "cpu" for configuration in configurations
     )
@@ -27,5 +27,6 @@ def select_backbone_device(
 
 
 def require_gpu(gpu_count: int, problem: str) -> None:
+    """Raise `UserError` if `gpu_count` is 0. `problem` explains that in the message."""
     if not gpu_count:
         raise UserError(f"method.device is cuda, but {problem}. Set it to auto or cpu.")

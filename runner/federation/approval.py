@@ -45,7 +45,7 @@ def describe_cost(
 
 
 def describe_disclosure(description: SiteDescription, table: LabeledTable) -> Iterator[str]:
-    """Say what the site publishes outside of ε, and how the study reads its rows."""
+    """Describe what the site publishes outside of ε, and how the study reads its rows."""
     row_count = sum(description.row_counts)
     yield "Outside of ε, the host and the other sites will learn:"
     yield f"  that you have {row_count:,} {'people' if description.has_subjects else 'rows'};"
@@ -60,8 +60,9 @@ def describe_disclosure(description: SiteDescription, table: LabeledTable) -> It
         f"For you alone: {_describe_target(table)}. {table.unlisted_row_count:,} are left out by "
         f"data.groups, and {table.incomplete_row_count:,} as incomplete."
     )
-    for name in () if description.has_subjects else filter(is_subject_name, description.columns):
-        yield f"If {name!r} names a person who may have several rows, give it in --subject-id."
+    if not description.has_subjects:
+        for name in filter(is_subject_name, description.columns):
+            yield f"If {name!r} names a person who may have several rows, give it in --subject-id."
 
 
 def _describe_target(table: LabeledTable) -> str:

@@ -1,4 +1,4 @@
-"""A site's connection to the host. It waits for as long as the host or another site is away."""
+"""A site's connection to the host. It retries while the host or another site is unavailable."""
 
 import math
 import time
@@ -36,10 +36,10 @@ class HostClient:
     def call[Result: Reply](
         self, method: str, request: Request, reply_class: type[Result], timeout: float = math.inf
     ) -> Result:
-        """Send `request` until the host has an answer, and say meanwhile who is awaited.
+        """Repeat `request` until the host has a reply, and log which party is awaited.
 
         Raises:
-            TimeoutError: If the host has been out of reach for `timeout` seconds.
+            TimeoutError: If the host is unreachable after `timeout` seconds.
             UserError: If the host refuses the request, or its reply is malformed.
         """
         send, message = self._channel.unary_unary(f"/{SERVICE}/{method}"), request.to_bytes()
@@ -53,7 +53,7 @@ class HostClient:
             except grpc.RpcError as error:
                 self._validate_is_transient(error)
                 if time.monotonic() > deadline:
-                    raise TimeoutError(f"the host at {self._address} is out of reach") from None
+                    raise TimeoutError(f"the host at {self._address} is unreachable") from None
                 line = f"Waiting for the host at {self._address}."
                 time.sleep(RETRY_SECONDS)
             if line != last_line:
@@ -66,8 +66,8 @@ class HostClient:
         details = "".join(filter(str.isprintable, error.details() or ""))[:1000]
         if "CERTIFICATE_VERIFY_FAILED" in details:
             raise UserError(
-                f"the invitation is not from the host at {self._address}, whose certificate is "
-                "another. Ask the host for this study's invitation."
+                f"the invitation is not from the host at {self._address}, which has another "
+                "certificate. Ask the host for this study's invitation."
             )
         if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
             raise UserError(

@@ -82,12 +82,12 @@ class Coordinator:
             if not (self._members.has_started or self._list_unapproving_sites()):
                 self._update_members(has_started=True)
                 self._log("All sites have approved the study.")
-            has_news = self._changed.wait_for(
+            has_update = self._changed.wait_for(
                 lambda: self._members.has_started or self._needs_approval(site), POLL_SECONDS
             )
             return RosterReply(
-                absent_sites=() if has_news else self._list_unapproving_sites(),
-                roster=self._roster if has_news else None,
+                absent_sites=() if has_update else self._list_unapproving_sites(),
+                roster=self._roster if has_update else None,
                 has_started=self._members.has_started,
             ).to_bytes()
 
@@ -198,7 +198,9 @@ class Coordinator:
         members = self._members.model_copy(update=changes)
         write_atomic(self._members_path, members.to_bytes(), mode=PRIVATE_MODE)
         self._members = members
-        if len(members.descriptions) == len(self._sites):  # until then, no waiting site has news
+        if len(members.descriptions) == len(
+            self._sites
+        ):  # until then, no waiting site has an update
             self._changed.notify_all()
 
     def _add_to_round(self, site: str, request: RoundRequest) -> None:

@@ -109,7 +109,7 @@ def _create_handler(
         (certificate,) = context.auth_context()["x509_pem_cert"]
         try:
             if certificate not in sites:  # such as one that a site's key has signed
-                raise UserError("this certificate is of no invitation.")
+                raise UserError("this certificate does not belong to any invitation.")
             return method(sites[certificate], message)
         except UserError as error:
             log(f"Refused: {error}")
@@ -119,7 +119,7 @@ def _create_handler(
 
 
 def _wait_for_sites(coordinator: Coordinator, log: Callable[[str], None]) -> None:
-    """Wait for the study's end, and say who is awaited whenever no round completes for a while."""
+    """Wait for the study's end. Log the awaited sites if no round ends within `POLL_SECONDS`."""
     round_count, last_line = coordinator.round_count, ""
     while awaited := coordinator.wait_for_end(POLL_SECONDS):
         line = f"Round {coordinator.round_count:,}: waiting for {', '.join(awaited)}."
@@ -133,14 +133,14 @@ def _validate_arguments(sites: Sequence[str], addresses: Sequence[str]) -> None:
         TypeAdapter(list[SiteName]).validate_python(sites)
     except ValidationError as error:
         raise UserError(
-            f"--sites: {error.errors()[0]['input']!r:.60} is no name of up to 40 letters, digits "
-            "and hyphens."
+            f"--sites: {error.errors()[0]['input']!r:.60} is not a name of up to 40 letters, "
+            "digits and hyphens."
         ) from None
     if not 2 <= len(sites) == len({site.casefold() for site in sites}) <= MAX_SITE_COUNT:
         raise UserError(f"--sites needs 2 to {MAX_SITE_COUNT} different names, as in north,south.")
     for address in addresses:
         if not (re.match(ADDRESS_PATTERN, address) and 0 < int(address.split(":")[-1]) < 2**16):
-            raise UserError(f"{address!r} is no address. Write HOST:PORT, as in example.org:7443.")
+            raise UserError(f"{address!r} is not HOST:PORT, such as example.org:7443.")
 
 
 @contextmanager

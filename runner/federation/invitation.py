@@ -50,7 +50,7 @@ def read_invitation(path: Path) -> Invitation:
     """Read the invitation at `path`.
 
     Raises:
-        UserError: If the file is no invitation, or one from another version of fairveil.
+        UserError: If the file is not an invitation, or is from another version of fairveil.
     """
     if not path.is_file():
         raise UserError(f"{path}: no such file. Give the invitation that the host sent.")
@@ -61,8 +61,8 @@ def read_invitation(path: Path) -> Invitation:
         return Invitation.model_validate_json(content)
     except ValidationError:
         raise UserError(
-            f"{path} is no invitation, or is damaged. Give the NAME.invitation that `fairveil "
-            "host` wrote for this site."
+            f"{path} is not an invitation, or is damaged. Give the NAME.invitation that "
+            "`fairveil host` wrote for this site."
         ) from None
 
 

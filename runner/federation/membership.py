@@ -1,4 +1,4 @@
-"""A site's way into a study: check it, have it approved, and agree with the others on a roster."""
+"""Join a study: validate it, ask the operator's approval, and agree with the sites on a roster."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -27,7 +27,7 @@ from fairveil.tasks.federation.messages import (
 from fairveil.tasks.federation.site_table import SiteTable, TableSettings
 from fairveil.tasks.federation.table_ledger import TableIdentity, TableLedger
 
-FAREWELL_SECONDS = 20  # how long a site tries to tell the host that it is leaving
+FINISH_TIMEOUT_SECONDS = 20  # how long a site tries to tell the host that it has finished
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Membership:
 
     Raises:
         UserError: If the table does not fit the study, the study would take it past its limit, or
-            the journal is of another study or table.
+            the journal belongs to another study or table.
     """
 
     def __init__(
@@ -69,7 +69,7 @@ class Membership:
         self.description, self._own_rows = self.table.describe(public_key)
         for configuration in study.configurations:
             resolve_bounds(configuration.method.fairness, self._own_rows.metadata.attributes)
-        self._role = compute_digest(invitation.terms.digest, invitation.site)
+        self._invitation_digest = compute_digest(invitation.terms.digest, invitation.site)
         self._validate_journal()
 
         honest_count = study.file.federation.honest_sites
@@ -116,7 +116,7 @@ class Membership:
                     client.call("withdraw", self.credentials, Reply, timeout=0)
                 raise
         self.ledger.charge(self._epsilon)
-        self.journal.set_setting("role", self._role)
+        self.journal.set_setting("role", self._invitation_digest)
         self.journal.set_setting("table", self._table_digest)
         self.journal.set_setting("roster", roster.to_bytes())
         return roster
@@ -136,7 +136,7 @@ class Membership:
         self.journal.commit()
         if not self.journal.get_setting("has_left"):
             try:
-                client.call("finish", self.credentials, Reply, FAREWELL_SECONDS)
+                client.call("finish", self.credentials, Reply, FINISH_TIMEOUT_SECONDS)
                 self.journal.set_setting("has_left", b"1")
             except TimeoutError as error:
                 log(f"This site is done, but {error}. If it still waits, run this command again.")
@@ -149,8 +149,8 @@ class Membership:
 
     def _validate_journal(self) -> None:
         directory = self.journal.path.parent.parent
-        if self.journal.get_setting("role") not in (None, self._role):
-            raise UserError(f"{directory} is of another invitation. Choose another --out.")
+        if self.journal.get_setting("role") not in (None, self._invitation_digest):
+            raise UserError(f"{directory} belongs to another invitation. Choose another --out.")
         if self.journal.get_setting("table") not in (None, self._table_digest):
             raise UserError(
                 f"the study in {directory} began with another table, or read it with other "

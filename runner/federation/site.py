@@ -21,7 +21,7 @@ from fairveil.runner.execution.preparation import DatasetPreparer, SourceCatalog
 from fairveil.runner.execution.progress import ProgressDisplay
 from fairveil.runner.federation.client import HostClient
 from fairveil.runner.federation.membership import Membership
-from fairveil.runner.federation.site_files import write_own_figures
+from fairveil.runner.federation.site_files import write_own_results
 from fairveil.runner.federation.source import SiteSource
 from fairveil.runner.orchestration import record_trials
 from fairveil.runner.storage.checkpoint import StudyCheckpoint, open_checkpoint
@@ -93,7 +93,7 @@ class SiteRunner:
             checkpoint.save_manifest(build_manifest(study, catalog, checkpoint))
             run_trials = partial(self._run_trials, trials, checkpoint)
             results = record_trials(study, catalog, checkpoint, self._console, run_trials, call)
-        write_own_figures(trials, directory, self._membership.journal.path.parent)
+        write_own_results(trials, directory, self._membership.journal.path.parent)
         return results
 
     def _send(self, request: RoundRequest) -> RoundReply:

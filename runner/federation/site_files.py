@@ -1,4 +1,4 @@
-"""The files that stay with a site: the log of what it sent, and the figures of its own rows."""
+"""The files that stay with a site: the log of what it sent, and the results on its own rows."""
 
 from collections.abc import Iterable, Iterator
 from hashlib import sha256
@@ -49,12 +49,12 @@ def _list_sent_entries(journal: Journal) -> Iterator[dict[str, Any]]:
             yield describe(content, names, time=time, round=request.header.number, **fields)
 
 
-def write_own_figures(
-    trials: Iterable[tuple[Trial, DatasetSplits]], output_directory: Path, directory: Path
+def write_own_results(
+    trials: Iterable[tuple[Trial, DatasetSplits]], output_directory: Path, site_directory: Path
 ) -> None:
     """Measure the models in `output_directory` exactly, on the site's own test rows.
 
-    The tables go to `directory`, and nothing of them goes anywhere else.
+    The results are written to `site_directory`, and are never sent.
     """
     results, groups = [], list[dict[str, Any]]()
     for trial, splits in trials:
@@ -70,5 +70,5 @@ def write_own_figures(
         key = {"configuration": trial.configuration.name, "repeat": trial.repeat}
         results.append(key | {"model": get_model_path(trial.index)} | evaluation.metrics)
         groups += (key | {"group": name} | rates for name, rates in evaluation.group_rates.items())
-    write_csv(pd.DataFrame(results), directory / "results.csv")
-    write_csv(pd.DataFrame(groups), directory / "groups.csv")
+    write_csv(pd.DataFrame(results), site_directory / "results.csv")
+    write_csv(pd.DataFrame(groups), site_directory / "groups.csv")

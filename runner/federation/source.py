@@ -29,12 +29,7 @@ class SiteSource(TableSource):
             sites=tuple(roster.sites),
             honest_site_count=study.file.federation.honest_sites,
         )
-        return cls(
-            data,
-            replace(table, metadata=metadata),
-            site_table=site_table,
-            roster=roster,
-        )
+        return cls(data, replace(table, metadata=metadata), site_table=site_table, roster=roster)
 
     def partition(self, method: Method, seed: int) -> Partition:
         return self.site_table.partition(self.table, seed, self.roster)

@@ -62,9 +62,8 @@ def _compute_scores(files: dict[str, bytes]) -> Any:
         for name, content in files.items():
             Path(directory, name).write_bytes(content)
         model = load_model(Path(directory))
-    uniform = np.random.default_rng(0).random(
-        (PROBE_ROW_COUNT, model.metadata.inputs.feature_count)
-    )
+    shape = PROBE_ROW_COUNT, model.metadata.inputs.feature_count
+    uniform = np.random.default_rng(0).random(shape)
     return model.predictor.predict((uniform**4).astype(np.float32)).scores  # real rows are sparse
 
 

@@ -46,15 +46,13 @@ class AgreedClasses:
     def observe(
         cls, table: pd.DataFrame, data: DataConfig, source: str, min_count: int
     ) -> "AgreedClasses":
-        """Find the names that the study leaves open, and that at least `min_count` rows have."""
+        """Find the labels and groups that the study does not list, and `min_count` rows have."""
 
         def list_names(expression: ColumnExpression, *, is_listed: bool) -> tuple[str, ...]:
             if is_listed or expression.satisfied_label:
                 return ()
-            spellings, counts = (
-                find_common_spellings(expression.values),
-                count_labels(expression.values),
-            )
+            spellings = find_common_spellings(expression.values)
+            counts = count_labels(expression.values)
             if len(spellings) > MAX_GROUP_COUNT:
                 raise UserError(
                     f"{source}: {expression.values.name!r} has {len(spellings):,} values, and at "
@@ -146,7 +144,10 @@ class AgreedClasses:
 
 
 def _takes_named_labels(data: DataConfig) -> bool:
-    """Tell whether a row's target must be one of some names, and not any label or any amount."""
+    """Return whether each row's target must be one of the agreed labels.
+
+    It need not be for an amount, or if `data.positive` is a list, when any other label is negative.
+    """
     return data.task != "regression" and not isinstance(data.positive, tuple)
 
 
@@ -158,7 +159,7 @@ def _list_classes(data: DataConfig) -> list[str]:
 
 
 def _spell_values(values: pd.Series, names: Sequence[str]) -> tuple[pd.Series, np.ndarray]:
-    """Spell `values` as `names` does, and mark those that are among the names or missing."""
+    """Return `values` in the spelling of `names`, and a mask of those in `names` or missing."""
     spelled = normalize_labels(values).map({normalize_label(name): name for name in names})
     return spelled.astype("str"), (spelled.notna() | values.isna()).to_numpy()
 
@@ -186,6 +187,7 @@ def _list_threshold_labels(expression: ColumnExpression) -> tuple[str, ...]:
 def _name_groups(
     attribute: ColumnExpression, mapping: Mapping[str, Any], shared: Sequence[str]
 ) -> tuple[str, ...]:
+    """Return the names in `mapping`, or else those of a threshold, or else the `shared` ones."""
     return unite_names([list(mapping) or _list_threshold_labels(attribute) or shared])
 
 

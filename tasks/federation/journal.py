@@ -12,7 +12,8 @@ from pathlib import Path
 from fairveil.core.errors import UserError
 from fairveil.tasks.federation.messages import Entry, RoundRequest, SiteDescription
 
-_SCHEMA = """
+FORMAT_VERSION = 1
+_SCHEMA = f"""
     PRAGMA locking_mode = EXCLUSIVE;
     PRAGMA journal_mode = WAL;
     PRAGMA synchronous = FULL;
@@ -20,9 +21,8 @@ _SCHEMA = """
     CREATE TABLE IF NOT EXISTS descriptions (time, content UNIQUE);
     CREATE TABLE IF NOT EXISTS rounds (number INTEGER PRIMARY KEY, time, request, history);
     CREATE TABLE IF NOT EXISTS replies (task, step, entry, content, PRIMARY KEY (task, step));
-    PRAGMA user_version = 1;
+    PRAGMA user_version = {FORMAT_VERSION};
 """
-FORMAT_VERSION = 1
 
 
 class Journal:
@@ -61,9 +61,8 @@ class Journal:
         return self._database.execute("SELECT time, content FROM descriptions ORDER BY time")
 
     def count_rounds(self) -> int:
-        return self._database.execute("SELECT coalesce(max(number) + 1, 0) FROM rounds").fetchone()[
-            0
-        ]
+        query = "SELECT coalesce(max(number) + 1, 0) FROM rounds"
+        return self._database.execute(query).fetchone()[0]
 
     def add_request(self, request: RoundRequest) -> None:
         """Store `request` on the disk. Only then may it be sent."""

@@ -29,7 +29,7 @@ class Task(NamedTuple):
 
 
 class _Cancelled(BaseException):
-    """Unwinds a task's thread. It is no `Exception`, which a trial would record as its failure."""
+    """Unwinds a task's thread. A trial would record a plain `Exception` as its own failure."""
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Lockstep:
     """The scheduler of a site's tasks, and the `SiteLink` of whichever one is running."""
 
     def __init__(self, exchanger: RoundExchanger, before_round: Callable[[], None]) -> None:
-        """`before_round` may raise an exception, and nothing is then sent."""
+        """Call `before_round` before each round. If it raises an exception, nothing is sent."""
         self._exchanger, self._before_round = exchanger, before_round
         self._events: SimpleQueue[Contribution | Callable[[], None]] = SimpleQueue()
         self._current: _Coroutine
@@ -73,16 +73,16 @@ class Lockstep:
 
     def sum_integers(self, values: np.ndarray, unit: float) -> np.ndarray:
         content = values.astype(WORD).tobytes()
-        return np.frombuffer(self._yield(content, kind="sum", size=len(values), unit=unit), WORD)
+        return np.frombuffer(
+            self._contribute(content, kind="sum", size=len(values), unit=unit), WORD
+        )
 
     def share_counts(self, counts: Mapping[str, float]) -> dict[str, float]:
         totals: defaultdict[str, float] = defaultdict(float)
-        for content in self.share_content(
-            "categories", SharedCounts(counts=dict(counts)).to_bytes()
-        ):
-            for name, count in SharedCounts.from_bytes(
-                content, "a site's categories"
-            ).counts.items():
+        own_content = SharedCounts(counts=dict(counts)).to_bytes()
+        for content in self.share_content("categories", own_content):
+            shared = SharedCounts.from_bytes(content, "a site's categories")
+            for name, count in shared.counts.items():
                 totals[name] += count
         return totals
 
@@ -90,10 +90,10 @@ class Lockstep:
         self, kind: Literal["categories", "digest", "model"], content: bytes
     ) -> list[bytes]:
         """Publish `content`, and return each site's, in the order of the roster."""
-        return msgpack.unpackb(self._yield(content, kind=kind))
+        return msgpack.unpackb(self._contribute(content, kind=kind))
 
-    def _yield(self, content: bytes, **fields: Any) -> bytes:
-        """In a task's thread, hand `content` to the scheduler, and wait for the reply."""
+    def _contribute(self, content: bytes, **fields: Any) -> bytes:
+        """Pass `content` from a task's thread to the scheduler, and wait for the reply."""
         coroutine = self._current
         entry = Entry(task=coroutine.task.name, step=coroutine.step_count, **fields)
         coroutine.step_count += 1
@@ -105,7 +105,11 @@ class Lockstep:
     def _advance(
         self, coroutine: _Coroutine, reply: bytes
     ) -> list[tuple[_Coroutine, Contribution]]:
-        """Resume a task until it needs a new round. Return that need, or nothing if it ends."""
+        """Resume `coroutine` with `reply`, until it needs a reply that the journal lacks.
+
+        Returns the coroutine with its contribution to the next round, or an empty list if its task
+        has ended.
+        """
         self._current = coroutine
         while True:
             coroutine.replies.put(reply)

@@ -29,7 +29,7 @@ class Message(BaseModel, frozen=True, extra="forbid"):
 
     @classmethod
     def from_bytes(cls, content: bytes, source: str) -> Self:
-        """Parse `content`, or raise a `UserError` that calls it `source`."""
+        """Parse `content`, or raise a `UserError` whose message names `source`."""
         try:
             return cls.model_validate(msgpack.unpackb(content))
         except ValidationError as error:
@@ -68,7 +68,7 @@ class Roster(Message, frozen=True):
 
 
 class Request(Message, frozen=True):
-    """The fields of every request. The host tells the site by its TLS certificate."""
+    """The fields of every request. The host identifies the site by its TLS certificate."""
 
     version: Annotated[str, Field(max_length=100)]
     token: Digest  # a secret of the site's output directory, so that an invitation works once

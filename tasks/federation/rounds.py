@@ -63,8 +63,8 @@ class RoundExchanger:
     def exchange(self, contributions: Sequence[Contribution]) -> list[bytes]:
         """Make one round, and return the reply to each of the `contributions`.
 
-        The reply to a sum is the total's integers. Any other is a MessagePack list of each site's
-        content.
+        The reply to a sum is the total's integers. Every other reply is a MessagePack list of each
+        site's content.
         """
         header = RoundHeader(
             number=self._journal.count_rounds(),

@@ -29,7 +29,7 @@ SPLIT_NAMES = PART_NAMES[:3]
 
 @dataclass(frozen=True)
 class TableSettings:
-    """What only a site may say about its table, since its guarantee depends on it."""
+    """The settings of a table that its site chooses, since the site's guarantee depends on them."""
 
     path: Path
     parser_options: ParserOptions = DEFAULT_OPTIONS
@@ -81,9 +81,10 @@ class SiteTable:
         table, data, name = self.source.table, self.data, self.source.name
         labeled = _label_rows(self.source, data, AgreedClasses.observe(table, data, name, 1))
         _validate_rows(labeled, data)
-        people = labeled.file_rows.representatives == np.arange(len(table))
-        people &= ~table.duplicated().to_numpy() if data.copies else True
-        published = AgreedClasses.observe(table[people], data, name, MIN_GROUP_SIZE)
+        is_counted = labeled.file_rows.representatives == np.arange(len(table))  # once per person
+        if data.copies:
+            is_counted &= ~table.duplicated().to_numpy()
+        published = AgreedClasses.observe(table[is_counted], data, name, MIN_GROUP_SIZE)
         row_counts = draw_partition(labeled, data, 0, self.policy).count_split_rows()
         if not all(row_counts):
             raise UserError(f"{name} has too few rows to train, validate and test on.")
@@ -143,10 +144,8 @@ class SiteTable:
 
     def partition(self, table: LabeledTable, seed: int, roster: Roster) -> Partition:
         """Split the rows that `align` returned, and count the other sites' rows in each part."""
-        partition, sites = (
-            draw_partition(table, self.data, seed, self.policy),
-            roster.sites.values(),
-        )
+        partition = draw_partition(table, self.data, seed, self.policy)
+        sites = roster.sites.values()
         totals = np.sum([site.row_counts for site in sites], axis=0)
         remote_counts = (totals - partition.count_split_rows()).tolist()
         masks = partition.inclusion_masks
@@ -164,7 +163,11 @@ def _label_rows(source: DatasetSource, data: DataConfig, classes: AgreedClasses)
 
 
 def _validate_rows(table: LabeledTable, data: DataConfig) -> None:
-    """Refuse a table for what its rows hold. Once the site has joined, nothing else may do so."""
+    """Raise `UserError` if the values in `table` do not fit the study.
+
+    This is the only such check. After the site has joined, a refusal would tell the host about its
+    rows.
+    """
     name = table.metadata.name
     if not len(table):
         raise UserError(

@@ -32,7 +32,7 @@ class SpendingGuard:
         self._event_count = 0
 
     def add_finished(self, ledgers: Iterable[PrivacyLedger | None]) -> None:
-        """Count the trials that an earlier start has finished."""
+        """Include the `ledgers` of the trials that finished before the site was restarted."""
         self._finished += filter(None, ledgers)
 
     def create_budget(self, link: SiteLink, trial_index: int, **goal: Any) -> FederatedBudget:

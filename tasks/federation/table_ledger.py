@@ -24,7 +24,7 @@ _TOLERANCE = 1e-6  # of the accountant's root finding
 
 
 class TableIdentity(BaseModel, frozen=True):
-    """What tells that two files hold the same people: the path, or most of the rows."""
+    """A table's path and hashes, from which `matches` detects another file of the same people."""
 
     path: str
     digest: int  # of all rows, in any order
@@ -32,7 +32,7 @@ class TableIdentity(BaseModel, frozen=True):
 
     @classmethod
     def compute(cls, path: Path, options: ParserOptions) -> Self:
-        """Identify the file at `path` by its cells as written, which no study's keys can change."""
+        """Hash the values of the file at `path` as written, so that no study key affects them."""
         options = options.model_copy(update={"check_rows": False})
         table = read_table_file(path, options, lambda _: False).table
         columns = {
@@ -67,7 +67,7 @@ class Charge(BaseModel, frozen=True):
 class TableLedger:
     """One study's account in the ledger of the user's state directory.
 
-    Studies are added up plainly, since a host may choose one by the results of another.
+    The studies' ε are summed, since a host may choose one study by the results of another.
 
     Args:
         account: A name that the site has drawn for this study.
@@ -93,9 +93,8 @@ class TableLedger:
     def validate_cost(self, epsilon: float) -> None:
         """Raise `UserError` if a study that costs `epsilon` would take the table past its limit."""
         earlier = self.list_earlier_charges()
-        if (spent := sum(charge.epsilon for charge in earlier)) + epsilon <= (
-            self.max_epsilon + _TOLERANCE
-        ):
+        spent = sum(charge.epsilon for charge in earlier)
+        if spent + epsilon <= self.max_epsilon + _TOLERANCE:
             return
         history = f", and {len(earlier)} earlier study(s) of this table spent {spent:.3g}"
         raise UserError(
@@ -131,20 +130,20 @@ class TableLedger:
         """Note that the request with this `digest` is about to be sent as round `number`.
 
         Raises:
-            UserError: If that round or a later one was sent otherwise, from another copy of the
-                output directory or before it was restored from a backup.
+            UserError: If a later round, or this one with another digest, was already sent. That
+                happens if the output directory is a copy, or was restored from a backup.
         """
-        mark = number.to_bytes(8) + digest
+        record = number.to_bytes(8) + digest
         descriptor = os.open(self._path.with_suffix(".round"), os.O_RDWR | os.O_CREAT, PRIVATE_MODE)
         with open(descriptor, "r+b", buffering=0) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
-            if (last := file.read()) != mark and last[:8] >= mark[:8]:
+            if (last := file.read()) != record and last[:8] >= record[:8]:
                 raise UserError(
                     "the output directory is an older copy: this site has already sent round "
                     f"{int.from_bytes(last[:8])}, and would release it again. Resume from the "
                     "newest copy, or start a new study."
                 )
-            os.pwrite(descriptor, mark, 0)
+            os.pwrite(descriptor, record, 0)
 
     @contextmanager
     def _lock(self) -> Iterator[None]:

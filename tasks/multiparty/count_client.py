@@ -1,4 +1,4 @@
-"""The key holder's side of counting: request noised totals, and turn them into figures."""
+"""The key holder's side of counting: request noised totals, and decrypt them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,8 +14,8 @@ from fairveil.models.privacy.grid import round_to_grid
 from fairveil.models.privacy.row_sums import ExactSums, RowSums
 from fairveil.tasks.multiparty.count_service import CountService
 from fairveil.tasks.multiparty.counted_columns import (
-    ALLOWANCE,
     SCORE_COLUMNS,
+    SENSITIVITY_ALLOWANCE,
     SIZE_COLUMN,
     NoisedSums,
     compute_column_sensitivity,
@@ -28,12 +28,12 @@ NO_FURTHER_NOISE = ExactSums(row_count=0)
 
 @dataclass(frozen=True)
 class Selection:
-    """The rows of `part`, or of all parts, in one set of columns of these files."""
+    """The rows to count: those of `part`, or of all parts, in the `column_set` of `files`."""
 
     files: Sequence[RowFile]
     column_set: str
     part: RowPart | None = None
-    batch: tuple[int, int] = (1, 0)  # how many disjoint selections there are, and this one's index
+    batch: tuple[int, int] = (1, 0)  # the number of disjoint selections, and this one's index
 
     @property
     def digests(self) -> list[str]:
@@ -49,6 +49,8 @@ class Selection:
 
 @dataclass(frozen=True)
 class CountClient:
+    """Requests counts from `service`, with the cluster's `noise` if any, and decrypts them."""
+
     secret_key: SecretKey
     group_count: int
     service: CountService
@@ -62,12 +64,13 @@ class CountClient:
         has_scores: bool = False,
         mechanism: RowSums = NO_FURTHER_NOISE,
     ) -> NoisedSums:
-        """With `has_scores`, it leaves part of the budget to `count_scores`.
+        """Count the decisions of the models at `model_indices`, by group and label.
 
+        With `has_scores`, `HISTOGRAM_FRACTION` of the budget is left for a histogram of scores.
         `mechanism` adds the key holder's own noise, which the cluster does not know.
         """
         columns = [SIZE_COLUMN, *(1 + index for index in model_indices)]
-        fraction = 1 - has_scores * HISTOGRAM_FRACTION
+        fraction = 1 - HISTOGRAM_FRACTION if has_scores else 1
         sensitivity = compute_column_sensitivity(columns, has_scores=False)
         request = partial(self._request_columns, selection, columns)
         return self._release(request, selection, sensitivity, fraction, mechanism)
@@ -82,7 +85,7 @@ class CountClient:
     def count_pooled_scores(
         self, selection: Selection, candidate: int, mechanism: RowSums
     ) -> NoisedSums:
-        """Count one of several candidates' scores by bin and label, with everybody in one group."""
+        """Count the scores of one of several candidates by bin and label, over all groups."""
 
         def request(noise_std: float) -> np.ndarray:
             message = HistogramRequest(
@@ -107,9 +110,9 @@ class CountClient:
             columns=columns,
             noise_std=noise_std,
         )
-        reply, shape = self.service.count_columns(request.to_bytes()), (len(columns), -1)
+        reply = self.service.count_columns(request.to_bytes())
         count = len(columns) * (self.group_count + 1)
-        return decrypt_lane_means(self.secret_key, reply, count).reshape(shape)
+        return decrypt_lane_means(self.secret_key, reply, count).reshape(len(columns), -1)
 
     def _release(
         self,
@@ -119,11 +122,13 @@ class CountClient:
         fraction: float,
         mechanism: RowSums,
     ) -> NoisedSums:
-        """Call `request` with the noise's standard deviation, for complex sums [column, group].
+        """Request sums with the noise that `fraction` of the budget allows, and release them.
 
-        Under a server's limit, a study's trials divide one budget, so a grid costs no more of it.
+        `request` takes the noise's standard deviation, and returns complex sums [column, group].
+        Under a server's limit, a study's trials divide one budget, so a grid costs as much as one
+        trial.
         """
-        sensitivity, std = ALLOWANCE * sensitivity, 0.0
+        sensitivity, std = SENSITIVITY_ALLOWANCE * sensitivity, 0.0
         if noise := self.noise:
             trial_count = selection.trial_count if noise.is_enforced else 1
             multiplier = noise.compute_noise_multiplier(fraction / trial_count)

@@ -51,7 +51,7 @@ class CountService(Protocol):
 
 @dataclass(frozen=True)
 class LocalCountService:
-    """A `CountService` that streams this machine's files through all its cores.
+    """A `CountService` that computes on this machine's files, with all its cores.
 
     It adds the noise that a request names. With `guards_indicators`, it also applies
     `mask_invalid_indicators` to every sum by an attribute owner's groups.
@@ -79,20 +79,19 @@ class LocalCountService:
 
     def sum_histograms(self, request: bytes) -> bytes:
         message = HistogramRequest.from_bytes(request, "the histogram request")
+        find_histogram = self.owner_files.find_histogram
         sections = (
-            (
-                file.name,
-                self.owner_files.find_histogram(file, message.column_set, message.candidate),
-            )
+            (file.name, find_histogram(file, message.column_set, message.candidate).read())
             for file in self.owner_files.find_files(message.digests)
         )
-        total = add_sections(((name, part.read()) for name, part in sections), len(SCORE_COLUMNS))
+        total = add_sections(sections, len(SCORE_COLUMNS))
         return self._add_noise(total, message.noise_std * MOMENT_SCALE)
 
     def sum_moments(self, request: bytes) -> bytes:
         message = MomentRequest.from_bytes(request, "the moment request")
         schema = self.public_bundle.schema
         width, group_count = schema.inputs.feature_count + 1, len(schema.groups)
+        # A part has a section of Σ x·xᵀ for each group, and then one section of every group's Σ x.
         files, selection = self.owner_files.find_files(message.digests), slice(-1)
         if message.order == 1:
             selection = slice(-1, None)
@@ -101,9 +100,7 @@ class LocalCountService:
         for file in files:
             expected = 1 + (group_count if file.has_groups or selection != slice(-1) else 1)
             if file.moment_section_count != expected:
-                reason = (
-                    f"it has {file.moment_section_count} sections of sums in place of {expected}"
-                )
+                reason = f"it has {file.moment_section_count} sections of sums, not {expected}"
                 raise MalformedDataError.describe(file.name, reason)
         sections = (
             (file.name, section.read())
@@ -122,6 +119,7 @@ class LocalCountService:
         scale: float,
         compute_sums: Callable[[GroupCounter, list[BlockSource]], bytes],
     ) -> bytes:
+        """Run `compute_sums` on the request's blocks, and add noise at the sums' `scale`."""
         from fairveil.models.ckks.backends.cpu import CpuBackend  # Numba is slow to import
 
         bundle = self.public_bundle

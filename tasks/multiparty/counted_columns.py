@@ -1,7 +1,8 @@
 """The columns that an owner encrypts for counting, and the counts that their sums give.
 
-The first is half of each row, and each model adds one of its decisions. Together a model's two are
-a row of `COUNT_ENCODING`. A single model's scores may follow, with a column for each bin.
+The size column has the same value in every row, and each model adds a column for its decisions. A
+row's values in those two columns are a row of `COUNT_ENCODING`. If there is only one model, its
+scores may follow, with a column for each bin.
 """
 
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from fairveil.models.fairness.metrics.binary import COUNT_ENCODING
 from fairveil.tasks.evaluation.measurement import Measurement
 from fairveil.tasks.evaluation.synthesis import synthesize_measurement
 
-ALLOWANCE = 1.02  # by which sensitivities are widened for CKKS error, about 1e-5 of a value
+SENSITIVITY_ALLOWANCE = 1.02  # a factor that covers CKKS error, which is about 1e-5 of a value
 SIZE_COLUMN = 0
 MIN_MEASURED_GROUP_SIZE = 10
 SCORE_COLUMNS = list(range(2, 1 + len(SCORE_EDGES)))
@@ -28,12 +29,12 @@ class NoisedSums(NamedTuple):
 
     @property
     def count_noise_std(self) -> float:
-        """In each count that `decode_counts` gives."""
+        """The standard deviation of the noise in each count that `decode_counts` returns."""
         return float(self.noise_std * np.linalg.norm(np.linalg.inv(COUNT_ENCODING)[:, 0]))
 
 
 def encode_columns(decisions: np.ndarray, scores: np.ndarray | None) -> np.ndarray:
-    """From `decisions` [model, row] to [column, row]."""
+    """Return the columns [column, row] for `decisions` [model, row] and one model's `scores`."""
     columns = [np.full((1, decisions.shape[1]), COUNT_ENCODING[0, 0])]
     columns.append(COUNT_ENCODING[decisions.astype(int), 1])
     if scores is not None:
@@ -63,14 +64,21 @@ def compute_column_sensitivity(columns: Sequence[int], *, has_scores: bool) -> f
 
 
 def decode_counts(sums: np.ndarray, noise_std: float) -> np.ndarray:
-    """From those columns' sums to [model, group, label, decision]. Exact counts are rounded."""
+    """Convert the sums of the size and decision columns to [model, group, label, decision].
+
+    The counts are rounded if `noise_std` is 0.
+    """
     pairs = np.stack(np.broadcast_arrays(sums[:1], sums[1:]), axis=-1)
     counts = (pairs @ np.linalg.inv(COUNT_ENCODING)).clip(0)
     return counts if noise_std else counts.round()
 
 
 def validate_group_sizes(measurement: Measurement, names: Sequence[str], subject: str) -> None:
-    """Clipping the noised counts at zero gives an absent group a few people."""
+    """Raise `UserError` if the noised size of one of the groups `names` is too small to measure.
+
+    The minimum grows with the noise, because clipping the noised counts at zero gives an absent
+    group a positive size. `subject` names the counted rows in the message.
+    """
     for name, size in zip(names, measurement.counts.sum(axis=(1, 2)), strict=False):
         if size < MIN_MEASURED_GROUP_SIZE + 2 * measurement.count_noise:
             raise UserError(

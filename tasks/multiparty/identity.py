@@ -19,13 +19,14 @@ class TlsIdentity:
 
 
 def generate_identity(name: str) -> TlsIdentity:
+    """Generate a key, and a certificate for the DNS name `name` that is valid for ten years."""
     key = ec.generate_private_key(ec.SECP256R1())
     subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
-    yesterday = datetime.now(UTC) - timedelta(days=1)
+    start = datetime.now(UTC) - timedelta(days=1)  # the other side's clock may be behind
     certificate = (
         x509.CertificateBuilder(subject, subject, key.public_key(), x509.random_serial_number())
-        .not_valid_before(yesterday)
-        .not_valid_after(yesterday + timedelta(days=3650))
+        .not_valid_before(start)
+        .not_valid_after(start + timedelta(days=3650))
         .add_extension(x509.SubjectAlternativeName([x509.DNSName(name)]), critical=False)
         .sign(key, hashes.SHA256())
     )
@@ -37,7 +38,13 @@ def generate_identity(name: str) -> TlsIdentity:
 
 
 def load_or_generate_identity(certificate: Path, name: str) -> TlsIdentity:
-    """The identity at this path, generated on first use, with its private key beside it."""
+    """Load the identity whose certificate is at `certificate`, or generate it on first use.
+
+    The private key is in the same directory, with the suffix `.private`.
+
+    Raises:
+        UserError: If the file is not a certificate, or its private key is missing.
+    """
     key_path = certificate.with_name(f"{certificate.name}.private")
     if not certificate.exists():
         identity = generate_identity(name)
@@ -53,8 +60,11 @@ def load_or_generate_identity(certificate: Path, name: str) -> TlsIdentity:
 
 
 def read_certificate(path: Path) -> bytes:
+    """Return the PEM certificate at `path`, or raise `UserError` if there is none."""
     try:
         certificate = x509.load_pem_x509_certificate(path.read_bytes())
     except (OSError, ValueError):
-        raise UserError(f"{path} is no certificate. Give the one of `fairveil serve`.") from None
+        raise UserError(
+            f"{path} is not a certificate. Give the one that `fairveil serve` wrote."
+        ) from None
     return certificate.public_bytes(serialization.Encoding.PEM)

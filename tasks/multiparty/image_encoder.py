@@ -13,9 +13,9 @@ from fairveil.tasks.artifacts.saved_model import ImageEncoder, load_model
 
 
 class ImageEncoderSpec(BaseModel, frozen=True, extra="forbid"):
-    """Its weights are stored beside it, as safetensors."""
+    """An image encoder's description. The key file stores its weights as a separate part."""
 
-    column: str  # that names the image files
+    column: str  # the column of the image files' names
     vision: dict[str, Any]
     weights_digest: str
 
@@ -28,7 +28,7 @@ class ImageEncoderSpec(BaseModel, frozen=True, extra="forbid"):
 
 
 def export_image_encoder(directory: Path) -> tuple[ImageEncoderSpec, Schema, bytes]:
-    """A saved model's bottleneck, the schema of its outputs, and its weights."""
+    """Return the bottleneck of the model in `directory`, its output schema, and its weights."""
     model = load_model(directory)
     encoder = model.image_encoder
     if not (encoder and encoder.state.description["bottleneck"]):

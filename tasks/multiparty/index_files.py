@@ -1,7 +1,7 @@
 """The index: keyed digests of a feature owner's identifiers, in the order of its encrypted rows.
 
-It carries its own key, so whoever has it can test whether a person is in it, and learns nothing
-else. It goes to the attribute owner alone.
+The file includes its own key, so whoever has it can test whether a person is in it, and learns
+nothing else. Only the attribute owner may receive it.
 """
 
 import hmac
@@ -27,31 +27,33 @@ NULL_DIGEST = bytes(DIGEST_SIZE)
 
 @dataclass(frozen=True)
 class PersonIndex:
+    """The digest of the identifier of each slot's person, under the HMAC key `key`."""
+
     layout: BlockLayout
     key: bytes = field(repr=False)
     digests: np.ndarray = field(repr=False)
 
     @property
     def is_null(self) -> np.ndarray:
-        """Whether each slot is that of a person whom `--groups` left out."""
+        """A mask of the slots whose people `--groups` or `--copies` excluded."""
         return self.digests == np.array([NULL_DIGEST], object)
 
     def contains_people(self, identifiers: pd.Series) -> np.ndarray:
-        """Tell which of the normalized `identifiers` are in the index."""
+        """Return a mask of the normalized `identifiers` that are in the index."""
         return pd.Index(_compute_digests(identifiers, self.key)).isin(self.digests)
 
     def find_rows(self, identifiers: pd.Series) -> np.ndarray:
-        """For each person of the index, the position in `identifiers`, or −1."""
+        """Return the position in `identifiers` of each slot's person, or −1 if it is absent."""
         return pd.Index(_compute_digests(identifiers, self.key)).get_indexer(self.digests)
 
 
-def read_unique_identifiers(cells: pd.Series, location: str) -> pd.Series:
-    """Normalize the identifiers. Raises `UserError` for one that is invalid or repeated."""
-    forms = normalize_identifiers(cells, location)
+def read_unique_identifiers(values: pd.Series, location: str) -> pd.Series:
+    """Normalize the identifiers in `values`, or raise `UserError` if one is invalid or repeated."""
+    forms = normalize_identifiers(values, location)
     if (is_repeated := forms.duplicated()).any():
-        rows = cells.astype("str")[forms == forms[is_repeated].iloc[0]]
+        rows = values.astype("str")[forms == forms[is_repeated].iloc[0]]
         raise UserError(
-            f"{location}: {is_repeated.sum():,} row(s) repeat an identifier in {cells.name!r}, "
+            f"{location}: {is_repeated.sum():,} row(s) repeat an identifier in {values.name!r}, "
             f"first rows {rows.index[0]} and {rows.index[1]}: {rows.iloc[0]!r} and "
             f"{rows.iloc[1]!r}. Keep one row of each person, as --subject-id does."
         )
@@ -61,9 +63,9 @@ def read_unique_identifiers(cells: pd.Series, location: str) -> pd.Series:
 def create_index(
     identifiers: pd.Series, is_included: np.ndarray, fractions: Mapping[RowPart, float]
 ) -> tuple[PersonIndex, np.ndarray]:
-    """Shuffle the people into parts of these sizes. Also returns their order.
+    """Shuffle `identifiers` into parts of the given `fractions`. Return the index and the order.
 
-    A person for whom `is_included` is false keeps a slot, which names nobody.
+    A person for whom `is_included` is false keeps a slot, whose digest is `NULL_DIGEST`.
     """
     order, key = np.random.default_rng().permutation(len(identifiers)), secrets.token_bytes(32)
     ends = np.round(np.cumsum(list(fractions.values())) * len(order)).astype(int)
@@ -91,6 +93,7 @@ def write_index(
 
 
 def read_index(path: Path, public_bundle: PublicKeyBundle) -> PersonIndex:
+    """Read the index at `path`, or raise `UserError` if it is corrupt or for another key."""
     container = read_container(path, "index", verify=False)
     try:
         key, digests = (part.read() for part in container.parts)
@@ -107,5 +110,5 @@ def read_index(path: Path, public_bundle: PublicKeyBundle) -> PersonIndex:
 
 
 def _compute_digests(identifiers: pd.Series, key: bytes) -> np.ndarray:
-    digests = [hmac.digest(key, each.encode(), "sha256")[:DIGEST_SIZE] for each in identifiers]
+    digests = [hmac.digest(key, text.encode(), "sha256")[:DIGEST_SIZE] for text in identifiers]
     return np.array(digests, object)

@@ -1,4 +1,4 @@
-"""The key holder's two files. The secret one is the public one with two more parts."""
+"""The key holder's two key files. The secret one has the public one's parts, and two more."""
 
 import os
 from dataclasses import dataclass
@@ -30,7 +30,10 @@ SECRET_KEY_FILE, PUBLIC_KEY_FILE = "secret.key", "public.key"
 
 @dataclass(frozen=True)
 class PublicKeyBundle:
-    """All that owners and a cluster need. The certificate is the key holder's."""
+    """The contents of a public key file, for owners and a cluster.
+
+    `certificate` is the key holder's, by which a server authenticates it.
+    """
 
     path: Path
     schema: PublicSchema
@@ -59,12 +62,19 @@ class PublicKeyBundle:
 
 @dataclass(frozen=True)
 class SecretKeyBundle:
+    """The contents of a secret key file. `identity` authenticates the key holder to a server."""
+
     public_bundle: PublicKeyBundle
     secret_key: SecretKey
     identity: TlsIdentity
 
 
 def write_key_files(schema: PublicSchema, encoder_weights: bytes, directory: Path) -> None:
+    """Generate keys, and write both key files to `directory`.
+
+    Raises:
+        UserError: If either file exists.
+    """
     if existing := [
         directory / name
         for name in (SECRET_KEY_FILE, PUBLIC_KEY_FILE)
@@ -91,6 +101,7 @@ def write_key_files(schema: PublicSchema, encoder_weights: bytes, directory: Pat
 
 
 def compute_key_fingerprint(path: Path) -> str:
+    """Return a digest of the key file at `path`, for the parties to compare by another route."""
     return sha256(path.read_bytes()).hexdigest()[:32]
 
 
@@ -110,6 +121,7 @@ def read_secret_bundle(path: Path) -> SecretKeyBundle:
 
 
 def _read_bundle(path: Path, kind: Kind) -> tuple[PublicKeyBundle, list[bytes]]:
+    """Return the public bundle of the key file at `path`, and its secret parts, if any."""
     container = read_container(path, kind, verify=False)
     try:
         public, relinearization, rotation, certificate, weights, *secret_parts = map(
@@ -120,6 +132,6 @@ def _read_bundle(path: Path, kind: Kind) -> tuple[PublicKeyBundle, list[bytes]]:
         raise create_corruption_error(path) from None
     evaluation = EvaluationKeys(relinearization, rotation, str(path))
     digest = sha256(to_json(container.header)).hexdigest()
-    return PublicKeyBundle(
-        path, schema, digest, PublicKey(public, str(path)), evaluation, certificate, weights
-    ), secret_parts
+    public_key = PublicKey(public, str(path))
+    bundle = PublicKeyBundle(path, schema, digest, public_key, evaluation, certificate, weights)
+    return bundle, secret_parts

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 def load_holdout(schema: PublicSchema, data: DataConfig) -> LabeledTable:
-    """Without `data.holdout`, a table that has no rows."""
+    """Read `data.holdout` by `schema`. If it is not set, return a table without rows."""
     columns, path, source = schema.input_columns, data.holdout, str(data.holdout)
     required = list(dict.fromkeys([schema.target, schema.sensitive, *columns]))
     table, skipped_row_message = pd.DataFrame(columns=required, dtype=str), ""
@@ -53,7 +53,7 @@ def load_holdout(schema: PublicSchema, data: DataConfig) -> LabeledTable:
     holdout = LabeledTable(
         metadata,
         inputs,
-        *schema.encode_roles(table, source),
+        *schema.encode_labels_and_groups(table, source),
         FileRows(np.ones(len(table), bool)),
         SchemaHints(schema.inputs.columns),
         skipped_row_message=skipped_row_message,
@@ -71,7 +71,7 @@ def load_holdout(schema: PublicSchema, data: DataConfig) -> LabeledTable:
 def partition_holdout(
     holdout: LabeledTable, data: DataConfig, seed: int, policy: DisclosurePolicy
 ) -> Partition:
-    """Into validation and test rows, in the ratio of their shares."""
+    """Split `holdout` in the ratio of `data.validation_share` to `data.test_share`."""
     order = np.random.default_rng(seed).permutation(len(holdout))
     fraction = data.validation_share / (data.validation_share + data.test_share)
     validation, test = np.split(order, [max(1, round(fraction * len(order)))])
@@ -89,6 +89,7 @@ def encode_holdout(
     public_bundle: PublicKeyBundle,
     extract: "FeatureExtractor",
 ) -> DatasetSplits:
+    """Encode `holdout` as the owners encode their rows: by the key's schema or image encoder."""
     if not (encoder := public_bundle.image_encoder):
         return encode_splits(holdout, partition, public_bundle.schema.inputs)
     from fairveil.models.vision.network import load_described_backbone

@@ -28,19 +28,26 @@ from fairveil.models.privacy.server_ledger import (
 )
 from fairveil.models.quadratic.dp_aggregator import compute_moments_allowance
 from fairveil.tasks.multiparty.count_service import LocalCountService
-from fairveil.tasks.multiparty.counted_columns import ALLOWANCE, compute_column_sensitivity
+from fairveil.tasks.multiparty.counted_columns import (
+    SENSITIVITY_ALLOWANCE,
+    compute_column_sensitivity,
+)
 from fairveil.tasks.multiparty.key_files import PublicKeyBundle
 from fairveil.tasks.multiparty.owner_files import OwnerFiles
 from fairveil.tasks.multiparty.row_files import TRAINING_CONTENTS, RowFile
 
-# A reply with more noise than this many times the least is charged as if it had that much. Each
-# reply is stored, so free ones could fill the disk.
+# A reply is charged as if its noise were at most this multiple of the server's minimum. Each reply
+# is stored, so replies that cost almost nothing could fill the disk.
 MAX_CHARGED_NOISE_RATIO = 100
 
 
 @dataclass(frozen=True)
 class LimitedCountService:
-    """A `CountService` that raises `RefusedRequestError` for what its ledger's limit excludes."""
+    """A `CountService` that charges each new reply to `ledger`.
+
+    It raises `RefusedRequestError` for a request that exceeds the ledger's limit, or whose
+    sensitivity it cannot bound.
+    """
 
     inner: LocalCountService
     ledger: ServerLedger
@@ -84,14 +91,16 @@ class LimitedCountService:
             )
             for file in files
         )
-        return self._release(self.inner.count_columns, message, files, ALLOWANCE * sensitivity)
+        return self._release(
+            self.inner.count_columns, message, files, SENSITIVITY_ALLOWANCE * sensitivity
+        )
 
     def sum_histograms(self, request: bytes) -> bytes:
         message = HistogramRequest.from_bytes(request, "the histogram request")
         files = self._select_files(message, ("scores",))
         if message.parts != ["test"]:
             raise RefusedRequestError("a histogram request must name the test rows alone.")
-        return self._release(self.inner.sum_histograms, message, files, ALLOWANCE)
+        return self._release(self.inner.sum_histograms, message, files, SENSITIVITY_ALLOWANCE)
 
     def sum_moments(self, request: bytes) -> bytes:
         message = MomentRequest.from_bytes(request, "the moment request")
@@ -105,7 +114,7 @@ class LimitedCountService:
         """Return a sentence with the largest ε that has been spent on a served person."""
         files, limit = self.inner.owner_files.files, self.ledger.limit
         spent = max(
-            self.ledger.compute_spent_epsilon(_list_keys(file))
+            self.ledger.compute_spent_epsilon(_list_ledger_keys(file))
             for file in files
             if file.content != "groups"
         )
@@ -120,7 +129,7 @@ class LimitedCountService:
                     f"a {type(message).__name__} cannot read {file.name}, a file of {file.content}."
                 )
         for file, other in combinations(files, 2):
-            if set(_list_keys(file)) & set(_list_keys(other)):
+            if set(_list_ledger_keys(file)) & set(_list_ledger_keys(other)):
                 raise RefusedRequestError(
                     f"{file.name} and {other.name} have the same people, who would count twice."
                 )
@@ -143,22 +152,26 @@ class LimitedCountService:
         files: list[RowFile],
         sensitivity: float,
     ) -> bytes:
-        """Answer with the server's own noise, or with more if the request names more."""
+        """Return the reply of `compute` to `message`, and charge it to the people in `files`.
+
+        The noise is the server's minimum for `sensitivity`, or `message.noise_std` if that is
+        larger.
+        """
         noise_std = max(message.noise_std, sensitivity * self.ledger.limit.min_noise_multiplier)
         request = message.model_copy(update={"noise_std": noise_std}).to_bytes()
         people = [
             People(
-                _list_keys(file),
+                _list_ledger_keys(file),
                 file.index_id or file.digest,
                 [part for part in file.row_parts if part in message.parts or not message.parts],
             )
             for file in files
         ]
-        name, partners = type(message).__name__, []
+        name, group_digests = type(message).__name__, []
         if isinstance(message, CountRequest | StratumRequest):  # new groups need a new reply
             owner_files = self.inner.owner_files
-            partners = [owner_files.find_groups(f).digest for f in files if not f.has_groups]
-        request_id = sha256(repr((name, partners, request)).encode()).hexdigest()
+            group_digests = [owner_files.find_groups(f).digest for f in files if not f.has_groups]
+        request_id = sha256(repr((name, group_digests, request)).encode()).hexdigest()
         max_multiplier = MAX_CHARGED_NOISE_RATIO * self.ledger.limit.min_noise_multiplier
         reply, is_new = self.ledger.release(
             request_id,
@@ -175,5 +188,6 @@ class LimitedCountService:
         return reply
 
 
-def _list_keys(file: RowFile) -> list[str]:
+def _list_ledger_keys(file: RowFile) -> list[str]:
+    """List the keys by which the ledger recognizes the people in `file`."""
     return [*file.people_keys, *filter(None, [file.index_id])]

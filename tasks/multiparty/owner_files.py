@@ -16,6 +16,8 @@ from fairveil.tasks.multiparty.row_files import RowFile, read_row_file, validate
 
 @dataclass(frozen=True)
 class OwnerFiles:
+    """The headers of validated files, and the locations of their parts."""
+
     files: list[RowFile]
     parts: dict[str, list[Part]]  # by the file's digest
 
@@ -29,6 +31,7 @@ class OwnerFiles:
         return cls(files, {file.digest: parts for file, parts in pairs})
 
     def find_files(self, digests: Sequence[str]) -> list[RowFile]:
+        """Return the files with `digests`, which must be known and distinct."""
         files = [file for file in self.files if file.digest in digests]
         if len(files) != len(digests):
             reason = "it names an unknown file, or one file twice"

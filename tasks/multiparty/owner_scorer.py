@@ -32,7 +32,7 @@ CANDIDATES_FILE = "candidates.safetensors"
 
 
 class ScoresPendingError(Exception):
-    """The trial has stored its candidates, and goes on once these owners have scored them."""
+    """The trial has stored its candidates, and can resume once the owners have scored them."""
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,17 @@ class OwnerScorer:
     def count_decisions(
         self, predictors: Sequence[Predictor], rule: DecisionRule, sums: RowSums
     ) -> ScoredPredictors:
-        """Store the candidates for the owners, and count their answers once all are there."""
+        """Store the candidates for the owners to score, and count their validation decisions.
+
+        Raises:
+            ScoresPendingError: If an owner's scores are missing.
+        """
         if not self._candidates_path.exists():
             networks = cast(Sequence[Network], predictors)
             candidates = CandidateModels.from_networks(networks, rule.raw_threshold)
             write_atomic(self._candidates_path, candidates.content)
         selection, networks = self._select("validation"), self._candidates.networks
-        totals, std = self._replay(
+        totals, std = self._load_or_count(
             lambda: self.client.count_decisions(selection, range(len(networks)), mechanism=sums)
         )
         return ScoredPredictors(networks, decode_counts(totals, std), std)
@@ -74,16 +78,18 @@ class OwnerScorer:
         index = 0 if is_single else networks.index(cast(Network, predictor.base))
         # Scores in format 2 have no histograms.
         has_scores = is_single or all(file.histogram_counts for file in selection.files)
-        decisions = self._replay(
+        decisions = self._load_or_count(
             lambda: self.client.count_decisions(
                 selection, [index], has_scores=has_scores, mechanism=releases.test
             )
         )
         scores = None
         if is_single:
-            scores = self._replay(lambda: self.client.count_scores(selection, releases.scores))
+            scores = self._load_or_count(
+                lambda: self.client.count_scores(selection, releases.scores)
+            )
         elif has_scores:
-            scores = self._replay(
+            scores = self._load_or_count(
                 lambda: self.client.count_pooled_scores(selection, index, releases.scores)
             )
         measurement = decode_measurement(decisions, scores)
@@ -99,6 +105,7 @@ class OwnerScorer:
         return CandidateModels(self._candidates_path.read_bytes())
 
     def _select(self, part: RowPart) -> Selection:
+        """Select `part` of the owners' scores. Raise `ScoresPendingError` if any are missing."""
         digest = self._candidates.digest
         answers = {file.index_id: file for file in self.files if digest in file.column_sets}
         owners = [
@@ -107,15 +114,13 @@ class OwnerScorer:
             if file.content in TRAINING_CONTENTS and file.count_rows("test")
         ]
         if pending := [file.name for file in owners if file.index_id not in answers]:
-            stale = [
-                f.name for f in self.files if f.content == "scores" and digest not in f.column_sets
-            ]
-            raise ScoresPendingError(
-                f"waiting for the scores of the owner of {', '.join(pending)}"
-                + f" ({', '.join(stale)} answered another request)" * bool(stale)
-            )
+            message = f"waiting for the scores of the owner of {', '.join(pending)}"
+            score_files = (file for file in self.files if file.content == "scores")
+            if stale := [file.name for file in score_files if digest not in file.column_sets]:
+                message += f" ({', '.join(stale)} answered another request)"
+            raise ScoresPendingError(message)
         return Selection([answers[file.index_id] for file in owners], digest, part)
 
-    def _replay(self, count: Callable[[], NoisedSums]) -> NoisedSums:
+    def _load_or_count(self, count: Callable[[], NoisedSums]) -> NoisedSums:
         sums, std = self.recorder.load_or_compute(lambda: list(map(np.asarray, count())))
         return NoisedSums(sums, float(std))

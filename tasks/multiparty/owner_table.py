@@ -1,6 +1,5 @@
 """An owner's plaintext table: validate it, and assign its rows to the slots of blocks."""
 
-import hmac
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,16 +11,10 @@ import pandas as pd
 from fairveil.core.errors import UserError, format_names
 from fairveil.core.parsing.columns import find_columns, select_columns
 from fairveil.core.parsing.copies import detect_copies, identify_equal_rows, validate_copies
-from fairveil.core.parsing.values import (
-    factorize_labels,
-    normalize_label,
-    normalize_labels,
-    parse_numeric,
-)
+from fairveil.core.parsing.values import factorize_labels, normalize_label, normalize_labels
 from fairveil.models.ckks.layout import split_into_blocks
 from fairveil.models.encrypted.config import MIN_BATCH_SIZE
 from fairveil.models.privacy.cluster_noise import RowPart
-from fairveil.tasks.expressions import list_expression_columns
 from fairveil.tasks.io.tables import resolve_image_paths
 from fairveil.tasks.multiparty.index_files import PersonIndex, create_index, read_unique_identifiers
 from fairveil.tasks.multiparty.key_files import PublicKeyBundle
@@ -34,7 +27,10 @@ MAX_OUT_OF_DOMAIN_FRACTION = 0.9
 
 @dataclass(frozen=True)
 class RowOrder:
-    """For each slot of the blocks in turn, its row of the table, or −1 for a null row."""
+    """The order of a table's rows in an encrypted file.
+
+    `rows` has the table's row index for each slot of the blocks of `layout`, or −1 for a null row.
+    """
 
     layout: BlockLayout
     rows: np.ndarray
@@ -45,18 +41,21 @@ class RowOrder:
 
 @dataclass(frozen=True)
 class OwnerTable:
+    """An owner's plaintext `rows`. `source` names their file, and `log` receives notes on them."""
+
     public_bundle: PublicKeyBundle
     rows: pd.DataFrame
     source: str
     log: Callable[[str], None]
     table_digest: str = ""  # see `compute_table_digest`
     people_keys: tuple[str, ...] = ()  # see `compute_people_keys`
-    # The rows that `--groups` or `--copies` leaves out. As null rows, they change no count.
+    # The rows that `--groups` or `--copies` leaves out. They are encrypted as null rows.
     excluded: pd.DataFrame | None = None
 
     def select_groups(self, values: Sequence[object]) -> "OwnerTable":
-        role = evaluate_expression(self.rows, self.public_bundle.schema.sensitive, self.source)
-        is_kept = normalize_labels(role.values).isin(list(map(normalize_label, values)))
+        """Apply `--groups`: exclude the rows whose sensitive value is not in `values`."""
+        groups = evaluate_expression(self.rows, self.public_bundle.schema.sensitive, self.source)
+        is_kept = normalize_labels(groups.values).isin(list(map(normalize_label, values)))
         return replace(self, rows=self.rows[is_kept], excluded=self.rows[~is_kept])
 
     def resolve_copies(self, copies: bool | None) -> "OwnerTable":
@@ -77,7 +76,11 @@ class OwnerTable:
         return replace(self, rows=self.rows[~is_copy], excluded=excluded)
 
     def _detect_copies(self, *, counts_all_equal_rows: bool) -> np.ndarray | None:
-        """Compare the schema's inputs, label and group, or all columns if an input is absent."""
+        """Return an ID for each row that is equal among copies, or None if there are no copies.
+
+        Rows are compared by the schema's inputs, the label and the group. If the table lacks an
+        input, all its columns are compared.
+        """
         schema, inputs = self.public_bundle.schema, self.rows
         forms = set(map(normalize_label, schema.input_columns))
         if forms and forms <= set(map(normalize_label, inputs.columns)):
@@ -94,14 +97,14 @@ class OwnerTable:
         return detect_copies(inputs, other_columns, counts_all_equal_rows=counts_all_equal_rows)
 
     def sort_indexed_rows_first(self, id_column: str, index: PersonIndex) -> "OwnerTable":
-        """Of a person's several rows, move those that `index` names to the front."""
+        """Move the rows whose `id_column` is in `index` to the front, in a stable order."""
         location = f"{self.source}, --id"
         (values,) = select_columns(self.rows, [id_column], location)
         is_indexed = index.contains_people(normalize_identifiers(values, location))
         return replace(self, rows=self.rows.iloc[np.argsort(~is_indexed, kind="stable")])
 
     def keep_first_row_per_subject(self, column: str | None) -> "OwnerTable":
-        """Keep one row of each person in `column`, which is an excluded one only if all are."""
+        """Keep the first row of each person in `column`, and prefer one that is not excluded."""
         if not column:
             return self
         location, rows = f"{self.source}, --subject-id", self._all_rows
@@ -119,17 +122,21 @@ class OwnerTable:
         return RowOrder(layout, self._mark_null_rows(rows))
 
     def order_randomly(self) -> RowOrder:
-        """Shuffle the rows, so that batches are alike."""
+        """Shuffle the rows, so that every block is a random sample of them."""
         order = self.order_as_read()
         return replace(order, rows=np.random.default_rng().permutation(order.rows))
 
     def order_in_new_index(
         self, id_column: str, validation_share: float, test_share: float
     ) -> tuple[RowOrder, PersonIndex]:
-        rest = 1 - test_share
+        """Shuffle the people in `id_column` into parts, and return their order and index.
+
+        `validation_share` is a fraction of the people outside the test set.
+        """
+        non_test_share = 1 - test_share
         fractions: dict[RowPart, float] = {
-            "training": rest * (1 - validation_share),
-            "validation": rest * validation_share,
+            "training": non_test_share * (1 - validation_share),
+            "validation": non_test_share * validation_share,
             "test": test_share,
         }
         identifiers = self._read_identifiers(self._all_rows, id_column)
@@ -138,6 +145,11 @@ class OwnerTable:
         return RowOrder(index.layout, self._mark_null_rows(order)), index
 
     def order_by_index(self, id_column: str, index: PersonIndex) -> RowOrder:
+        """Assign the rows to the slots of `index`, by their identifiers in `id_column`.
+
+        Raises:
+            UserError: If fewer than `MIN_BATCH_SIZE` people are in the index.
+        """
         rows = index.find_rows(identifiers := self._read_identifiers(self.rows, id_column))
         matched_count = np.count_nonzero(rows >= 0)
         summary = (
@@ -158,6 +170,7 @@ class OwnerTable:
 
     @cached_property
     def has_groups(self) -> bool:
+        """Whether the table has the columns of the schema's sensitive attribute."""
         try:
             evaluate_expression(
                 self.rows.iloc[:0], self.public_bundle.schema.sensitive, self.source
@@ -170,8 +183,8 @@ class OwnerTable:
     def labels(self) -> np.ndarray:
         return self.public_bundle.schema.encode_labels(self.rows, self.source)
 
-    def order_groups(self, order: RowOrder) -> np.ndarray:
-        """Whoever lacks a row or a value gets the index after the last group."""
+    def encode_slot_groups(self, order: RowOrder) -> np.ndarray:
+        """Return each slot's group index. A null row or a missing value gets the group count."""
         schema, is_present = self.public_bundle.schema, order.rows >= 0
         rows = self.rows.iloc[order.rows[is_present]]
         is_known = (
@@ -195,10 +208,15 @@ class OwnerTable:
         return read_unique_identifiers(select_columns(rows, [id_column], location)[0], location)
 
     def validate_inputs(self, as_is: bool) -> None:
-        """The rows cannot be inspected once they are encrypted."""
+        """Check the input columns against the schema, which is impossible after encryption.
+
+        Raises:
+            UserError: Unless `as_is`, if a column is empty, or nearly all of its values are outside
+                the schema's bounds or categories.
+        """
         schema = self.public_bundle.schema
         columns = select_columns(self.rows, schema.input_columns, self.source)
-        empty = [cells.name for cells in columns if len(cells) > 1 and cells.isna().all()]
+        empty = [values.name for values in columns if len(values) > 1 and values.isna().all()]
         if empty and not as_is:
             raise UserError(
                 f"{self.source}: every cell of {format_names(empty)} is empty. Fill them in, or "
@@ -208,64 +226,11 @@ class OwnerTable:
         for name, fraction in fractions.items():
             if fraction >= 0.01:
                 self.log(f"{fraction:.0%} of {name!r} is beyond the schema's bounds or categories.")
-        lost = [
+        out_of_domain = [
             name for name, fraction in fractions.items() if fraction > MAX_OUT_OF_DOMAIN_FRACTION
         ]
-        if lost and not as_is:
+        if out_of_domain and not as_is:
             raise UserError(
-                f"{self.source}: nearly all of {format_names(lost)} would be lost. Check the units "
-                "and spelling against the schema, or add --as-is."
+                f"{self.source}: nearly all values of {format_names(out_of_domain)} are outside "
+                "the schema's bounds or categories. Check their units and spelling, or add --as-is."
             )
-
-
-def compute_table_digest(rows: pd.DataFrame, public_bundle: PublicKeyBundle, key: bytes) -> str:
-    """Digest a table, whatever the order of its rows and columns and the file's format.
-
-    If it has the schema's inputs, its other columns do not count. `key` is the owner's secret,
-    without which the digest would confirm a guess about a row.
-    """
-    content = public_bundle.key_id.encode() + _hash_rows(_select_used_columns(rows, public_bundle))
-    return hmac.new(key, content, "sha256").hexdigest()
-
-
-def compute_people_keys(
-    rows: pd.DataFrame, public_bundle: PublicKeyBundle, key: bytes, id_column: str | None
-) -> tuple[str, ...]:
-    """Return digests by which a server's ledger recognizes these people in a later file.
-
-    They cover the columns that the schema reads, all the columns, and the identifiers alone. None
-    depends on the public key, and only the first on the schema, as the key holder can replace both.
-    """
-    columns = _name_columns(rows)
-    selections = [_select_used_columns(rows, public_bundle), columns]
-    if (id_form := normalize_label(id_column or "")) in columns:
-        selections.append({id_form: columns[id_form]})
-    digests = (hmac.new(key, _hash_rows(selection), "sha256") for selection in selections)
-    return tuple(dict.fromkeys(digest.hexdigest() for digest in digests))
-
-
-def _name_columns(rows: pd.DataFrame) -> dict[str, pd.Series]:
-    return {normalize_label(name): values for name, values in rows.items()}
-
-
-def _select_used_columns(
-    rows: pd.DataFrame, public_bundle: PublicKeyBundle
-) -> dict[str, pd.Series]:
-    columns = _name_columns(rows)
-    inputs = set(map(normalize_label, public_bundle.schema.input_columns))
-    if inputs and inputs <= columns.keys():
-        targets = map(normalize_label, list_expression_columns(public_bundle.schema.target))
-        columns = {name: columns[name] for name in columns.keys() & {*inputs, *targets}}
-    return columns
-
-
-def _hash_rows(columns: dict[str, pd.Series]) -> bytes:
-    """Return a hash of each row of `columns`, in ascending order."""
-    hashes = np.zeros(1, np.uint64)
-    for _, values in sorted(columns.items()):
-        numbers = parse_numeric(values)
-        texts = normalize_labels(values.where(np.isnan(numbers)))
-        hashes = (
-            31 * hashes + pd.util.hash_array(numbers) + pd.util.hash_array(texts.to_numpy(object))
-        )
-    return np.sort(hashes).tobytes()

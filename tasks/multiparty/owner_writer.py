@@ -39,6 +39,11 @@ class OutputFile(NamedTuple):
 
 @dataclass(frozen=True)
 class OwnerWriter:
+    """Encrypts the rows of `table` in `order`, and writes them to `output`.
+
+    With `as_is`, a method accepts input columns that `OwnerTable.validate_inputs` would refuse.
+    """
+
     table: OwnerTable
     order: RowOrder
     output: OutputFile
@@ -63,7 +68,8 @@ class OwnerWriter:
     def encrypt_rows_to_score(self, is_record: np.ndarray, *, as_is: bool) -> None:
         """Write the rows' features, with label 0 and group 0 for every row.
 
-        `is_record` tells for each row of the owner's file whether the table has it.
+        `is_record` has an entry for each row of the owner's file, which is true if `table` has that
+        row.
         """
         zeros = np.zeros(len(self.table.rows), int)
         rows = self._encode_rows(zeros, zeros, as_is=as_is)
@@ -72,9 +78,9 @@ class OwnerWriter:
         self._write(blocks, has_labels=False, omitted_ranges=edges.reshape(-1, 2).tolist())
 
     def encrypt_groups(self) -> None:
-        """Write a slot for everyone in the index, so the file hides who has a group."""
+        """Write a slot for every person in the index, so that the file hides who has a group."""
         names = self.table.public_bundle.schema.groups
-        groups = self.table.order_groups(self.order)
+        groups = self.table.encode_slot_groups(self.order)
         sizes = np.bincount(groups, minlength=len(names) + 1)
         if sizes[:-1].sum() < MIN_BATCH_SIZE:
             raise UserError(
@@ -97,6 +103,7 @@ class OwnerWriter:
         self._write(blocks, content="groups")
 
     def encrypt_audit(self, outputs: OutputColumns) -> None:
+        """Write the decisions in `outputs`, and its binned scores if they are probabilities."""
         schema = self.table.public_bundle.schema
         target = evaluate_expression(self.table.rows, schema.target, self.table.source)
         decisions, scores = outputs.read(
@@ -111,24 +118,26 @@ class OwnerWriter:
                     f"{is_outside.sum():,} row(s). Correct them, or give decisions in --prediction."
                 )
             self.table.log(
-                f"{outputs.score!r} is no probability, so only the decisions are encrypted."
+                f"{outputs.score!r} is not a probability, so only the decisions are encrypted."
             )
             scores = None
 
         def get_columns(rows: np.ndarray) -> np.ndarray:
             return encode_columns(decisions[None, rows], None if scores is None else scores[rows])
 
-        blocks = self._encrypt_counted(self.order.layout.list_blocks(), [get_columns])
+        blocks = self._encrypt_counted_blocks(self.order.layout.list_blocks(), [get_columns])
         self._write_counted(blocks, content="audit", has_scores=scores is not None)
 
     def encrypt_scores(self, request: ScoringRequest, index: PersonIndex) -> None:
         """Write each candidate's decisions on the held-out rows, and its scores on the test rows.
 
-        The scores of a trial's only candidate are columns, which the cluster counts by group.
-        Several candidates would take too many, so each has one histogram of all groups together.
+        If a trial has one candidate, its score bins are columns, which the cluster counts by group.
+        Several candidates would need too many columns, so each has one histogram over all groups.
         """
         if not (held_out := self.order.layout.list_blocks("validation", "test")):
-            raise UserError("that index holds no rows out. Give the one that came with your rows.")
+            raise UserError(
+                "--index has no held-out rows. Give the index that `encrypt` wrote with your rows."
+            )
         start = self.order.layout.count_rows("training")
         rows = np.sort(self.order.rows[start:][~index.is_null[start:]])
         if missing_count := np.count_nonzero(rows < 0):
@@ -140,14 +149,14 @@ class OwnerWriter:
             self.table.rows.iloc[rows], self.table.source
         )
 
-        def create_getter(candidates: CandidateModels) -> Callable[[np.ndarray], np.ndarray]:
+        def create_column_getter(candidates: CandidateModels) -> Callable[[np.ndarray], np.ndarray]:
             def get_columns(block_rows: np.ndarray) -> np.ndarray:
                 block = features[np.searchsorted(rows, block_rows)]
                 scores = np.array(
                     [network.predict(block).scores for network in candidates.networks]
                 )
-                lone_scores = scores[0] if len(scores) == 1 else None
-                return encode_columns(scores > candidates.threshold, lone_scores)
+                binned_scores = scores[0] if len(scores) == 1 else None
+                return encode_columns(scores > candidates.threshold, binned_scores)
 
             return get_columns
 
@@ -156,27 +165,30 @@ class OwnerWriter:
         test_features, labels = features[np.searchsorted(rows, test_rows)], self.table.labels
         encrypt = self.table.public_bundle.public_key.create_encryptor(SUM_LEVEL)
         candidate_sets = request.candidate_sets
-        binned = [item.networks if len(item.networks) > 1 else [] for item in candidate_sets]
+        histogram_networks = [
+            candidates.networks if len(candidates.networks) > 1 else []
+            for candidates in candidate_sets
+        ]
         histograms = (
             count_score_bins(np.asarray(network.predict(test_features).scores), labels[test_rows])
-            for network in chain.from_iterable(binned)
+            for network in chain.from_iterable(histogram_networks)
         )
         self._write_counted(
             chain(
-                self._encrypt_counted(held_out, list(map(create_getter, candidate_sets))),
+                self._encrypt_counted_blocks(
+                    held_out, list(map(create_column_getter, candidate_sets))
+                ),
                 (encrypt_section(histogram, encrypt) for histogram in histograms),
             ),
             content="scores",
             column_sets=[candidates.digest for candidates in candidate_sets],
-            histogram_counts=list(map(len, binned)),
+            histogram_counts=list(map(len, histogram_networks)),
             trial_count=request.trial_count,
         )
 
     def _encode_training_rows(self, *, as_is: bool) -> PlaintextAggregator:
-        table, training_rows = (
-            self.table,
-            self.order.rows[: self.order.layout.count_rows("training")],
-        )
+        table = self.table
+        training_rows = self.order.rows[: self.order.layout.count_rows("training")]
         if (row_count := np.count_nonzero(training_rows >= 0)) < MIN_BATCH_SIZE:
             raise UserError(
                 f"{self.output.path} would hold {row_count} training rows, and sums over fewer "
@@ -201,10 +213,8 @@ class OwnerWriter:
         if not bundle.schema.encoder:
             table.validate_inputs(as_is)
         is_included = self.order.rows >= 0
-        dataset = EncodedDataset(features, labels, groups, group_count)[
-            self.order.rows[is_included]
-        ]
-        dataset = replace(dataset, is_included=is_included)
+        dataset = EncodedDataset(features, labels, groups, group_count)
+        dataset = replace(dataset[self.order.rows[is_included]], is_included=is_included)
         return create_plaintext_aggregator(
             dataset, bundle.schema.inputs, self.order.layout.block_sizes
         )
@@ -227,15 +237,16 @@ class OwnerWriter:
             moment_section_count=rows.group_count + 1,
         )
 
-    def _encrypt_counted(
+    def _encrypt_counted_blocks(
         self,
         blocks: Sequence[int],
         column_getters: Sequence[Callable[[np.ndarray], np.ndarray]],
     ) -> Iterator[bytes]:
+        """Yield each of `blocks` for each getter, which maps row indices to [column, row]."""
         key = self.table.public_bundle.public_key
         group_count = len(self.table.public_bundle.schema.groups)
-        encrypt, encrypt_short = key.create_encryptor(), key.create_encryptor(SUM_LEVEL)
-        groups = self.table.order_groups(self.order) if self._includes_groups else None
+        encrypt, encrypt_at_sum_level = key.create_encryptor(), key.create_encryptor(SUM_LEVEL)
+        groups = self.table.encode_slot_groups(self.order) if self._includes_groups else None
         for get_columns in column_getters:
             for block in blocks:
                 rows, indicators = self.order.get_block(block), []
@@ -243,13 +254,16 @@ class OwnerWriter:
                 if groups is not None:
                     block_groups = groups[self.order.layout.get_slice(block)]
                     indicators = encrypt_groups(block_groups, group_count, encrypt)
-                features = encrypt_counted_columns(columns, self.table.labels[rows], encrypt_short)
+                features = encrypt_counted_columns(
+                    columns, self.table.labels[rows], encrypt_at_sum_level
+                )
                 yield Block(features=features, indicators=indicators).to_bytes()
 
     def _write_counted(self, blocks: Iterator[bytes], **fields: Any) -> None:
         self._write(blocks, has_groups=self._includes_groups, **fields)
 
     def _write(self, parts: Iterable[bytes], **fields: Any) -> None:
+        """Write the file of `parts`. `fields` are those of its `RowFile` header."""
         bundle = self.table.public_bundle
         header = create_row_file(
             bundle,
@@ -274,4 +288,5 @@ class OwnerWriter:
 
     @property
     def _includes_groups(self) -> bool:
+        """Whether the file has groups. Only one with an index may leave them to another party."""
         return not self.order.layout.index_id or self.table.has_groups

@@ -40,7 +40,7 @@ class PublicSchema(BaseModel, frozen=True, extra="forbid"):
     labels: tuple[str, ...]  # the negative one, then the positive one
     sensitive: str
     groups: tuple[str, ...]
-    encoder: ImageEncoderSpec | None = None  # where the rows are images
+    encoder: ImageEncoderSpec | None = None  # set if the rows are images
     # The values of each label and group, if any has several.
     label_members: dict[str, Labels] = {}
     group_members: dict[str, Labels] = {}
@@ -63,21 +63,24 @@ class PublicSchema(BaseModel, frozen=True, extra="forbid"):
         ]
 
     def encode_labels(self, table: pd.DataFrame, source: str) -> np.ndarray:
-        """A table may lack a label or a group, but may not add one."""
-        role = evaluate_expression(table, self.target, source)
-        return encode_known_classes(role, self.labels, source, self.label_members)
+        """Return each row's index in `labels`, or raise `UserError` if its label is unknown."""
+        target = evaluate_expression(table, self.target, source)
+        return encode_known_classes(target, self.labels, source, self.label_members)
 
     def encode_groups(self, table: pd.DataFrame, source: str) -> np.ndarray:
-        role = evaluate_expression(table, self.sensitive, source)
+        """Return each row's index in `groups`, or raise `UserError` if its group is unknown."""
+        sensitive = evaluate_expression(table, self.sensitive, source)
         hint = "Correct or remove the row. For `encrypt`, --groups lists those to keep."
-        return encode_known_classes(role, self.groups, source, self.group_members, hint)
+        return encode_known_classes(sensitive, self.groups, source, self.group_members, hint)
 
-    def encode_roles(self, table: pd.DataFrame, source: str) -> tuple[np.ndarray, np.ndarray]:
+    def encode_labels_and_groups(
+        self, table: pd.DataFrame, source: str
+    ) -> tuple[np.ndarray, np.ndarray]:
         return self.encode_labels(table, source), self.encode_groups(table, source)
 
 
 class SchemaFile(ParserOptions):
-    """Either everything is declared, or the rest is derived from the table `like`."""
+    """The YAML file of `fairveil keys`. What it does not declare comes from the table `like`."""
 
     target: str
     positive: Label
@@ -93,7 +96,11 @@ class SchemaFile(ParserOptions):
 
 
 def build_public_schema(file: SchemaFile) -> tuple[PublicSchema, bytes]:
-    """The schema, and the weights of its image encoder if it has one."""
+    """Return the schema that `file` describes, and its image encoder's weights, if any.
+
+    Raises:
+        UserError: If `file` is incomplete or inconsistent, or gives too many features.
+    """
     if file.bottleneck and (file.like or file.bounds or file.categories):
         raise UserError(
             "`bottleneck` reads images alone. Remove `like`, `bounds` and `categories`."
@@ -133,7 +140,9 @@ def build_public_schema(file: SchemaFile) -> tuple[PublicSchema, bytes]:
             f"the columns give {inputs.feature_count} features, and the encrypted head takes "
             f"{MAX_FEATURE_COUNT}. Change `bounds`, `categories` or `drop`."
         )
-    is_merged = any([*map(format_label, each)] != [name] for name, each in file.groups.items())
+    is_merged = any(
+        [*map(format_label, members)] != [name] for name, members in file.groups.items()
+    )
     schema = PublicSchema(
         inputs=inputs,
         target=file.target,

@@ -1,6 +1,6 @@
-"""An owner's encrypted file: write it with the public key, and read what is public of it.
+"""An owner's encrypted file: write it, and read and validate its plaintext header.
 
-In plaintext it holds the key's and the schema's digests, and each block's size and part.
+The header has the digests of the key and the schema, and each block's size and part.
 """
 
 from collections.abc import Iterable, Sequence
@@ -30,7 +30,10 @@ TRAINING_CONTENTS = ("rows", "sums")
 
 
 class BlockLayout(BaseModel, frozen=True, extra="forbid", validate_by_name=True):
-    """The sizes and parts of a file's blocks. Files with one `index_id` order people alike."""
+    """The sizes and parts of a file's blocks.
+
+    Files with the same `index_id` have the same people in the same order.
+    """
 
     block_sizes: tuple[BlockSize, ...] = Field(alias="block_rows", min_length=1)
     block_parts: tuple[RowPart, ...] = ()  # empty if no row is held out
@@ -54,12 +57,15 @@ class BlockLayout(BaseModel, frozen=True, extra="forbid", validate_by_name=True)
         return sum(self.block_sizes[index] for index in self.list_blocks(*parts))
 
     def get_slice(self, block: int) -> slice:
+        """Return the range of the file's rows that are in `block`."""
         start = sum(self.block_sizes[:block])
         return slice(start, start + self.block_sizes[block])
 
 
 class RowFile(BlockLayout, frozen=True):
-    """The header of an owner's file. Aliases are its stored keys, and format 1 lacks the defaults.
+    """The header of an owner's file.
+
+    A field's alias is its stored key. Format 1 lacks the fields that have defaults.
 
     A file of scores has, for each of `column_sets` in turn, its held-out blocks. The blocks are
     followed by `moment_section_count` sections of moments for each of `row_parts`. A file of sums
@@ -73,11 +79,11 @@ class RowFile(BlockLayout, frozen=True):
     has_labels: bool = Field(alias="labelled")
     content: Literal["rows", "sums", "groups", "audit", "scores"] = "rows"
     has_groups: bool = True
-    has_scores: bool = False  # of an audit: besides the decisions
+    has_scores: bool = False  # whether an audit file has scores besides its decisions
     column_sets: tuple[str, ...] = ()
     has_null_rows: bool = False  # from format 3: `--groups` may have replaced rows by zeros
     table_digest: str = ""  # from format 3: equal if one owner encrypts one table again
-    # From format 3: see `compute_people_keys`. A server that has a limit keeps them to itself.
+    # From format 3: see `compute_people_keys`. A server with a limit never sends them.
     people_keys: tuple[str, ...] = ()
     # From format 3, in scores: the number of each column set's histograms, one for each candidate
     # if it has several, and the number of the trials that asked.
@@ -177,7 +183,7 @@ def read_row_file(path: Path, *, verify: bool = True) -> tuple[RowFile, list[Par
 
 
 def compute_fingerprint(files: Sequence[RowFile]) -> str:
-    """Digest the files that training reads."""
+    """Return a digest of those `files` that training reads."""
     digests = (file.digest for file in files if file.content in (*TRAINING_CONTENTS, "groups"))
     return sha256("".join(digests).encode()).hexdigest()
 
@@ -185,6 +191,11 @@ def compute_fingerprint(files: Sequence[RowFile]) -> str:
 def validate_row_files(
     files: Sequence[RowFile], public_bundle: PublicKeyBundle, *, needs_labels: bool
 ) -> None:
+    """Raise `UserError` unless `files` can be used together under `public_bundle`.
+
+    They must have its key and schema, count no person twice, and include the groups of every index.
+    With `needs_labels`, files of rows to score are refused.
+    """
     hint = (
         f"Have its owner encrypt it again, with the public key that goes with {public_bundle.path}."
     )
@@ -212,16 +223,15 @@ def validate_row_files(
             )
     for file in files:
         if file.index_id:
-            _validate_partners(
-                file, [f for f in files if f.index_id == file.index_id and f != file]
-            )
+            same_index = (other for other in files if other.index_id == file.index_id)
+            _validate_partners(file, [other for other in same_index if other != file])
 
 
 def _validate_partners(file: RowFile, partners: list[RowFile]) -> None:
+    """Validate `file` against `partners`, the other files that have its index."""
     for other in partners:
-        if other.content == file.content != "scores" or {file.content, other.content} == set(
-            TRAINING_CONTENTS
-        ):
+        is_repeated = other.content == file.content != "scores"
+        if is_repeated or {file.content, other.content} == set(TRAINING_CONTENTS):
             raise UserError(
                 f"{file.name} and {other.name} hold the {file.content} of the same index, so its "
                 "people would count twice. Give one of them."

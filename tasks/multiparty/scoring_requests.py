@@ -1,4 +1,4 @@
-"""The models that owners apply to their held-out rows. They are tensors, and no code."""
+"""The models that owners apply to their held-out rows. A request has tensors, and no code."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -43,7 +43,7 @@ class CandidateModels:
     def networks(self) -> list[Network]:
         return [
             Network.from_state(
-                _LAYERS, {name: each[index].clone() for name, each in self._tensors.items()}
+                _LAYERS, {name: stack[index].clone() for name, stack in self._tensors.items()}
             )
             for index in range(len(self._tensors["threshold"]))
         ]
@@ -54,7 +54,7 @@ class CandidateModels:
 
 
 class ScoringRequest(NamedTuple):
-    candidate_sets: list[CandidateModels]  # each once, however many trials have it
+    candidate_sets: list[CandidateModels]  # distinct, although several trials may share a set
     trial_count: int
 
 
@@ -65,6 +65,7 @@ def write_scoring_request(path: Path, key_id: str, contents: Sequence[bytes]) ->
 
 
 def read_scoring_request(path: Path, public_bundle: PublicKeyBundle) -> ScoringRequest:
+    """Read the request at `path`, or raise `UserError` if it is corrupt or for another key."""
     container = read_container(path, "scoring-request", verify=False)
     if container.header.get("key_id") != public_bundle.key_id:
         raise UserError(
@@ -72,13 +73,14 @@ def read_scoring_request(path: Path, public_bundle: PublicKeyBundle) -> ScoringR
             "public key with which you encrypted your rows."
         )
     # A set that was scored twice would count each person twice in one reply.
-    candidates = list(map(CandidateModels, dict.fromkeys(part.read() for part in container.parts)))
+    contents = dict.fromkeys(part.read() for part in container.parts)
+    candidate_sets = list(map(CandidateModels, contents))
     try:
-        for each in candidates:
-            each.networks[0](torch.zeros(1, public_bundle.schema.inputs.feature_count))
+        for candidates in candidate_sets:
+            candidates.networks[0](torch.zeros(1, public_bundle.schema.inputs.feature_count))
     except (LookupError, RuntimeError, safetensors.SafetensorError):
         raise create_corruption_error(path) from None
-    trial_count = container.header.get("trial_count", len(candidates))  # format 1 has none
+    trial_count = container.header.get("trial_count", len(candidate_sets))  # format 1 has none
     if not (isinstance(trial_count, int) and trial_count > 0):
         raise create_corruption_error(path)
-    return ScoringRequest(candidates, trial_count)
+    return ScoringRequest(candidate_sets, trial_count)

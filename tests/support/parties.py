@@ -86,7 +86,7 @@ def fit_plaintext_equivalent(directory):
     both = pd.concat([read_table(directory / f"{name}.csv") for name in ("north", "south")])
     bundle = read_public_bundle(directory / "keys/public.key")
     train = EncodedDataset(
-        bundle.encode_inputs(both, "both"), *bundle.schema.encode_roles(both, "both"), 2
+        bundle.encode_inputs(both, "both"), *bundle.schema.encode_labels_and_groups(both, "both"), 2
     )
     settings = planned.trial.configuration.method.settings | {"encryption": "none"}
     return run_method(replace(planned.dataset.splits, train=train), **settings)

@@ -284,7 +284,9 @@ def test_schema_can_be_derived_from_the_holdout(directory, tmp_path):
         ("age < 40", "age >= 40"),
     )
     table = read_table(directory / "north.csv")
-    assert list(public_schema.encode_roles(table, "")[1]) == list(table["age"].astype(float) >= 40)
+    assert list(public_schema.encode_labels_and_groups(table, "")[1]) == list(
+        table["age"].astype(float) >= 40
+    )
     assert "sector = care" in public_schema.inputs.feature_names
     assert not {"age", "income"} & set(public_schema.inputs.feature_names)
 

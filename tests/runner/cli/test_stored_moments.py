@@ -64,7 +64,7 @@ def compute_plaintext_moments(directory):
     table = pd.concat([read_table(directory / f"{name}.csv") for name in ("north", "south")])
     bundle = read_public_bundle(directory / "keys/public.key")
     rows = EncodedDataset(
-        bundle.encode_inputs(table, ""), *bundle.schema.encode_roles(table, ""), 2
+        bundle.encode_inputs(table, ""), *bundle.schema.encode_labels_and_groups(table, ""), 2
     )
     return create_plaintext_aggregator(rows, bundle.schema.inputs, [len(rows)]).aggregate_moments()
 

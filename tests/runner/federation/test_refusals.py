@@ -140,7 +140,7 @@ def test_wrong_reused_and_outdated_invitations_are_refused(federation):
     federation.start_host(STUDY)
     with pytest.raises(UserError, match="invitation is not from the host at"):
         start(invitation=federation.directory / "old-host/north.invitation").result(60)
-    with pytest.raises(UserError, match=r"north\.csv is no invitation"):
+    with pytest.raises(UserError, match=r"north\.csv is not an invitation"):
         start(invitation=federation.directory / "north.csv").result(60)
     start()
     federation.wait_for_line("north", "Waiting for south, east.")

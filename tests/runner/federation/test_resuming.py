@@ -125,7 +125,7 @@ def test_changed_table_or_invitation_cannot_resume(federation, kill_points):
     kill_points.append((3, True))
     start_study(federation)["north"].exception(60)
     invitation = federation.host_directory / "south.invitation"
-    with pytest.raises(UserError, match="is of another invitation"):
+    with pytest.raises(UserError, match="belongs to another invitation"):
         federation.start_site("north", invitation=invitation).result(60)
     table = generate_site_tables()["north"]
     with pytest.raises(UserError, match="began with another table"):
