@@ -198,7 +198,7 @@ def test_host_resumes_only_its_own_study(federation):
     federation.stop_host()
     with pytest.raises(UserError, match="holds the invitations to another study"):
         federation.start_host(STUDY | {"repeats": 2})
-    with pytest.raises(UserError, match=r"'\.\./x' is no name"):
+    with pytest.raises(UserError, match=r"'\.\./x' is not a name"):
         federation.start_host(STUDY, ("a", "../x"))
     with pytest.raises(UserError, match="different names"):
         federation.start_host(STUDY, ("a", "A"))
