@@ -9,7 +9,8 @@ import json
 import math
 import os
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
@@ -108,10 +109,8 @@ def compute_logged_epsilon(log_path: Path, *, has_one_split: bool) -> tuple[floa
     ones depend on earlier results (Smith and Thakurta, 2022). `has_one_split` tells whether each
     row was in one part in all the draws that have no `split_id`.
     """
-    # The log is empty if the process ended while it was writing the first draw.
-    if not (log_path.exists() and (lines := log_path.read_text().splitlines())):
+    if not (log_path.exists() and (draws := list(_read_draws(log_path)))):
         return None
-    draws = [_Draw(*json.loads(line)) for line in lines]
     # Draws that got the same reply count once.
     draws = list({draw.reply_id or index: draw for index, draw in enumerate(draws)}.values())
     if not all(draw.multiplier for draw in draws):
@@ -128,7 +127,19 @@ def compute_logged_epsilon(log_path: Path, *, has_one_split: bool) -> tuple[floa
     return compute_epsilon([GaussianDpEvent(squared_mu**-0.5, 1, 1)], delta=delta), delta
 
 
+def _read_draws(log_path: Path) -> Iterator[_Draw]:
+    """Yield the logged draws, except those whose line a kill or a full disk has cut short.
+
+    Sums are used only after their whole line is on disk, so such a draw has revealed nothing.
+    """
+    for line in log_path.read_text().splitlines():
+        with suppress(json.JSONDecodeError):
+            yield _Draw(*json.loads(line))
+
+
 def _append_draw(log_path: Path, draw: _Draw) -> None:
     with log_path.open("a") as file:
-        print(json.dumps(draw), file=file, flush=True)
+        # The first line break ends an earlier line that was cut short.
+        file.write(f"\n{json.dumps(draw)}\n")
+        file.flush()
         os.fsync(file.fileno())

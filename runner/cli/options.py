@@ -82,13 +82,15 @@ def parse_collection(text: str | None, option: str) -> Any:
     return parse_yaml(text, option)
 
 
-def validate_output_path(out: Path, overwrite: bool, source: Path) -> None:
+def validate_output_path(out: Path, overwrite: bool, source: Path, option: str = "--out") -> None:
     """Refuse an `out` that is the file `source` or a secret key, or exists without `overwrite`."""
     from fairveil.tasks.io.container import detect_kind
 
     if out.exists() and source.exists() and out.samefile(source):
-        raise UserError(f"{out} is the input. Choose another --out.")
+        raise UserError(f"{out} is the input. Choose another {option}.")
     if detect_kind(out) == "secret-key":
-        raise UserError(f"{out} is a secret key, which is never overwritten. Choose another --out.")
+        raise UserError(
+            f"{out} is a secret key, which is never overwritten. Choose another {option}."
+        )
     if out.exists() and not overwrite:
-        raise UserError(f"{out} exists. Choose another --out, or add --overwrite.")
+        raise UserError(f"{out} exists. Choose another {option}, or add --overwrite.")

@@ -113,8 +113,9 @@ def encrypt(
         raise UserError(f"{out} is the key or the index. Choose another --out.")
     if index_out and index_out.resolve() in (public_key.resolve(), table.resolve()):
         raise UserError(f"{index_out} is the key or the table. Choose another --index-out.")
-    for path in filter(None, [out, index_out]):
-        validate_output_path(path, overwrite, table)
+    validate_output_path(out, overwrite, table)
+    if index_out:
+        validate_output_path(index_out, overwrite, table, "--index-out")
 
     from fairveil.runner import owner
     from fairveil.tasks.multiparty.owner_writer import OutputFile

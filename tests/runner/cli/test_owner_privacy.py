@@ -151,6 +151,19 @@ def test_draws_on_different_splits_of_the_rows_add_up(tmp_path):
     assert epsilon == pytest.approx(12.3, abs=0.05)
 
 
+def test_a_line_that_was_cut_short_hides_no_other_draw(tmp_path):
+    epsilons = []
+    for name, fragment in [("whole", ""), ("cut", '["training", 1, 0, 3')]:
+        noise = ClusterNoise.create(1, 1000, log_path := tmp_path / name, "split")
+        noise.record_draw("training", 5)
+        log_path.write_text(log_path.read_text() + fragment)
+        first, _ = compute_logged_epsilon(log_path, has_one_split=True)
+        noise.record_draw("training", 5)
+        epsilons.append((first, compute_logged_epsilon(log_path, has_one_split=True)[0]))
+    assert epsilons[0] == epsilons[1]
+    assert epsilons[0][0] < epsilons[0][1]
+
+
 def test_a_log_without_draws_has_no_epsilon(tmp_path):
     (log_path := tmp_path / "log").touch()
     assert compute_logged_epsilon(log_path, has_one_split=True) is None
