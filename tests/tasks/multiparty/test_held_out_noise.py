@@ -153,7 +153,8 @@ def test_held_out_counts_get_the_cluster_noise_that_is_logged(scored_directory, 
     expected = MULTIPLIER / np.sqrt([1, 0.75, 0.25])  # validation, test, and the test scores
     actual = [measure_noise_std(reply) / COUNT_SCALE / 4 for reply in replies]  # a mean of 16 lanes
     np.testing.assert_allclose(actual, ALLOWANCE * expected, rtol=0.04)
-    draws = list(map(json.loads, (tmp_path / "out" / NOISE_LOG_FILE).read_text().splitlines()))
+    lines = (tmp_path / "out" / NOISE_LOG_FILE).read_text().splitlines()
+    draws = [json.loads(line) for line in lines if line]
     assert [draw[0] for draw in draws] == ["training", "validation", "test", "test"]
     np.testing.assert_allclose([draw[3] for draw in draws[1:]], expected, rtol=1e-3)
 
