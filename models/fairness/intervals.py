@@ -27,8 +27,15 @@ def compute_gap_interval(
     """Return an interval for the gap, from Agresti and Caffo's for each difference."""
     compared = metrics.compute_compared_rates(counts, criterion)
     noise = metrics.compute_noise_variances(counts, criterion, noise_multiplier)
-    low, high = _bound_largest_difference(*_smooth_rates(*compared, noise), alpha)
-    return min(low, _compute_fairest_limits(*compared, alpha)[0]), min(1.0, high)
+    return compute_rate_gap_interval(*compared, noise, alpha)
+
+
+def compute_rate_gap_interval(
+    rates: np.ndarray, sizes: np.ndarray, noise_variances: np.ndarray, alpha: float
+) -> tuple[float, float]:
+    """Return the interval of `compute_gap_interval`, given arrays [comparison, group]."""
+    low, high = _bound_largest_difference(*_smooth_rates(rates, sizes, noise_variances), alpha)
+    return min(low, _compute_fairest_limits(rates, sizes, alpha)[0]), min(1.0, high)
 
 
 def compute_ratio_interval(

@@ -6,11 +6,11 @@ from typing import Any
 
 import pandas as pd
 
-from fairveil.runner.analysis.wording import join_phrases
+from fairveil.runner.analysis.task_wording.base import TaskWording
+from fairveil.runner.analysis.wording import format_metric, join_phrases
 from fairveil.runner.storage.records import ConfigurationRecord
 from fairveil.tasks.config import SITE_PATH
 
-GAP_METRICS = ["dp_gap", "tpr_gap", "fpr_gap"]
 # Maps each protection to a predicate for a configuration that has it, and to its `method` keys.
 _PROTECTIONS: dict[str, tuple[Callable[[ConfigurationRecord], object], set[str]]] = {
     "fairness": (
@@ -26,11 +26,7 @@ _OFF_VALUES = {
     "encryption": "none",
     **dict.fromkeys(["max_gap", "min_ratio", "epsilon", "delta"]),
 }
-_REFERENCE_NAMES = {
-    "existing": "your existing model",
-    "reference": "boosted trees",
-    "baseline": "plain logistic regression",
-}
+_REFERENCE_NAMES = {"existing": "your existing model", "reference": "boosted trees"}
 
 
 def compare_costs(
@@ -39,6 +35,7 @@ def compare_costs(
     means: pd.DataFrame,
     metric: str,
     gap: str,
+    wording: TaskWording[Any],
 ) -> tuple[pd.DataFrame, tuple[str, ...], tuple[str, ...]]:
     """Compare `chosen` with its counterparts among `others`.
 
@@ -49,7 +46,9 @@ def compare_costs(
         to run for each cost that is not measured.
     """
     counterparts = _find_counterparts(
-        chosen, [record for record in others if record.data == chosen.data and record is not chosen]
+        chosen,
+        [record for record in others if record.data == chosen.data and record is not chosen],
+        _REFERENCE_NAMES | {"baseline": f"plain {wording.linear_model_name}"},
     )
     if chosen.data["secret_key"] or means.loc[chosen.name].get("encrypted_steps") == 0:
         counterparts.pop("encryption", None)  # it cannot be turned off, or nothing was encrypted
@@ -60,18 +59,17 @@ def compare_costs(
         for key, other in counterparts.items()
         if other
     }
-    columns = list(
-        dict.fromkeys(
-            [metric, "auc", "positive_rate", "selection_rate_ratio", gap, "eo_gap", "epsilon_spent"]
-        )
-    )
-    comparison = means.loc[list(rows.values()), columns].dropna(axis=1, how="all").reset_index()
+    columns = [metric, *wording.columns.scores, gap, wording.columns.second_gap, "epsilon_spent"]
+    comparison = means.reindex(index=list(rows.values()), columns=list(dict.fromkeys(columns)))
+    comparison = comparison.dropna(axis=1, how="all").reset_index()
     comparison.insert(0, "role", list(rows))
     sentences = [
-        _describe_cost(key, means.loc[other], means.loc[chosen.name], metric, gap)
+        _describe_cost(key, means.loc[other], means.loc[chosen.name], metric, gap, wording)
         for key, other in counterparts.items()
         if other
     ]
+    if "epsilon_spent" in comparison and comparison["epsilon_spent"].isna().any():
+        sentences += filter(None, [wording.describe_private_figures()])
     if unmeasured := [key for key, other in counterparts.items() if not other]:
         sentences.append(f"The cost of {join_phrases(unmeasured)} is not measured: see below.")
     hints = tuple(_describe_measuring_grid(chosen, protection) for protection in unmeasured)
@@ -99,7 +97,7 @@ def _describe_measuring_grid(chosen: ConfigurationRecord, protection: str) -> st
 
 
 def _find_counterparts(
-    chosen: ConfigurationRecord, others: list[ConfigurationRecord]
+    chosen: ConfigurationRecord, others: list[ConfigurationRecord], reference_names: dict[str, str]
 ) -> dict[str, str | None]:
     """Return the names of the configurations to compare `chosen` with.
 
@@ -128,20 +126,23 @@ def _find_counterparts(
             record.fairness.is_fair != chosen.fairness.is_fair,
         ),
     )
-    for role, name in _REFERENCE_NAMES.items():
+    for role, name in reference_names.items():
         match = next((other for other in ordered if other.tags.role == role), None)
         if match and chosen.tags.role != role:
             counterparts[name] = match.name
     return counterparts
 
 
-def _describe_cost(key: str, before: pd.Series, after: pd.Series, metric: str, gap: str) -> str:
+def _describe_cost(
+    key: str, before: pd.Series, after: pd.Series, metric: str, gap: str, wording: TaskWording[Any]
+) -> str:
     """Return a sentence on the protection or the reference `key`, whose metrics are `before`."""
-    change = 100 * (after[metric] - before[metric])
+    change = after[metric] - before[metric]
     gap_before = f"{100 * before[gap]:.1f} points"
     subject = f"Against {key}, whose gap is {gap_before}, it"
     if key in _PROTECTIONS:
         subject = key.capitalize()
-    amount = f"{'gains' if change > 0 else 'costs'} {abs(change):.1f} points of"
-    text = f"{subject} {amount if round(change, 1) else 'costs no'} {metric.replace('_', ' ')}"
+    size = wording.format_score_change(change)
+    amount = f"{'gains' if change > 0 else 'costs'} {size} of" if size else "costs no"
+    text = f"{subject} {amount} {format_metric(metric)}"
     return f"{text}, and without it the gap is {gap_before}." if key == "fairness" else f"{text}."

@@ -11,6 +11,7 @@ from fairveil.models.fairness.attributes import Attribute
 from fairveil.models.fairness.bounds import RATIO_NAME, Bound, MaxGap, MinRatio, resolve_bounds
 from fairveil.models.fairness.criteria import GAP_NAMES
 from fairveil.models.fairness.decision_rule import DEFAULT_THRESHOLD
+from fairveil.models.fairness.metrics.base import TaskMetrics
 from fairveil.models.goals import Criterion, FairnessGoal
 from fairveil.runner.analysis.privacy import TotalPrivacy
 from fairveil.runner.analysis.wording import describe_limit
@@ -18,7 +19,7 @@ from fairveil.runner.storage.records import ConfigurationRecord, TrialStatus
 from fairveil.tasks.output import ConstraintStatus
 
 DEFAULT_ACCEPTABLE_GAP = 0.05
-MAX_PLAUSIBLE_AUC = 0.99
+MAX_PLAUSIBLE_SCORE = 0.99  # of the AUC, or of R²
 MAX_RATE_ERROR = 0.01  # the largest deviation of the test positive rate from `selection_rate`
 NO_RECOMMENDATION = "No configuration can be recommended."
 
@@ -26,7 +27,7 @@ NO_RECOMMENDATION = "No configuration can be recommended."
 @dataclass(frozen=True)
 class Recommendation:
     subject: str
-    metric: str  # accuracy, or balanced accuracy where a threshold is not 0.5
+    metric: str  # the task's main one, or balanced accuracy where a threshold is not 0.5
     gap: str
     bounds: tuple[Bound, ...]  # that the recommended model must meet
     candidate_names: tuple[str, ...] = ()
@@ -75,7 +76,7 @@ def list_test_warnings(trial: pd.Series, goal: FairnessGoal) -> Iterator[str]:
     rate = trial.get("positive_rate", goal.selection_rate)
     if goal.selection_rate and abs(rate - goal.selection_rate) > MAX_RATE_ERROR:
         yield f"It selects {rate:.1%} of the test rows, where {goal.selection_rate:.1%} was set."
-    if trial.get("auc", 0) > MAX_PLAUSIBLE_AUC:
+    if trial.get("auc", trial.get("r2", 0)) > MAX_PLAUSIBLE_SCORE:
         yield "It is nearly perfect, so a column may leak the target. `fairveil check` names one."
 
 
@@ -85,6 +86,7 @@ def define_recommendation(
     goals: list[FairnessGoal],
     trials: pd.DataFrame,
     acceptable_gap: float | None,
+    metrics: TaskMetrics,
 ) -> Recommendation:
     """Return a `Recommendation` that has its metric and bounds, and no configuration yet.
 
@@ -94,16 +96,16 @@ def define_recommendation(
     criterion: Criterion = next((goal.criterion for goal in goals if goal.criterion), "parity")
     bounds: dict[str, Bound] = {}
     for goal in goals:
-        for bound in resolve_bounds(replace(goal, criterion=criterion), attributes):
+        for bound in resolve_bounds(replace(goal, criterion=criterion), attributes, metrics):
             if bounds.setdefault(bound.metric, bound).is_met_by(bound.limit):
                 bounds[bound.metric] = bound
     if acceptable_gap or not bounds:
-        bound = MaxGap(attributes[0], criterion, acceptable_gap or DEFAULT_ACCEPTABLE_GAP)
+        bound = MaxGap(attributes[0], criterion, acceptable_gap or DEFAULT_ACCEPTABLE_GAP, metrics)
         bounds[bound.metric] = bound
     thresholds = trials.reindex(columns=["threshold"])["threshold"].dropna()
     return Recommendation(
         subject,
-        "balanced_accuracy" if thresholds.ne(DEFAULT_THRESHOLD).any() else "accuracy",
+        "balanced_accuracy" if thresholds.ne(DEFAULT_THRESHOLD).any() else metrics.names.main,
         GAP_NAMES[criterion],
         tuple(bounds.values()),
     )

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fairveil.models.fairness.metrics.binary import BINARY_METRICS
 from fairveil.models.privacy.cluster_noise import compute_logged_epsilon
+from fairveil.runner.analysis.columns import TASK_COLUMNS, TaskColumns
 from fairveil.runner.analysis.privacy import (
     TotalPrivacy,
     compute_total_privacy,
@@ -19,6 +19,9 @@ from fairveil.runner.analysis.privacy import (
     describe_total_privacy,
 )
 from fairveil.runner.analysis.statistics import run_t_tests, summarize_metrics
+from fairveil.runner.analysis.task_wording.base import TaskWording
+from fairveil.runner.analysis.task_wording.lookup import get_task_wording
+from fairveil.runner.analysis.wording import TargetNames
 from fairveil.runner.storage.directory import NOISE_LOG_FILE, get_model_path
 from fairveil.runner.storage.records import (
     ConfigurationRecord,
@@ -27,38 +30,11 @@ from fairveil.runner.storage.records import (
     TrialRecord,
     TrialStatus,
 )
-from fairveil.tasks.evaluation.scoring import PROBE_METRICS
 from fairveil.tasks.output import ConstraintStatus, TrialOutput
 
-POOLED_METRICS = ["dp_gap", "eo_gap_sum", "accuracy", "acc_fair_dp", "acc_fair_eo"]
-MAIN_METRICS = ["accuracy", "dp_gap", "tpr_gap", "eo_gap", "eo_gap_sum"]
-TESTED_METRICS = [
-    *(*MAIN_METRICS, "acc_fair_dp", "acc_fair_eo", "leak_auc", "fro", "ks"),
-    *("balanced_accuracy", "auc", "selection_rate_ratio"),
-    *(f"probe_{name}" for name in POOLED_METRICS),
-]
-REQUIRED_COLUMNS = [
-    *MAIN_METRICS,
-    "auc",
-    "balanced_accuracy",
-    "majority_accuracy",
-    "selection_rate_ratio",
-    "calibration_error",
-    "epsilon_spent",
-    "model",
-    "status",
-    "collapsed",
-]
-# Further columns that `results.csv` always has, even if they are empty for every trial.
+# The columns of `results.csv` that follow the task's `required` ones, and its `optional` ones.
+REQUIRED_COLUMNS = ["epsilon_spent", "model", "status", "collapsed"]
 OPTIONAL_COLUMNS = [
-    *("positive_rate", "precision", "fpr_gap", "acc_fair_dp", "acc_fair_eo", "delta", "threshold"),
-    *(
-        f"{name}_{end}"
-        for name in (*BINARY_METRICS.names.intervals, "gap", "auc")
-        for end in ("low", "high")
-    ),
-    *(f"validation_{name}" for name in BINARY_METRICS.names.validation),
-    *(f"probe_{name}" for name in PROBE_METRICS),
     *("leak_auc", "tries", "adequate", "fro", "ks"),
     *("epoch_seconds", "fit_seconds", "shared_setup_seconds", "memory_gb"),
     *("verdict", "error", "stopped_epoch", "lost_starts"),
@@ -86,8 +62,16 @@ class RecordedTrial:
         }
         return {"configuration": self.configuration.name, **values, "repeat": self.repeat}
 
+    @property
+    def wording(self) -> TaskWording[Any]:
+        """The wording of this trial's target, with an amount's scale if it has finished."""
+        dataset, output = self.dataset, self.record.output
+        target = output.evaluation.target if output else dataset.create_target()
+        return get_task_wording(target, TargetNames(dataset.target, dataset.label_names))
+
     def to_row(self) -> dict[str, Any]:
-        record, row = self.record, self.identifiers | dict.fromkeys(REQUIRED_COLUMNS, np.nan)
+        names = [*TASK_COLUMNS[self.dataset.task].required, *REQUIRED_COLUMNS]
+        record, row = self.record, self.identifiers | dict.fromkeys(names, np.nan)
         row |= {"status": str(record.status), **record.metrics}
         if self.attempt_count > 1:
             row["lost_starts"] = self.attempt_count - 1
@@ -130,6 +114,11 @@ class StudyResults:
             for entry in entries
             if entry.index in self.records
         ]
+
+    @property
+    def columns(self) -> TaskColumns:
+        """The columns of the study's task, which all its trials share."""
+        return TASK_COLUMNS[self.trials[0].dataset.task]
 
     @cached_property
     def finished(self) -> list[tuple[RecordedTrial, TrialOutput]]:
@@ -182,29 +171,28 @@ class StudyResults:
             trial.configuration.name: (trial.dataset.test_key, output.evaluation.errors)
             for trial, output in reversed(self.finished)
         }
-        metrics = [
-            name
-            for name in TESTED_METRICS + self.manifest.custom_metrics
-            if name in self.trial_table
-        ]
+        probes = (f"probe_{name}" for name in self.columns.pooled)
+        names = [*self.columns.tested, *probes, *self.manifest.custom_metrics]
+        metrics = [name for name in names if name in self.trial_table]
         return run_t_tests(self.trial_table, metrics, pairing, row_errors)
 
     @cached_property
     def pooled_table(self) -> pd.DataFrame:
         """Tables 4 to 7 of Eponeshnikov et al.: the probe's scores, pooled over ε and repeats."""
-        rows = []
+        rows, probe_score = [], f"probe_{self.columns.names.main}"
+        metrics = [name for name in self.columns.pooled if f"probe_{name}" in self.trial_table]
         for trial, output in self.finished:
             configuration = trial.configuration
-            if "probe_accuracy" in output.metrics:
+            if probe_score in output.metrics:
                 model = f"{configuration.kind.upper()}, {configuration.fairness.criterion}"
                 privacy = "with noise" if configuration.privacy.epsilon else "none"
                 pool = (model, privacy, configuration.method.get("adversary", "none"))
                 prefix = "probe_"
-            elif configuration.tags.role == "baseline" and "probe_accuracy" in self.trial_table:
+            elif configuration.tags.role == "baseline" and probe_score in self.trial_table:
                 pool, prefix = ("unfair baseline", "none", "none"), ""
             else:
                 continue
-            rows += [(metric, *pool, output.metrics[prefix + metric]) for metric in POOLED_METRICS]
+            rows += [(metric, *pool, output.metrics[prefix + metric]) for metric in metrics]
         keys = ["metric", "model", "privacy", "adversary"]
         values = pd.DataFrame(rows, columns=[*keys, "value"]).groupby(keys)["value"]
         return values.agg(["min", "max", "mean", "count"]).reset_index()
@@ -263,7 +251,10 @@ class StudyResults:
 
         Its columns are the mean ± standard deviation of `metrics` and of the custom metrics.
         """
-        summary = self.summary.assign(text=list(map(_format_mean, self.summary.itertuples())))
+        wordings = {name: trial.wording for name, (trial, _) in self.first_finished.items()}
+        summary = self.summary.assign(
+            text=[_format_mean(r, wordings[r.configuration]) for r in self.summary.itertuples()]
+        )
         wide = summary.pivot(index="configuration", columns="metric", values="text")
         by_name: dict[str, list[TrialRecord]] = {}
         for trial in self.trials:
@@ -276,10 +267,11 @@ class StudyResults:
         return table.fillna("").rename_axis(index="configuration", columns=None).reset_index()
 
 
-def _format_mean(row: Any) -> str:
+def _format_mean(row: Any, wording: TaskWording[Any]) -> str:
     if row.metric.endswith(("seconds", "spent")):
         return f"{row.mean:.3g}"
-    return f"{row.mean:.3f}" + (f" ± {row.sd:.3f}" if row.n > 1 else "")
+    values = [row.mean, row.sd] if row.n > 1 else [row.mean]
+    return " ± ".join(wording.format_figure(row.metric, value) for value in values)
 
 
 def _format_note(records: list[TrialRecord]) -> str:

@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import pandas as pd
 
 from fairveil.models.fairness.attributes import Attribute, list_attributes
-from fairveil.runner.analysis.costs import GAP_METRICS, compare_costs
+from fairveil.runner.analysis.costs import compare_costs
 from fairveil.runner.analysis.privacy import compute_total_privacy
 from fairveil.runner.analysis.requirements import (
     NO_RECOMMENDATION,
@@ -18,23 +19,14 @@ from fairveil.runner.analysis.requirements import (
     score_on_validation,
 )
 from fairveil.runner.analysis.results import OPTIONAL_COLUMNS, StudyResults
-from fairveil.runner.analysis.wording import format_count, quote_name, shorten_name
+from fairveil.runner.analysis.task_wording.base import TaskWording
+from fairveil.runner.analysis.task_wording.lookup import get_task_wording
+from fairveil.runner.analysis.wording import format_count, format_metric, quote_name, shorten_name
 from fairveil.runner.storage.records import ConfigurationRecord, DatasetRecord, TrialStatus
 
-ACCURACY_TOLERANCE = 0.01  # a more private model is preferred if it loses at most this accuracy
+SCORE_TOLERANCE = 0.01  # a more private model is preferred if it loses at most this accuracy or R²
 MAX_ERROR_RATIO = 1.5  # the largest ratio of the validation gap's standard error to the bound
 MAX_LISTED_GROUP_COUNT = 4
-_TEST_METRICS = [
-    "accuracy",
-    "balanced_accuracy",
-    "auc",
-    "positive_rate",
-    "selection_rate_ratio",
-    *GAP_METRICS,
-    "eo_gap",
-    "epsilon_spent",
-    "encrypted_steps",
-]
 
 
 def list_recommendations(results: StudyResults) -> list[Recommendation]:
@@ -44,7 +36,7 @@ def list_recommendations(results: StudyResults) -> list[Recommendation]:
     for trial in results.trials:
         dataset, data = trial.dataset, trial.configuration.data
         files = str([data[key] for key in ("path", "test_path", "sheet", "encrypted")])
-        columns = dataset.target, dataset.label_names[1], dataset.sensitive, dataset.group_names
+        columns = dataset.target, dataset.label_names[1:], dataset.sensitive, dataset.group_names
         key = dataset.name, files, *columns
         datasets[key] = dataset
         candidates_by_data[key][trial.configuration.name] = trial.configuration
@@ -56,6 +48,7 @@ def list_recommendations(results: StudyResults) -> list[Recommendation]:
                 candidates,
                 results.trial_table,
                 results.manifest.acceptable_gap,
+                get_task_wording(dataset.create_target()),
             ),
             candidates,
             results,
@@ -98,7 +91,7 @@ def build_results_table(results: StudyResults) -> pd.DataFrame:
     """Return the content of `results.csv`: the trials, with the recommended ones marked."""
     table = results.trial_table
     names = [recommendation.name for recommendation in list_recommendations(results)]
-    columns = list(dict.fromkeys([*table, *OPTIONAL_COLUMNS]))
+    columns = list(dict.fromkeys([*table, *results.columns.optional, *OPTIONAL_COLUMNS]))
     return table.reindex(columns=columns).assign(
         recommended=table["configuration"].isin(names) & ~table["configuration"].duplicated()
     )
@@ -110,6 +103,7 @@ def select_model(
     candidates: Mapping[str, ConfigurationRecord],
     trial_table: pd.DataFrame,
     acceptable_gap: float | None,
+    wording: TaskWording[Any],
 ) -> Recommendation:
     """Return the recommendation among `candidates`, whose results are in `trial_table`.
 
@@ -127,12 +121,14 @@ def select_model(
         [record.fairness for record in candidates.values()],
         considered[is_noised[considered.index]] if is_noised.any() else considered,
         acceptable_gap,
+        wording.metrics,
     )
     recommendation = replace(recommendation, candidate_names=tuple(candidates))
     scores = score_on_validation(considered, recommendation, candidates)
     if not scores["is_usable"].any():
-        return replace(recommendation, reasons=_list_exclusions(considered, scores, candidates))
-    recommendation = _choose_configuration(recommendation, scores, candidates)
+        reasons = _list_exclusions(considered, scores, candidates, wording)
+        return replace(recommendation, reasons=reasons)
+    recommendation = _choose_configuration(recommendation, scores, candidates, wording)
     assert recommendation.closest
     chosen = candidates[recommendation.closest]
     if recommendation.name:
@@ -160,19 +156,21 @@ def select_model(
                 *recommendation.warnings,
             ],
         )
+    columns = wording.columns
+    names = [*columns.required, *columns.scores, "epsilon_spent", "encrypted_steps"]
     means = (
-        trials.reindex(columns=_TEST_METRICS)
+        trials.reindex(columns=list(dict.fromkeys(names)))
         .astype(float)
         .groupby(trials["configuration"], sort=False)
         .mean()
     )
-    scored = [candidates[other] for other in means.dropna(subset="accuracy").index]
+    scored = [candidates[other] for other in means.dropna(subset=columns.names.main).index]
     if chosen not in scored or not (
         recommendation.name or any(record.is_existing for record in scored)
     ):
         return recommendation
     comparison, costs, cost_hints = compare_costs(
-        chosen, scored, means, recommendation.metric, recommendation.gap
+        chosen, scored, means, recommendation.metric, recommendation.gap, wording
     )
     if not recommendation.name:
         comparison.loc[0, "role"] = "the closest"
@@ -180,7 +178,10 @@ def select_model(
 
 
 def _list_exclusions(
-    trials: pd.DataFrame, scores: pd.DataFrame, candidates: Mapping[str, ConfigurationRecord]
+    trials: pd.DataFrame,
+    scores: pd.DataFrame,
+    candidates: Mapping[str, ConfigurationRecord],
+    wording: TaskWording[Any],
 ) -> list[str]:
     """Return a sentence on each cause that left none of `candidates` usable."""
     statuses = trials["status"]
@@ -207,8 +208,8 @@ def _list_exclusions(
         hints.append("less fairness")
     return [
         *reasons,
-        "Of the models that finished, none is clearly better than always giving the commoner "
-        f"outcome. Try {', '.join(hints[:-1])} or {hints[-1]}.",
+        f"Of the models that finished, none is clearly better than {wording.baseline_phrase}. "
+        f"Try {', '.join(hints[:-1])} or {hints[-1]}.",
     ]
 
 
@@ -216,6 +217,7 @@ def _choose_configuration(
     recommendation: Recommendation,
     scores: pd.DataFrame,
     candidates: Mapping[str, ConfigurationRecord],
+    wording: TaskWording[Any],
 ) -> Recommendation:
     """Return `recommendation` completed with the best configuration by the validation `scores`.
 
@@ -234,13 +236,13 @@ def _choose_configuration(
         name = eligible["excess"].idxmin()
     else:
         near_best = within_bound[
-            within_bound["score"] >= within_bound["score"].max() - ACCURACY_TOLERANCE
+            within_bound["score"] >= within_bound["score"].max() - SCORE_TOLERANCE
         ]
         name = near_best.sort_values(
             ["epsilon", "is_plaintext", "score"], ascending=[True, True, False]
         ).index[0]
     chosen, recommendation = scores.loc[name], replace(recommendation, closest=name)
-    metric_name, condition = recommendation.metric.replace("_", " "), recommendation.condition
+    metric_name, condition = format_metric(recommendation.metric), recommendation.condition
     if within_bound.empty and chosen["supported"]:
         reason = (
             f"No useful {qualifier}configuration is shown to meet {condition}. The closest can "
@@ -274,8 +276,8 @@ def _choose_configuration(
         rank = f"was the only useful {qualifier}configuration"
     elif chosen["score"] < within_bound["score"].max():
         rank = (
-            f"was the most private one within {100 * ACCURACY_TOLERANCE:g} point of the highest "
-            f"{metric_name}, among the {len(within_bound)} {qualifier}configurations"
+            f"was the most private one within {wording.format_tolerance(SCORE_TOLERANCE)} of the "
+            f"highest {metric_name}, among the {len(within_bound)} {qualifier}configurations"
         )
     reasons = [f"On the validation rows, it {rank} within {limits}."]
     if excluded_count := len(scores) - len(usable):

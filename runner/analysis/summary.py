@@ -2,12 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from fairveil.models.fairness.attributes import list_attributes
+from fairveil.models.fairness.bounds import Bound
 from fairveil.models.fairness.checks import check_bound
-from fairveil.runner.analysis.disparity import GroupComparison, restore_counts
-from fairveil.runner.analysis.findings import GroupFindings
+from fairveil.runner.analysis.disparity import restore_counts
+from fairveil.runner.analysis.findings import GroupFindings, SelectionFindings, create_findings
 from fairveil.runner.analysis.protections import (
     describe_image_stages,
     describe_report_protection,
@@ -19,10 +21,7 @@ from fairveil.runner.analysis.wording import (
     Fact,
     RateName,
     Summary,
-    TargetNames,
-    describe_accuracy,
     describe_check,
-    describe_constant_model,
     describe_leak,
     describe_limit,
     describe_measurement,
@@ -31,12 +30,6 @@ from fairveil.runner.analysis.wording import (
 from fairveil.tasks.output import ConstraintStatus, TrialOutput
 
 MAX_ERROR_LENGTH = 400
-# Maps a criterion to the rates that it compares, and to those that it leaves free.
-_RATES: dict[str, tuple[list[RateName], list[RateName]]] = {
-    "parity": (["positive_rate"], ["tpr", "fpr"]),
-    "opportunity": (["tpr"], ["positive_rate", "fpr"]),
-    "odds": (["tpr", "fpr"], ["positive_rate"]),
-}
 
 
 def summarize_recommendation(results: StudyResults, recommendation: Recommendation) -> Summary:
@@ -79,7 +72,7 @@ def summarize_recommendation(results: StudyResults, recommendation: Recommendati
         role = "Closest" if recommendation.closest else "First model"
         facts = [Fact("Why", reasons), Fact(role, name), *facts]
     return Summary(
-        f"For {recommendation.subject}. {get_target_names(trial).describe_selection()}",
+        f"For {recommendation.subject}. {trial.wording.describe_prediction()}",
         recommendation.headline,
         facts,
         protections,
@@ -89,35 +82,35 @@ def summarize_recommendation(results: StudyResults, recommendation: Recommendati
     )
 
 
-def get_target_names(trial: RecordedTrial) -> TargetNames:
-    return TargetNames(trial.dataset.target, trial.dataset.label_names)
-
-
-def create_findings(trial: RecordedTrial, output: TrialOutput) -> GroupFindings:
+def create_trial_findings(trial: RecordedTrial, output: TrialOutput) -> GroupFindings:
     """Return the findings on the groups of a finished trial's test rows."""
     attribute = list_attributes(trial.dataset.sensitive, trial.dataset.group_names)[0]
-    comparison = GroupComparison(restore_counts(output), attribute)
-    return GroupFindings(comparison, output.metrics, get_target_names(trial))
+    return create_findings(
+        output.evaluation, restore_counts(output), attribute, trial.wording.names
+    )
 
 
 def _list_test_facts(
     recommendation: Recommendation, trial: RecordedTrial, output: TrialOutput
 ) -> Iterator[Fact]:
+    wording, evaluation = trial.wording, output.evaluation
     if output.is_collapsed:
-        yield Fact("Fairness", describe_constant_model(output.metrics))
+        yield Fact("Fairness", wording.describe_constant_model(evaluation))
     else:
         yield from _list_fairness_facts(recommendation, trial, output)
     is_balanced = recommendation.metric == "balanced_accuracy"
-    yield Fact("Accuracy", describe_accuracy(output.metrics, is_balanced=is_balanced))
+    performance = wording.describe_performance(evaluation, is_balanced=is_balanced)
+    yield Fact(wording.performance_label, performance)
 
 
 def _list_fairness_facts(
     recommendation: Recommendation, trial: RecordedTrial, output: TrialOutput
 ) -> Iterator[Fact]:
     """Yield the answer on each bound, and the widest clear gap that no bound limits."""
-    findings, goal = create_findings(trial, output), trial.configuration.fairness
-    comparison, sentences = findings.comparison, []
-    for bound in recommendation.bounds:
+    findings, goal = create_trial_findings(trial, output), trial.configuration.fairness
+    comparison, wording, sentences = findings.comparison, findings.wording, []
+    bounds = [replace(bound, metrics=comparison.metrics) for bound in recommendation.bounds]
+    for bound in bounds:
         check = check_bound(bound, comparison.counts)
         supported = round(output.metrics.get(f"supported_{bound.metric}", math.nan), 9)
         is_promised = output.constraint_status == ConstraintStatus.MET and bound.is_met_by(
@@ -128,23 +121,44 @@ def _list_fairness_facts(
         else:  # the reason for recommending no model is the answer on the bound
             limit, measurement = describe_limit(bound), describe_measurement(check)
             sentences.append(f"On the test rows, against {limit}, {measurement}.")
-
-    def describe_widest_gap(rates: list[RateName], min_gap: float | None) -> str:
-        disparities = filter(
-            None, (comparison.find_disparity(rate, is_high_worse=False) for rate in rates)
-        )
-        shown = (
-            d for d in disparities if min_gap is None or (d.is_clear and d.gap.value > min_gap)
-        )
-        widest = max(shown, key=lambda disparity: disparity.gap.value, default=None)
-        return findings.names.describe_rates(widest.rate, widest.values) if widest else ""
-
-    compared_rates, free_rates = _RATES[recommendation.bounds[0].criterion]
-    if len(comparison.attribute.values) == 2:  # else the pair may not be the bound's own
-        sentences.append(describe_widest_gap(compared_rates, None))
+    criterion = bounds[0].criterion
+    compared_rates, free_rates = wording.rates[criterion]
+    sentences.append(wording.describe_gap(criterion, output.evaluation))
+    sentences += _describe_bounded_rates(findings, bounds, compared_rates)
     yield Fact("Fairness", " ".join(filter(None, sentences)))
-    if text := describe_widest_gap(free_rates, DEFAULT_ACCEPTABLE_GAP):
+    if text := _describe_widest_gap(findings, free_rates, DEFAULT_ACCEPTABLE_GAP):
         yield Fact("Side effect" if goal.is_fair else "Other gap", text)
+    yield from findings.list_group_facts()
+
+
+def _describe_bounded_rates(
+    findings: GroupFindings, bounds: Sequence[Bound], rates: Sequence[RateName]
+) -> Iterator[str]:
+    """Yield the groups' `rates` behind the gap of each of `bounds`.
+
+    For two labels, they are given only if there are two groups. For classes or an amount, they also
+    say at which class or amount the gap is measured.
+    """
+    if isinstance(findings, SelectionFindings):
+        if len(findings.comparison.attribute.values) == 2:
+            yield _describe_widest_gap(findings, rates, None)
+        return
+    for bound in bounds:
+        comparison = replace(findings.comparison.include_small_groups(), attribute=bound.attribute)
+        if widest := comparison.find_disparity(rates[0], is_high_worse=True, prefers_clear=False):
+            yield findings.wording.describe_disparity(widest, findings.evaluation)
+
+
+def _describe_widest_gap(
+    findings: GroupFindings, rates: Sequence[RateName], min_gap: float | None
+) -> str:
+    """Describe the widest disparity in `rates`, which must be clear and over any `min_gap`."""
+    disparities = filter(
+        None, (findings.comparison.find_disparity(rate, is_high_worse=False) for rate in rates)
+    )
+    shown = (d for d in disparities if min_gap is None or (d.is_clear and d.gap.value > min_gap))
+    widest = max(shown, key=lambda disparity: disparity.gap.value, default=None)
+    return findings.wording.describe_disparity(widest, findings.evaluation) if widest else ""
 
 
 def _list_model_details(trial: RecordedTrial, output: TrialOutput) -> Iterator[Fact]:

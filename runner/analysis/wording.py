@@ -1,17 +1,22 @@
 """The plain words in which summaries state figures, for a reader who knows no column name.
 
-The phrases that assume a binary target, such as "selects" and "is right for", are here.
+The sentences that differ between tasks are in `task_wording`.
 """
 
 import math
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from fairveil.models.fairness.bounds import Bound, BoundCheck, MinRatio
+from fairveil.models.fairness.metrics.binary import BinaryMetrics
+from fairveil.models.fairness.metrics.multiclass import MulticlassMetrics
+from fairveil.models.fairness.metrics.regression import RegressionMetrics
 
-RateName = Literal["positive_rate", "tpr", "fpr"]
+# Two labels have the first three, and each of several classes the next two. "exceedance" is the
+# fraction of the predictions that are over some amount.
+RateName = Literal["positive_rate", "tpr", "fpr", "rate", "recall", "exceedance"]
 PositiveEffect = Literal["harmful", "favorable"]  # of a positive decision, for whoever gets it
 MAX_NAME_WIDTH = 48
 RATE_TITLES: dict[RateName, str] = {
@@ -30,11 +35,20 @@ EFFECT_CONDITIONS: dict[PositiveEffect, str] = {
     "harmful": "if selection harms",
     "favorable": "if selection helps",
 }
+# The glossary's terms that have a meaning only for two labels.
+BINARY_TERMS = (
+    *("min_ratio", "positive_rate", "selection_rate_ratio", "four-fifths rule"),
+    *("tpr", "fpr", "eo_gap", "precision"),
+)
 _COMPARED_RATES = {
-    "parity": "selection rates",
-    "opportunity": "rates of wrong rejection",
-    "odds": "error rates",
+    (BinaryMetrics, "parity"): "selection rates",
+    (BinaryMetrics, "opportunity"): "rates of wrong rejection",
+    (BinaryMetrics, "odds"): "error rates",
+    (MulticlassMetrics, "parity"): "class rates",
+    (MulticlassMetrics, "opportunity"): "class recalls",
+    (RegressionMetrics, "parity"): "predicted amounts",
 }
+_METRIC_TITLES = {"r2": "R²"}
 
 
 class Fact(NamedTuple):
@@ -62,29 +76,22 @@ class Summary:
 
 @dataclass(frozen=True)
 class TargetNames:
-    """The name of a target, and those of its negative and its positive label."""
+    """The name of a target, and those of its negative and its positive label or of its classes."""
 
     target: str = ""
     labels: Sequence[str] = ()
-
-    def describe_selection(self) -> str:
-        if not self.labels:
-            return "To select a row is to give it the positive decision."
-        return f"To select a row is to predict {quote_name(self.labels[1])}."
 
     def describe_rows(self, rate: RateName) -> str:
         """Return the rows over which `rate` is computed, as a noun phrase."""
         if rate == "positive_rate":
             return "all rows"
-        is_column = self.target and not set(self.target) & set("<>=")
-        label = quote_name(self.labels[rate == "tpr"])
-        return f"rows whose true {quote_name(self.target) if is_column else 'outcome'} is {label}"
+        return self.describe_label_rows(self.labels[rate == "tpr"])
 
-    def describe_rates(self, rate: RateName, values: Mapping[str, float]) -> str:
-        """Return a sentence that sets the first group's value of `rate` against the others'."""
-        first, *others = (f"{value:.1%} of {quote_name(group)}" for group, value in values.items())
-        opening = "It" if rate == "positive_rate" else f"Among {self.describe_rows(rate)}, it"
-        return f"{opening} selects {first}, against {join_phrases(others)}."
+    def describe_label_rows(self, label: str) -> str:
+        """Return the rows whose true label or class is `label`, as a noun phrase."""
+        is_column = self.target and not set(self.target) & set("<>=")
+        column = quote_name(self.target) if is_column else "outcome"
+        return f"rows whose true {column} is {quote_name(label)}"
 
 
 def count_columns(text: str) -> int:
@@ -121,12 +128,27 @@ def format_count(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def format_amount(amount: float, scale: float) -> str:
+    """Format `amount` with the decimals that would show `scale` to three significant digits.
+
+    If `scale` is not positive, `amount` itself gets three significant digits.
+    """
+    scale = scale if scale > 0 else abs(amount)
+    decimal_count = max(0, 2 - math.floor(math.log10(scale))) if 0 < scale < math.inf else 0
+    return f"{amount:z,.{decimal_count}f}"
+
+
+def format_metric(metric: str) -> str:
+    """Return the name of the column `metric` for a sentence."""
+    return _METRIC_TITLES.get(metric, metric.replace("_", " "))
+
+
 def describe_limit(bound: Bound) -> str:
     """Return `bound` as a noun phrase, such as "the 5-point limit on the gap in error rates"."""
     by_attribute = f" by {shorten_name(bound.attribute.name)}" if bound.attribute.is_part else ""
     if isinstance(bound, MinRatio):
         return f"the {100 * bound.limit:g}% minimum for the ratio of selection rates{by_attribute}"
-    rates = _COMPARED_RATES[bound.criterion]
+    rates = _COMPARED_RATES[type(bound.metrics), bound.criterion]
     return f"the {100 * bound.limit:g}-point limit on the gap in {rates}{by_attribute}"
 
 
@@ -151,7 +173,8 @@ def describe_check(check: BoundCheck, scope: str = "", confidence: float | None 
     """
     limit = describe_limit(check.bound) + scope
     if math.isnan(check.value):
-        return f"Too few groups have the decisions and outcomes to check {limit}."
+        outputs = f"{check.bound.metrics.output_name}s and outcomes"
+        return f"Too few groups have the {outputs} to check {limit}."
     if check.is_confirmed:
         answer = f"Meets {limit}"
     elif check.is_violated:
@@ -164,28 +187,6 @@ def describe_check(check: BoundCheck, scope: str = "", confidence: float | None 
     else:
         answer = f"Not shown to meet {limit}"
     return f"{answer}: {describe_measurement(check)}."
-
-
-def describe_accuracy(metrics: Mapping[str, float], *, is_balanced: bool = False) -> str:
-    """Return sentences on the accuracy in `metrics`, and on that of the trivial model."""
-    text = (
-        f"It is right for {metrics['accuracy']:.1%} of rows ({metrics['accuracy_low']:.1%} to "
-        f"{metrics['accuracy_high']:.1%}), and always giving the commoner outcome for "
-        f"{metrics['majority_accuracy']:.1%}."
-    )
-    if is_balanced and not math.isnan(metrics["balanced_accuracy"]):
-        text += (
-            " Its balanced accuracy, which weighs both outcomes equally, is "
-            f"{metrics['balanced_accuracy']:.1%}."
-        )
-    if metrics["auc_high"] < 0.5:
-        text += " Its ranking is worse than chance, so higher scores go with the other label."
-    return text
-
-
-def describe_constant_model(metrics: Mapping[str, float]) -> str:
-    """Return a sentence on a model that gives nearly every row the same decision."""
-    return f"It selects {metrics['positive_rate']:.1%} of rows, so its small gaps mean nothing."
 
 
 def describe_four_fifths_rule(check: BoundCheck, effect: PositiveEffect | None) -> str:

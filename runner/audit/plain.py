@@ -26,7 +26,8 @@ from fairveil.runner.audit.result import (
 from fairveil.runner.audit.rows import PENDING, AuditRows, AuditTable, read_audit_table
 from fairveil.runner.audit.settings import BoundOptions, TableOptions
 from fairveil.runner.audit.verdicts import check_bounds
-from fairveil.runner.reporting.audit_report import AuditPage, format_with_interval
+from fairveil.runner.reporting.audit_report import AuditPage
+from fairveil.runner.reporting.group_tables import format_with_interval
 
 MAX_UNMERGED_COUNT = 100
 # The unmerged gap is clearly wider if its whole interval exceeds the merged gap by this much.

@@ -92,7 +92,7 @@ def _summarize_audit(page: AuditPage, histories: Sequence[BoundHistory]) -> Summ
         details.insert(0, Fact("Note", "The limits apply to the very small groups too."))
     limit_facts = [Fact("Limit", history.summarize()) for history in histories]
     return Summary(
-        f"Of {page.subject}. {page.names.describe_selection()}",
+        f"Of {page.subject}. {findings.wording.describe_prediction()}",
         headline,
         [*limit_facts, *findings.list_main_facts()],
         [Fact("readers of this report", page.privacy)],

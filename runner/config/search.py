@@ -12,11 +12,14 @@ from fairveil.core.settings import ConfigSection, Count
 if TYPE_CHECKING:
     from ray.tune.search.sample import Domain
 
+    from fairveil.models.fairness.metrics.base import MetricNames
+
 DISTRIBUTIONS = [
     *("choice", "uniform", "quniform", "loguniform", "qloguniform"),
     *("randint", "qrandint", "lograndint", "qlograndint", "randn", "qrandn"),
 ]
 PRIVATE_RUNG_COUNT = 4
+CONSTRAINED_PREFIX = "validation_constrained_"
 Point = dict[str, Any]  # a value for each dotted key
 
 
@@ -43,14 +46,7 @@ class SearchConfig(ConfigSection):
     num_samples: Count = 20
     algorithm: Literal["random", "optuna"] = "random"
     scheduler: Literal["asha"] | None = None
-    metric: Literal[
-        "validation_constrained_accuracy",
-        "validation_accuracy",
-        "validation_balanced_accuracy",
-        "validation_dp_gap",
-        "validation_tpr_gap",
-        "validation_eo_gap",
-    ] = "validation_constrained_accuracy"
+    metric: str | None = None  # by default the task's main score, less a penalty on an excess gap
     grace_period: Count = 5  # in epochs
     reduction_factor: Annotated[float, Field(gt=1)] = 3
 
@@ -58,6 +54,22 @@ class SearchConfig(ConfigSection):
     def is_adaptive(self) -> bool:
         """Whether a point depends on the results of earlier ones."""
         return self.algorithm != "random"
+
+    def resolve_metric(self, names: MetricNames) -> str:
+        """Return the searched metric, given the `names` of the metrics of the study's task.
+
+        Raises:
+            UserError: If the task has no such metric, or it is not one that can be searched.
+        """
+        choices = [f"{CONSTRAINED_PREFIX}{names.main}"] + [
+            f"validation_{name}" for name in names.validation if name != "selection_rate_ratio"
+        ]
+        if self.metric and self.metric not in choices:
+            raise UserError(
+                f"search.metric is {self.metric!r}. For this data.task, set it to one of "
+                f"{', '.join(choices)}."
+            )
+        return self.metric or choices[0]
 
     def list_scheduler_epochs(self) -> tuple[int, ...]:
         """List the epochs of ASHA's first rungs. A trial with an ε can be stopped only at these."""

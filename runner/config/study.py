@@ -13,6 +13,8 @@ from pydantic import BeforeValidator, Field
 from fairveil.core.errors import UserError, format_names
 from fairveil.core.settings import ConfigSection, Count, create_optional_field, validate_settings
 from fairveil.models.config import DEFAULT_VALIDATION_SHARE, GapBound
+from fairveil.models.fairness.metrics.base import MetricNames
+from fairveil.models.fairness.metrics.lookup import METRIC_NAMES
 from fairveil.models.goals import PrivacyGoal
 from fairveil.models.registry import METHODS
 from fairveil.runner.config.configurations import Configuration, ConfigurationFactory, apply_changes
@@ -152,6 +154,13 @@ class Study:
             configurations.append(self.factory.create_configuration(point, is_searched=True))
         for configuration in configurations:
             self._add_configuration(configuration)
+        if len(tasks := {item.data.task for item in self.configurations + self._extremes}) > 1:
+            raise UserError(
+                f"grid and search: data.task takes the values {format_names(sorted(tasks))}, whose "
+                "results have different columns and cannot be compared. Run one study for each."
+            )
+        if search:
+            search.resolve_metric(self.metric_names)
         if file.published:
             file.published.validate_keys(self._list_setting_keys())
 
@@ -165,6 +174,11 @@ class Study:
         return self.configurations + (
             self._extremes if self.search and self.search.is_adaptive else []
         )
+
+    @property
+    def metric_names(self) -> MetricNames:
+        """The metrics of `data.task`, which all configurations share."""
+        return METRIC_NAMES[self.distinct_configurations[0].data.task]
 
     @cached_property
     def metrics_digest(self) -> str | None:

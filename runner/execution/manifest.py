@@ -107,6 +107,7 @@ def _describe_dataset(source: DataSource, partition: Partition) -> DatasetRecord
         key_holder_epsilon=metadata.key_holder_epsilon,
         server_max_epsilon=metadata.server_max_epsilon,
         is_remote=bool(source.data.cluster),
+        task=metadata.task,
     )
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from fairveil.core.errors import UserError
 from fairveil.core.system.resources import ComputeResources
 from fairveil.models.fairness.bounds import resolve_bounds, validate_strata
+from fairveil.models.fairness.metrics.lookup import get_task_metrics
 from fairveil.runner.config.configurations import Configuration
 from fairveil.runner.config.study import Trial
 from fairveil.runner.execution.devices import require_gpu
@@ -96,7 +97,8 @@ class TrialPlanner:
         method, dataset = trial.configuration.method, self.preparer.prepare_dataset(trial)
         splits, available = dataset.splits, self.available
         method.config.validate_shape(splits.train_row_count, splits.schema.feature_count)
-        resolve_bounds(method.fairness, splits.metadata.attributes)
+        metrics = get_task_metrics(splits.schema.target)
+        resolve_bounds(method.fairness, splits.metadata.attributes, metrics)
         if len(splits.train):
             validate_strata(
                 splits.train, method.fairness, splits.metadata.attributes, splits.metadata.name

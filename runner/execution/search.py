@@ -12,38 +12,35 @@ from fairveil.models.fairness.criteria import GAP_NAMES
 from fairveil.models.goals import FairnessGoal
 from fairveil.runner.analysis.requirements import get_acceptable_gap
 from fairveil.runner.config.configurations import Configuration
-from fairveil.runner.config.search import Point, SearchConfig
+from fairveil.runner.config.search import CONSTRAINED_PREFIX, Point, SearchConfig
 from fairveil.runner.config.study import Study
 from fairveil.runner.storage.records import TrialRecord
 
 OBJECTIVE = "objective"
 EXCESS_GAP_PENALTY = 2
+_MINIMIZED_SUFFIXES = "gap", "rmse", "mae"
 
 
 @dataclass(frozen=True)
 class SearchObjective:
     search: SearchConfig
     acceptable_gap: float
+    metric: str
 
     @classmethod
     def from_study(cls, study: Study) -> Self:
         assert study.search
         goals = [configuration.method.fairness for configuration in study.distinct_configurations]
-        return cls(study.search, get_acceptable_gap(study.file.acceptable_gap, goals))
+        acceptable_gap = get_acceptable_gap(study.file.acceptable_gap, goals)
+        return cls(study.search, acceptable_gap, study.search.resolve_metric(study.metric_names))
 
     def evaluate(self, metrics: Mapping[str, float], goal: FairnessGoal) -> float | None:
         """Return the objective to maximize, or None if `metrics` lacks the searched metric."""
-        value = metrics.get(self.search.metric, math.nan) * (
-            -1 if self.search.metric.endswith("gap") else 1
-        )
-        if self.search.metric == "validation_constrained_accuracy":
-            excess = (
-                metrics.get(f"validation_{GAP_NAMES[goal.measured_criterion]}", math.nan)
-                - self.acceptable_gap
-            )
-            value = metrics.get("validation_accuracy", math.nan) - EXCESS_GAP_PENALTY * max(
-                excess, 0
-            )
+        name = self.metric.replace(CONSTRAINED_PREFIX, "validation_")
+        value = metrics.get(name, math.nan) * (-1 if name.endswith(_MINIMIZED_SUFFIXES) else 1)
+        if name != self.metric:
+            gap = metrics.get(f"validation_{GAP_NAMES[goal.measured_criterion]}", math.nan)
+            value -= EXCESS_GAP_PENALTY * max(gap - self.acceptable_gap, 0)
         return None if math.isnan(value) else value
 
 

@@ -1,4 +1,4 @@
-"""The report of `fairveil audit`, and the table of groups that a study's report shares."""
+"""The report of `fairveil audit`."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,22 +6,24 @@ from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property
 from importlib.metadata import version
-from typing import Any
 
 import pandas as pd
 
 from fairveil.models.fairness.attributes import Attribute
 from fairveil.models.fairness.checks import WeightedCounts
-from fairveil.runner.analysis.disparity import GroupComparison
-from fairveil.runner.analysis.findings import GroupFindings
-from fairveil.runner.analysis.wording import PositiveEffect, Summary, TargetNames, describe_accuracy
+from fairveil.runner.analysis.findings import GroupFindings, create_findings
+from fairveil.runner.analysis.wording import PositiveEffect, Summary, TargetNames
 from fairveil.runner.reporting.calibration_plots import plot_calibration
+from fairveil.runner.reporting.group_tables import (
+    drop_empty_columns,
+    format_groups,
+    format_with_interval,
+)
 from fairveil.runner.reporting.page import render_page
 from fairveil.runner.reporting.period_plots import GAP_FIGURES, plot_bounds, plot_periods
 from fairveil.runner.reporting.rate_plots import plot_group_rates
 from fairveil.tasks.output import Evaluation
 
-GROUP_COLUMNS = ["positive_rate", "accuracy", "precision", "tpr", "fpr", "auc"]
 OVERALL_ROWS = [
     "accuracy",
     "majority_accuracy",
@@ -59,8 +61,9 @@ class AuditPage:
 
     @cached_property
     def findings(self) -> GroupFindings:
-        comparison = GroupComparison(self.counts, self.attributes[0])
-        return GroupFindings(comparison, self.overall.metrics, self.names, self.positive_effect)
+        return create_findings(
+            self.overall, self.counts, self.attributes[0], self.names, self.positive_effect
+        )
 
 
 def render_audit_report(
@@ -94,17 +97,17 @@ def render_audit_report(
         page=page,
         verdicts=verdicts,
         owners=[
-            (name, describe_accuracy(owner_evaluation.metrics), format_groups(owner_evaluation))
-            for name, owner_evaluation in list(page.evaluations.items())[1:]
+            (name, page.findings.wording.describe_performance(owner), format_groups(owner))
+            for name, owner in list(page.evaluations.items())[1:]
         ],
         overall=pd.DataFrame(overall, columns=["figure", "value"]),
-        gaps=_drop_empty_columns(pd.DataFrame(gaps)),
+        gaps=drop_empty_columns(pd.DataFrame(gaps)),
         groups=groups[~is_small],
         small_groups=groups[is_small],
         rate_plots=plot_group_rates(evaluation, page.findings),
         unmerged=format_groups(page.unmerged) if page.unmerged else None,
         checks=_format_period_checks(bounds),
-        periods=_drop_empty_columns(pd.DataFrame(periods)),
+        periods=drop_empty_columns(pd.DataFrame(periods)),
         plots=plot_calibration({"": evaluation}),
         bound_plots=plot_bounds(bounds),
         period_plots=plot_periods(page.periods, page.period_groups, page.attributes),
@@ -122,29 +125,3 @@ def _format_period_checks(bounds: pd.DataFrame) -> pd.DataFrame:
             row = rows.setdefault(check.period, {"period": check.period})
             row[check.bound] = ("" if math.isnan(check.value) else figure) + check.verdict
     return pd.DataFrame(rows.values())
-
-
-def _drop_empty_columns(table: pd.DataFrame) -> pd.DataFrame:
-    return table.loc[:, table.ne("").any()]
-
-
-def format_groups(evaluation: Evaluation) -> pd.DataFrame:
-    table = pd.DataFrame(
-        {"group": row["group"], "rows": f"{row['rows']:,}"}
-        | {
-            name: format_with_interval(row, name)
-            for name in (*GROUP_COLUMNS, "calibration_error")
-            if name in row
-        }
-        for row in evaluation.list_group_rows()
-    ).fillna("")
-    return _drop_empty_columns(table)
-
-
-def format_with_interval(figures: Mapping[Any, float], name: str) -> str:
-    """Format the figure `name`. The interval of `dp_gap[sex]` starts at `dp_gap_low[sex]`."""
-    if math.isnan(figures[name]):
-        return ""
-    metric, bracket, attribute = name.partition("[")
-    low, high = (figures.get(f"{metric}_{end}{bracket}{attribute}") for end in ("low", "high"))
-    return f"{figures[name]:.3f}" + ("" if low is None else f" ({low:.3f} to {high:.3f})")

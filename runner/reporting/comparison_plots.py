@@ -1,6 +1,7 @@
 """Figures that compare configurations."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,10 @@ from matplotlib.figure import Figure
 from matplotlib.transforms import Bbox
 
 from fairveil.models.fairness.bounds import RATIO_NAME
+from fairveil.models.fairness.metrics.regression import is_amount_metric
 from fairveil.runner.analysis.requirements import Recommendation
 from fairveil.runner.analysis.results import StudyResults
-from fairveil.runner.analysis.wording import shorten_name
+from fairveil.runner.analysis.wording import format_metric, shorten_name
 from fairveil.runner.config.configurations import format_settings
 from fairveil.runner.reporting.style import (
     PANEL_WIDTH,
@@ -25,16 +27,7 @@ from fairveil.runner.reporting.style import (
 )
 from fairveil.runner.storage.records import ConfigurationRecord
 
-AXIS_NAMES = {
-    "accuracy": "accuracy",
-    "dp_gap": "gap in selection rates (dp_gap)",
-    "tpr_gap": "opportunity gap (tpr_gap)",
-    "eo_gap": "odds gap (eo_gap)",
-    "eo_gap_sum": "TPR gap + FPR gap (ΔEOD)",
-    "acc_fair_dp": "accuracy / (1 + ΔDP)",
-    "acc_fair_eo": "accuracy / (1 + ΔEOD)",
-}
-MIN_AXIS_SPAN = 0.02  # the accuracy axis spans at least this, so that near ties look like ties
+MIN_AXIS_SPAN = 0.02  # a score's axis spans at least this, so that near ties look like ties
 EPSILON = "method.epsilon"
 MAX_SERIES_COUNT = 16
 SWEEPS = {"method.max_gap": "≤", "method.fairness_weight": "λ=", EPSILON: "ε="}
@@ -52,13 +45,13 @@ def plot_comparisons(results: StudyResults, recommendation: Recommendation) -> l
     )
     if EPSILON in results.manifest.configurations[0].varied and is_legible:
         plots += plot_against_epsilon(results, "")
-        if "probe_accuracy" in results.trial_table:
+        if f"probe_{results.columns.names.main}" in results.trial_table:
             plots += plot_against_epsilon(results, "probe_")
     return plots
 
 
 def plot_frontier(results: StudyResults, recommendation: Recommendation) -> list[Plot]:
-    """Plot accuracy against each gap, with a line through the values of the bound, λ or ε."""
+    """Plot the main score against each gap, with a line through the values of the bound, λ or ε."""
     sweep = next((key for key in SWEEPS if len(_list_values(results, key)) > 1), EPSILON)
     lines, line_style = _group_into_series(results, sweep), "-"
     if len(lines) > MAX_SERIES_COUNT:  # as in a search: one series of points for each kind
@@ -71,7 +64,7 @@ def plot_frontier(results: StudyResults, recommendation: Recommendation) -> list
     collapsed = set(
         results.trial_table.loc[results.trial_table["collapsed"].eq(True), "configuration"]
     )
-    gaps = ["dp_gap", "tpr_gap" if recommendation.gap == "tpr_gap" else "eo_gap"]
+    gaps = ["dp_gap", "tpr_gap" if recommendation.gap == "tpr_gap" else results.columns.second_gap]
     if (bounds := recommendation.limits).keys() - {recommendation.gap}:
         gaps = [*bounds] if len(bounds) > 1 else [recommendation.gap, *bounds]
 
@@ -97,7 +90,9 @@ def plot_frontier(results: StudyResults, recommendation: Recommendation) -> list
                 labels.append((" ".join(words), tuple(point)))
         if bound := bounds.get(gap):
             marks["the limit"] = axes.axvline(bound, color="black", ls="--", lw=1)
-        _format_frontier_axes(axes, gap, recommendation.metric)
+        _format_frontier_axes(
+            axes, gap, recommendation.metric, results.trials[0].wording.axis_names
+        )
         add_legend(figure, handles | marks)
         _label_points(figure, labels, bound)
         return figure
@@ -111,7 +106,9 @@ def plot_frontier(results: StudyResults, recommendation: Recommendation) -> list
     return render_panels("accuracy-against-gap", caption, map(draw_panel, gaps))
 
 
-def _format_frontier_axes(axes: Axes, gap: str, accuracy_metric: str) -> None:
+def _format_frontier_axes(
+    axes: Axes, gap: str, score_metric: str, axis_names: Mapping[str, str]
+) -> None:
     axes.margins(0.15)
     metric, _, attribute = gap.removesuffix("]").partition("[")
     suffix = f"\nby {shorten_name(attribute, 36)}" if attribute else ""
@@ -120,12 +117,13 @@ def _format_frontier_axes(axes: Axes, gap: str, accuracy_metric: str) -> None:
             xlabel=f"ratio of selection rates{suffix}", xlim=(1.02, min(axes.get_xlim()[0], 0.7))
         )
     else:
+        min_span = 1e-12 if is_amount_metric(metric) else MIN_AXIS_SPAN
         axes.set(
-            xlabel=AXIS_NAMES[metric] + suffix, xlim=(0, max(MIN_AXIS_SPAN, 1.12 * axes.dataLim.x1))
+            xlabel=axis_names[metric] + suffix, xlim=(0, max(min_span, 1.12 * axes.dataLim.x1))
         )
     low, high = axes.get_ylim()
     padding = max(0, MIN_AXIS_SPAN - (high - low)) / 2
-    axes.set(ylim=(low - padding, high + padding), ylabel=accuracy_metric.replace("_", " "))
+    axes.set(ylim=(low - padding, high + padding), ylabel=format_metric(score_metric))
     axes.locator_params(nbins=5)
     axes.grid(alpha=0.25)
 
@@ -169,7 +167,7 @@ def plot_against_epsilon(results: StudyResults, prefix: str) -> list[Plot]:
     """Plot each metric at each ε.
 
     With an empty `prefix`, the metrics are those of the saved model. With "probe_", they are those
-    of a logistic regression on its latent representation.
+    of a probe on its latent representation.
     """
     series = _group_into_series(results, EPSILON)
     baselines = {
@@ -180,7 +178,8 @@ def plot_against_epsilon(results: StudyResults, prefix: str) -> list[Plot]:
     levels = sorted(
         {member.varied[EPSILON] or np.inf for members in series.values() for member in members}
     )
-    metrics = [metric for metric in AXIS_NAMES if metric not in ("eo_gap", "tpr_gap")]
+    wording, columns = results.trials[0].wording, results.columns
+    metrics = [metric for metric in columns.by_epsilon if prefix + metric in results.trial_table]
     width = 0.8 / max(1, len(series))
 
     def draw_panel(metric: str) -> Figure:
@@ -208,22 +207,23 @@ def plot_against_epsilon(results: StudyResults, prefix: str) -> list[Plot]:
             (mean, *_), _ = _get_means(results, members, metric)
             handles[f"{label} (baseline)"] = axes.axhline(mean, color="black", ls="--", lw=1)
         heights = pd.Series(drawn_means, dtype=float)
-        if metric.startswith("acc") and heights.count():
+        if (metric == columns.names.main or "acc" in metric) and heights.count():
             axes.set_ylim(heights.min() - 0.03, axes.dataLim.y1 + 0.01)
         else:
             axes.set_ylim(bottom=0)
-        axes.set_title(AXIS_NAMES[metric] + (", of the probe" if prefix else ""), size=9)
+        axes.set_title(wording.axis_names[metric] + (", of the probe" if prefix else ""), size=9)
         ticks = [f"{level:g}" if level < np.inf else "none" for level in levels]
         axes.set_xticks(range(len(levels)), ticks, rotation=90 if len(levels) > 7 else 0)
         axes.set_xlabel("ε")
         add_legend(figure, handles)
         return figure
 
-    subject = "a logistic regression on the latent" if prefix else "the saved model"
+    subject = f"a {wording.linear_model_name} on the latent" if prefix else "the saved model"
     intervals = ", with 95% intervals over the repeats" if results.manifest.repeats > 1 else ""
     caption = (
         f"Scores of {subject} against the privacy budget{intervals}. A "
-        "smaller ε is more private. The accuracy axes do not start at zero."
+        f"smaller ε is more private. The {format_metric(columns.names.main)} axes do not start at "
+        "zero."
     )
     name = f"{prefix.replace('_', '-')}scores-against-epsilon"
     return render_panels(name, caption, map(draw_panel, metrics))

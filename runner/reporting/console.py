@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
     from fairveil.runner.analysis.results import StudyResults
 
-SUMMARY_METRICS = ["auc", "dp_gap", "eo_gap", "leak_auc", "epsilon_spent", "fit_seconds"]
+SUMMARY_METRICS = ["leak_auc", "epsilon_spent", "fit_seconds"]  # these follow the task's own
 
 
 def create_console() -> Console:
@@ -29,7 +29,9 @@ def print_summary(results: StudyResults, console: Console) -> None:
     directory = Path(min(str(results.directory), os.path.relpath(results.directory), key=len))
     recommendations = list_recommendations(results)
     if results.finished:
-        metrics = dict.fromkeys(["accuracy", recommendations[0].metric, *SUMMARY_METRICS])
+        columns = results.columns
+        scores = columns.names.main, recommendations[0].metric, columns.scores[0]
+        metrics = dict.fromkeys([*scores, "dp_gap", columns.second_gap, *SUMMARY_METRICS])
         _print_table(results.format_overview([*metrics]), results.trials[0].dataset.name, console)
         source, published = compare_with_published(results)
         if source:

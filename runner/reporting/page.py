@@ -2,6 +2,7 @@
 
 import re
 from base64 import b64encode
+from collections.abc import Mapping
 from itertools import groupby
 from operator import attrgetter
 from typing import Any
@@ -10,8 +11,8 @@ import jinja2
 import pandas as pd
 from markupsafe import Markup
 
-# Each entry has a term, the regular expression that finds it, and its definition.
-TERMS = [
+# Each entry has a term, the regular expression that finds it, and its definition for two labels.
+TERMS: list[tuple[str, str, str | None]] = [
     ("points", r"\d[ -]point", "percentage points, so 20% and 25% are 5 points apart"),
     (
         "validation rows",
@@ -114,17 +115,29 @@ TERMS = [
         "collapsed",
         "nearly everyone gets one decision, so the gaps are small because the model is useless",
     ),
+    ("class rate", "class rate", None),
+    ("recall", "recall", None),
+    ("tpr_gap", "tpr_gap", None),
+    ("R²", r"R²|\br2\b", None),
+    *((name, rf"\b{name}\b", None) for name in ("rmse", "mae", "mean_gap", "mean_error")),
 ]
 MAX_TABLE_WIDTH = 92  # the characters that fit an A4 page beside a table's first column
 MIN_COLUMN_WIDTH = 7
 # A number, an optional interval or deviation, and an optional remark.
 _FIGURE = re.compile(
-    r"([-+]?[\d,.]{1,12})(?: \(([\d.]+ to [\d.]+)\)| (± [\d.]+))?(?:: ([\w ,=<.]{1,24}))?"
+    r"([-+]?[\d,.]{1,16})(?: \((-?[\d,.]+ to -?[\d,.]+)\)| (± [\d,.]+))?(?:: ([\w ,=<.]{1,24}))?"
 )
 
 
-def render_page(template: str, **values: Any) -> str:
-    undefined = list(TERMS)
+def render_page(
+    template: str, definitions: Mapping[str, str | None] | None = None, **values: Any
+) -> str:
+    """Render `template` with `values`. `definitions` are those of the page's `TaskWording`."""
+    undefined = [
+        (name, pattern, definition)
+        for name, pattern, default in TERMS
+        if (definition := (definitions or {}).get(name, default))
+    ]
 
     def define_terms(block: Markup) -> Markup:
         text = re.sub(r"<[^>]*>", " ", str(block).replace("<wbr>", ""))
@@ -160,7 +173,8 @@ def _format_cell(value: object) -> str:
 def _split_figure(value: object) -> list[str]:
     """Return the number in `value` and the notes on it, or nothing if `value` is other text."""
     match = _FIGURE.fullmatch(f"{value:.3f}" if isinstance(value, float) else str(value))
-    return [re.sub(r"(?<=\d) to ", "–", part) for part in match.groups() if part] if match else []
+    parts = filter(None, match.groups() if match else ())
+    return [re.sub(r"^([\d,.]+) to ", r"\1–", part) for part in parts]
 
 
 def _split_columns(table: pd.DataFrame) -> list[pd.DataFrame]:

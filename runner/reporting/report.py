@@ -5,42 +5,32 @@ from collections import defaultdict
 import pandas as pd
 
 from fairveil.models.fairness.attributes import list_attributes
-from fairveil.models.fairness.metrics.binary import BINARY_METRICS
 from fairveil.runner.analysis.protections import describe_image_stages
 from fairveil.runner.analysis.published import compare_with_published
 from fairveil.runner.analysis.requirements import Recommendation
-from fairveil.runner.analysis.results import StudyResults
+from fairveil.runner.analysis.results import RecordedTrial, StudyResults
 from fairveil.runner.analysis.selection import list_recommendations
-from fairveil.runner.analysis.summary import create_findings, summarize_recommendation
+from fairveil.runner.analysis.summary import create_trial_findings, summarize_recommendation
 from fairveil.runner.analysis.wording import join_phrases
-from fairveil.runner.reporting.audit_report import format_groups
 from fairveil.runner.reporting.calibration_plots import plot_calibration
 from fairveil.runner.reporting.comparison_plots import plot_comparisons
 from fairveil.runner.reporting.explanation_plots import plot_explanations
+from fairveil.runner.reporting.group_tables import format_classes, format_groups
 from fairveil.runner.reporting.page import render_page
+from fairveil.runner.reporting.rate_plots import plot_group_rates
 from fairveil.runner.reporting.style import Plot
 from fairveil.runner.storage.directory import STUDY_FILE
-from fairveil.runner.storage.records import DatasetRecord
 from fairveil.tasks.explainability.summary import describe_main_inputs
 from fairveil.tasks.output import TrialOutput
 
 MAX_DETAILED_COUNT = 9  # how many configurations get explanations and a row of differences
 MAX_GROUP_TABLE_COUNT, MAX_FAILURE_COUNT = 3, 20
-OVERVIEW_METRICS = [
-    "auc",
-    "positive_rate",
-    "selection_rate_ratio",
-    "dp_gap",
-    "eo_gap",
-    "leak_auc",
-    "epsilon_spent",
-]
 
 
 def render_report(results: StudyResults) -> tuple[str, list[Plot]]:
     """Return the report's HTML page, and the plots that it embeds."""
     manifest = results.manifest
-    dataset = results.trials[0].dataset
+    dataset, wording = results.trials[0].dataset, results.trials[0].wording
     recommendations = list_recommendations(results)
     outputs = {name: output for name, (_, output) in results.first_finished.items()}
     configurations = {record.name: record for record in manifest.configurations}
@@ -56,11 +46,12 @@ def render_report(results: StudyResults) -> tuple[str, list[Plot]]:
     )
     ranked = [*dict.fromkeys(n for n in (*closest, *existing, *compared, *outputs) if n in outputs)]
     names = [name for name in outputs if name in ranked[:MAX_DETAILED_COUNT]]
-    plots = []
+    plots, group_plots = [], []
     if outputs and dataset.test_count:
         plots = plot_comparisons(results, recommendations[0]) + plot_calibration(
             {name: outputs[name].evaluation for name in ranked}
         )
+        group_plots = _plot_groups(*results.first_finished[ranked[0]])
     explanations = {
         name: explanation for name in names if (explanation := outputs[name].explanation)
     }
@@ -69,15 +60,18 @@ def render_report(results: StudyResults) -> tuple[str, list[Plot]]:
     published_source, published = compare_with_published(results)
     page = render_page(
         "report.html",
+        wording.definitions,
+        wording=wording,
         manifest=manifest,
         dataset=dataset,
         has_models=bool(outputs),
         recommendations=recommendations,
         summaries=[summarize_recommendation(results, item) for item in recommendations],
-        audits={name: create_findings(*results.first_finished[name]) for name in existing},
+        audits={name: create_trial_findings(*results.first_finished[name]) for name in existing},
         published_source=published_source,
         published=published,
         plots=plots,
+        group_plots=group_plots,
         explanation_plots=explanation_plots,
         main_inputs={name: describe_main_inputs(explanations[name]) for name in recommended},
         verdicts=[
@@ -89,9 +83,13 @@ def render_report(results: StudyResults) -> tuple[str, list[Plot]]:
         privacy=_list_privacy_totals(results, recommendations),
         guarantees=_group_guarantees(results),
         groups={
-            name: _list_group_tables(outputs[name], dataset)
+            name: _list_group_tables(*results.first_finished[name])
             for name in ranked[:MAX_GROUP_TABLE_COUNT]
             if dataset.test_count
+        },
+        classes={
+            name: format_classes(outputs[name].evaluation)
+            for name in ranked[:MAX_GROUP_TABLE_COUNT]
         },
         is_abridged=len(names) < len(outputs),
         failures=_group_failures(results),
@@ -99,16 +97,28 @@ def render_report(results: StudyResults) -> tuple[str, list[Plot]]:
         study_file=STUDY_FILE,
         **(_build_tables(results, recommendations[0], ranked) if outputs else {}),
     )
-    return page, plots + explanation_plots
+    return page, plots + group_plots + explanation_plots
+
+
+def _plot_groups(trial: RecordedTrial, output: TrialOutput) -> list[Plot]:
+    """Plot the groups of a model of classes or of an amount. Two labels need only their table."""
+    if trial.dataset.task == "binary":
+        return []
+    return plot_group_rates(output.evaluation, create_trial_findings(trial, output))
 
 
 def _build_tables(
     results: StudyResults, recommendation: Recommendation, ranked: list[str]
 ) -> dict[str, object]:
     """Return the template's values that need a finished trial."""
-    metrics = ["accuracy", recommendation.metric, *OVERVIEW_METRICS, *recommendation.limits]
+    columns = results.columns
+    gaps = ["dp_gap", columns.second_gap]
+    metrics = [
+        *(columns.names.main, recommendation.metric, *columns.scores, *gaps),
+        *("leak_auc", "epsilon_spent", *recommendation.limits),
+    ]
     noise_stds = pd.DataFrame(output.noise_stds for _, output in results.finished)
-    differences = _format_differences(results.t_tests, ranked, recommendation.metric)
+    differences = _format_differences(results, ranked, [recommendation.metric, *gaps])
     return {
         "overview": results.format_overview(list(dict.fromkeys(metrics))),
         "noise_stds": noise_stds.max().to_dict(),
@@ -138,16 +148,16 @@ def _group_failures(results: StudyResults) -> dict[str, str]:
     return {error: join_phrases(names) for error, names in pairs}
 
 
-def _list_group_tables(output: TrialOutput, dataset: DatasetRecord) -> dict[str, pd.DataFrame]:
+def _list_group_tables(trial: RecordedTrial, output: TrialOutput) -> dict[str, pd.DataFrame]:
     """Return the tables of a model's groups, attributes and unmerged values, by their captions."""
     tables = {"": format_groups(output.evaluation)}
-    attributes = list_attributes(dataset.sensitive, dataset.group_names)
+    attributes = list_attributes(trial.dataset.sensitive, trial.dataset.group_names)
     if len(attributes) > 1:
         tables["Each attribute's gaps, and their intersection's"] = pd.DataFrame(
             {"attribute": attribute.name}
             | {
                 name: output.metrics.get(attribute.name_metric(name))
-                for name in BINARY_METRICS.names.gaps
+                for name in trial.wording.metrics.names.gaps
             }
             for attribute in (*attributes[1:], attributes[0])
         )
@@ -173,16 +183,21 @@ def _format_costs(summary: pd.DataFrame) -> pd.DataFrame:
     return wide.map("{:.3g}".format, na_action="ignore").fillna("").reset_index()
 
 
-def _format_differences(tests: pd.DataFrame, ranked: list[str], first_metric: str) -> pd.DataFrame:
+def _format_differences(
+    results: StudyResults, ranked: list[str], metrics: list[str]
+) -> pd.DataFrame:
     """Return how the main configurations differ from the first of `ranked`, with the p-values."""
     reference, *others = ranked[:MAX_DETAILED_COUNT]
+    tests, wording = results.t_tests, results.first_finished[reference][0].wording
     rows: dict[str, dict[str, str]] = {name: {"configuration": name} for name in others}
     shown = tests[tests["a"].eq(reference) | tests["b"].eq(reference)].dropna(subset="p_rows_holm")
-    for metric in (first_metric, "dp_gap", "eo_gap"):
+    for metric in metrics:
         for test in shown[shown["metric"] == metric].itertuples():
             name, sign = (test.b, -1) if test.a == reference else (test.a, 1)
             p_value = "p < 0.001" if test.p_rows_holm < 0.001 else f"p = {test.p_rows_holm:.3f}"
             answer = "real" if test.p_rows_holm < 0.05 else "not shown"
             if name in rows:
-                rows[name][metric] = f"{sign * test.difference:+.3f}: {answer}, {p_value}"
+                difference = wording.format_figure(metric, sign * test.difference)
+                prefix = "" if difference.startswith("-") else "+"
+                rows[name][metric] = f"{prefix}{difference}: {answer}, {p_value}"
     return pd.DataFrame(row for row in rows.values() if len(row) > 1).fillna("")

@@ -29,7 +29,7 @@ REPORT_FILES = [
 ]
 _FIGURE_PATTERN = (
     r"figures/(accuracy-against-gap|calibration|(probe-)?scores-against-epsilon|"
-    r"columns|decisions|averages|t-sne)(-\d+)?\.png"
+    r"groups|distributions|columns|decisions|averages|t-sne)(-\d+)?\.png"
 )
 _MODEL_PATTERN = (
     r"models/trial-\d+/(model\.json|weights\.safetensors|estimator\.skops|model-card\.txt|MLmodel)"

@@ -7,9 +7,11 @@ from pathlib import Path
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
+from fairveil.models.target import MulticlassTarget
 from fairveil.runner.storage.database import get_database_uri, prepare_database
 from fairveil.runner.storage.directory import slugify
 from fairveil.runner.storage.relocation import relocate_artifacts
+from fairveil.tasks.output import Evaluation
 
 
 def open_experiment(name: str) -> tuple[MlflowClient, str]:
@@ -40,3 +42,21 @@ def open_experiment(name: str) -> tuple[MlflowClient, str]:
 def format_metric_name(name: str) -> str:
     """Write `dp_gap[sex]` as `dp_gap/sex`, since MLflow allows no brackets."""
     return re.sub(r"\[(.*)\]", lambda match: f"/{slugify(match[1])}", name)
+
+
+def list_group_metrics(evaluation: Evaluation) -> dict[str, float]:
+    """Return the groups' figures without their intervals, by names that MLflow accepts.
+
+    Such a name is `group/0_Female/rate/2_high`. The indices keep apart the groups, and the classes,
+    whose names differ only in characters that MLflow rejects.
+    """
+    target, metrics = evaluation.target, {}
+    class_names = target.class_names if isinstance(target, MulticlassTarget) else ()
+    suffixes = {f"{name}]": f"/{index}_{slugify(name)}" for index, name in enumerate(class_names)}
+    for index, (group, rates) in enumerate(evaluation.group_rates.items()):
+        for name, value in rates.items():
+            metric, _, class_key = name.partition("[")
+            if not metric.endswith(("_low", "_high")):
+                key = f"group/{index}_{slugify(group)}/{metric}{suffixes.get(class_key, '')}"
+                metrics[key] = value
+    return metrics

@@ -6,7 +6,8 @@ from typing import Any
 from pydantic import model_validator
 
 from fairveil.models.config import MethodTags
-from fairveil.models.goals import FairnessGoal, PrivacyGoal
+from fairveil.models.goals import FairnessGoal, PrivacyGoal, Task
+from fairveil.models.target import BINARY_TARGET, AmountTarget, MulticlassTarget, Target
 from fairveil.tasks.output import StoredModel, TrainingProgress, TrialOutput
 
 FORMAT_VERSION = 3  # an output directory of format 1 has no records
@@ -106,6 +107,13 @@ class DatasetRecord(StoredModel):
     is_remote: bool = False
     sites: tuple[str, ...] = ()  # the sites that hold the rows, in a federated study
     honest_site_count: int = 1
+    task: Task = "binary"
+
+    def create_target(self) -> Target:
+        """Return a target of this task. An amount's true range is in each trial's `Evaluation`."""
+        if self.task == "regression":
+            return AmountTarget(0, 1)
+        return MulticlassTarget(self.label_names) if self.task == "multiclass" else BINARY_TARGET
 
 
 class TrialEntry(StoredModel):

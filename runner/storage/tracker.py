@@ -23,7 +23,11 @@ from fairveil.core.errors import UserError
 from fairveil.runner.config.study import StudyFile, Trial
 from fairveil.runner.environment import override_environment
 from fairveil.runner.storage.directory import STUDY_FILE, get_model_path, list_report_files, slugify
-from fairveil.runner.storage.experiment import format_metric_name, open_experiment
+from fairveil.runner.storage.experiment import (
+    format_metric_name,
+    list_group_metrics,
+    open_experiment,
+)
 from fairveil.runner.storage.records import DatasetRecord, TrialRecord, TrialStatus
 from fairveil.tasks.artifacts.model_card import CARD_FILE, CARD_METRICS
 from fairveil.tasks.output import Explanation
@@ -319,14 +323,8 @@ def _list_metrics(
     MLflow stores a value only once if it is logged twice with the same `timestamp`.
     """
     values = [(name, value, 0) for name, value in (record.metrics | record.costs).items()]
-    for index, (group, rates) in enumerate(
-        record.output.evaluation.group_rates.items() if record.output else ()
-    ):
-        values += [
-            (f"group/{index}_{slugify(group)}/{name}", value, 0)
-            for name, value in rates.items()
-            if not name.endswith(("_low", "_high"))
-        ]
+    if record.output:
+        values += [(*pair, 0) for pair in list_group_metrics(record.output.evaluation).items()]
     for epoch, metrics in enumerate(record.progress.curves, 1):
         values += [(f"{curve_prefix}/{name}", value, epoch) for name, value in metrics.items()]
     return [

@@ -4,11 +4,13 @@ import re
 from collections.abc import Mapping
 from textwrap import fill
 
+from fairveil.models.fairness.metrics.regression import is_amount_metric
 from fairveil.models.goals import FairnessGoal
 from fairveil.models.privacy.ledger import PrivacyLedger
+from fairveil.models.target import AmountTarget, MulticlassTarget
 from fairveil.tasks.artifacts.saved_model import ModelMetadata, SavedModel
 from fairveil.tasks.methods import Method
-from fairveil.tasks.output import TrialOutput
+from fairveil.tasks.output import Evaluation, TrialOutput
 from fairveil.tasks.splits.table import DatasetMetadata
 
 CARD_FILE = "model-card.txt"
@@ -18,18 +20,25 @@ UNCOVERED_SCORER = (
     "wrapped model that gave the scores, and does not hold for a row that it was trained on."
 )
 CARD_METRICS = (
+    "r2",
+    "rmse",
+    "mae",
     "accuracy",
     "majority_accuracy",
     "balanced_accuracy",
     "auc",
     "selection_rate_ratio",
     "dp_gap",
+    "mean_gap",
     "tpr_gap",
     "eo_gap",
     "eo_gap_sum",
     "leak_auc",
 )
-GROUP_METRICS = ("accuracy", "positive_rate", "tpr", "fpr")
+GROUP_METRICS = (
+    *("accuracy", "positive_rate", "tpr", "fpr", "rate", "recall"),
+    *("mean_prediction", "mean_amount", "mean_error", "mae"),
+)
 
 
 def list_guarantees(
@@ -141,20 +150,18 @@ def describe_key_holder(
 def render_model_card(
     metadata: ModelMetadata, output: TrialOutput, goal: FairnessGoal, serialization_error: str
 ) -> str:
-    settings, (negative, positive), metrics = metadata.method, metadata.labels, output.metrics
+    settings, metrics = metadata.method, output.metrics
     bound = f"{goal.format_bound()} " if output.constraint_status else ""
     noise = ", ".join(f"{std:.2g} in {name}" for name, std in output.noise_stds.items())
     by_attribute = [
-        f"{name} {value:.3f}"
+        _format_figure(name, value)
         for name, value in output.evaluation.metrics.items()
         if "[" in name and name.partition("[")[0] in CARD_METRICS
     ]
     sections = {
         "Model": [
             f"Kind {settings['kind']}, trained on {metadata.trained_on}.",
-            f"It distinguishes {positive!r} from {negative!r}, by: "
-            f"{', '.join(metadata.required_columns)}.",
-            f"It decides {positive!r} where the score is over {metadata.rule.threshold:.4g}.",
+            *_describe_outputs(metadata, output.evaluation),
             *(
                 [f"This directory cannot predict, as {serialization_error}"]
                 if serialization_error
@@ -163,7 +170,9 @@ def render_model_card(
         ],
         "Privacy guarantees": output.guarantees,
         "Measured on the test rows, and no guarantee for other populations": [
-            ", ".join(f"{name} {metrics[name]:.3f}" for name in CARD_METRICS if name in metrics),
+            ", ".join(
+                _format_figure(name, metrics[name]) for name in CARD_METRICS if name in metrics
+            ),
             *(
                 [
                     "All come from noised counts, the groups' rows too. The noise's standard "
@@ -178,7 +187,11 @@ def render_model_card(
         ],
         "Groups": [
             f"{row['group']}: {row['rows']} rows, "
-            + ", ".join(f"{name} {row[name]:.3f}" for name in GROUP_METRICS)
+            + ", ".join(
+                _format_figure(name, value)
+                for name, value in row.items()
+                if name.partition("[")[0] in GROUP_METRICS
+            )
             for row in output.evaluation.list_group_rows()
         ],
         "Settings": [f"{key}: {value}" for key, value in settings.items() if value is not None],
@@ -200,6 +213,36 @@ def replace_first_section(card: str, title: str, lines: list[str]) -> str:
     """Return `card` with a new first section `title`, and without any earlier one of that title."""
     pattern = rf"(?m)^{re.escape(format_section(title, []))}(.+\n)*\n?"
     return f"{format_section(title, lines)}\n{re.sub(pattern, '', card).rstrip()}\n"
+
+
+def _describe_outputs(metadata: ModelMetadata, evaluation: Evaluation) -> list[str]:
+    """Return the lines that say what the model predicts, and from which columns."""
+    columns = ", ".join(metadata.required_columns)
+    match target := evaluation.target:
+        case MulticlassTarget():
+            names = ", ".join(map(repr, target.class_names))
+            return [f"It predicts one of the {target.class_count} classes {names}, by: {columns}."]
+        case AmountTarget():
+            lines = [
+                f"It predicts an amount, by: {columns}.",
+                f"It was trained on amounts clipped to {target.low:.6g} to {target.high:.6g}.",
+            ]
+            if evaluation.count_noise:
+                lines.append(
+                    "The errors below are those of the clipped amounts, and dp_gap is measured at "
+                    f"{len(evaluation.edges)} amounts."
+                )
+            return lines
+    negative, positive = metadata.labels
+    return [
+        f"It distinguishes {positive!r} from {negative!r}, by: {columns}.",
+        f"It decides {positive!r} where the score is over {metadata.rule.threshold:.4g}.",
+    ]
+
+
+def _format_figure(name: str, value: float) -> str:
+    """Format a metric after its name. A small amount keeps three significant digits."""
+    return f"{name} {value:{'.3g' if is_amount_metric(name) and abs(value) < 1 else '.3f'}}"
 
 
 def _join_equations(line: str) -> str:

@@ -43,6 +43,12 @@ def compute_row_terms(labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
     return np.stack(terms, axis=-1)
 
 
+def is_amount_metric(metric: str) -> bool:
+    """Tell whether `metric`, which may end in an attribute's name, is in the amount's own unit."""
+    name = metric.partition("[")[0]
+    return name == "mean_gap" or name in RegressionMetrics.names.group_intervals
+
+
 def list_edge_levels(edge_count: int) -> np.ndarray:
     """Return the quantiles of the predictions at which the histogram's edges belong."""
     return (np.arange(edge_count) + 0.5) / edge_count

@@ -6,13 +6,16 @@ import pandas as pd
 import pytest
 
 from fairveil.models.fairness.attributes import list_attributes
+from fairveil.models.target import BINARY_TARGET
 from fairveil.runner.analysis.costs import build_measuring_grid, compare_costs
 from fairveil.runner.analysis.requirements import NO_RECOMMENDATION
 from fairveil.runner.analysis.selection import select_model
+from fairveil.runner.analysis.task_wording.lookup import get_task_wording
 from fairveil.runner.config.study import create_study
 from fairveil.runner.storage.records import ConfigurationRecord
 
 ATTRIBUTES = list_attributes("group", "ab")
+WORDING = get_task_wording(BINARY_TARGET)
 
 
 def create_candidates(raw):
@@ -58,7 +61,7 @@ def select_from_rows(rows, acceptable_gap=None, second_repeat=(), gap_error=0.01
     results = pd.concat([results, repeated], ignore_index=True) if second_repeat else results
     results["validation_useful"] = 1 - results["validation_collapsed"]
     results["validation_gap_error"] = gap_error
-    return select_model("", ATTRIBUTES, candidates, results, acceptable_gap)
+    return select_model("", ATTRIBUTES, candidates, results, acceptable_gap, WORDING)
 
 
 UNFAIR = (0, None, 0.85, 0.2, 0.86, 0.19, False)
@@ -109,9 +112,11 @@ def test_suggested_grid_measures_the_missing_cost(protection, grid):
         "epsilon_spent",
     ]
     means = pd.DataFrame(0.5, list(candidates), columns)
-    table, _, hints = compare_costs(chosen, [counterpart], means, "accuracy", "dp_gap")
+    table, _, hints = compare_costs(chosen, [counterpart], means, "accuracy", "dp_gap", WORDING)
     assert (table["role"][1], len(hints)) == (f"without {protection}", 2)
-    _, costs, _ = compare_costs(chosen, [], means.assign(encrypted_steps=0), "accuracy", "dp_gap")
+    _, costs, _ = compare_costs(
+        chosen, [], means.assign(encrypted_steps=0), "accuracy", "dp_gap", WORDING
+    )
     assert "encryption" not in costs[0]
 
 
@@ -157,7 +162,9 @@ def test_existing_model_competes_with_private_ones(private_accuracy, private_gap
             "validation_dp_gap": [private_gap, 0.001],
         }
     ).assign(status="finished", repeat=0, model="m", validation_useful=1)
-    assert select_model("", ATTRIBUTES, candidates, results, None).headline.startswith(expected)
+    assert select_model("", ATTRIBUTES, candidates, results, None, WORDING).headline.startswith(
+        expected
+    )
 
 
 def test_existing_model_takes_operating_points_and_epsilon_from_the_grid():
@@ -181,4 +188,4 @@ def test_encryption_breaks_a_tie_only_if_steps_ran_on_ciphertexts(step_count, ex
         }
     ).assign(status="finished", repeat=0, model="", accuracy=0.8, dp_gap=0.01, validation_useful=1)
     results = results.assign(validation_dp_gap=0.01, validation_gap_error=0.01)
-    assert select_model("", ATTRIBUTES, candidates, results, None).name == expected
+    assert select_model("", ATTRIBUTES, candidates, results, None, WORDING).name == expected

@@ -1,0 +1,82 @@
+"""The metrics that each task's tables and figures show."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fairveil.models.fairness.metrics.base import MetricNames
+from fairveil.models.fairness.metrics.binary import BinaryMetrics
+from fairveil.models.fairness.metrics.multiclass import MulticlassMetrics
+from fairveil.models.fairness.metrics.regression import RegressionMetrics
+from fairveil.models.goals import Task
+from fairveil.tasks.evaluation.scoring import PROBE_METRICS
+
+_ACCURACIES = "balanced_accuracy", "majority_accuracy"
+_RATIO = "selection_rate_ratio"
+
+
+class TaskColumns(NamedTuple):
+    names: MetricNames
+    required: tuple[str, ...]  # the first metrics of `results.csv`
+    optional: tuple[str, ...]  # it has these too, even if they are empty for every trial
+    tested: tuple[str, ...]  # in `ttests.csv`
+    pooled: tuple[str, ...]  # in `pooled.csv`, if a probe measured them
+    scores: tuple[str, ...]  # shown after the main metric. The console shows only the first
+    second_gap: str  # shown after `dp_gap`
+    by_epsilon: tuple[str, ...]  # plotted against ε
+    by_group: tuple[str, ...]  # in the report's table of groups
+
+
+def _list_derived_columns(names: MetricNames, *others: str) -> Iterator[str]:
+    """Yield the interval columns of `names` and of `others`, and the validation columns."""
+    for name in (*names.intervals, "gap", *others):
+        yield from (f"{name}_low", f"{name}_high")
+    yield from (f"validation_{name}" for name in names.validation)
+
+
+_MAIN_BINARY = "accuracy", "dp_gap", "tpr_gap", "eo_gap", "eo_gap_sum"
+_COMBINED = "acc_fair_dp", "acc_fair_eo"
+TASK_COLUMNS: dict[Task, TaskColumns] = {
+    "binary": TaskColumns(
+        BinaryMetrics.names,
+        required=(*_MAIN_BINARY, "auc", *_ACCURACIES, _RATIO, "calibration_error"),
+        optional=(
+            *("positive_rate", "precision", "fpr_gap", *_COMBINED, "delta", "threshold"),
+            *_list_derived_columns(BinaryMetrics.names, "auc"),
+            *(f"probe_{name}" for name in PROBE_METRICS),
+        ),
+        tested=(
+            *(*_MAIN_BINARY, *_COMBINED, "leak_auc", "fro", "ks"),
+            *("balanced_accuracy", "auc", _RATIO),
+        ),
+        pooled=("dp_gap", "eo_gap_sum", "accuracy", *_COMBINED),
+        scores=("auc", "positive_rate", _RATIO),
+        second_gap="eo_gap",
+        by_epsilon=("accuracy", "dp_gap", "eo_gap_sum", *_COMBINED),
+        by_group=(
+            *("positive_rate", "accuracy", "precision", "tpr", "fpr"),
+            *("auc", "calibration_error"),
+        ),
+    ),
+    "multiclass": TaskColumns(
+        MulticlassMetrics.names,
+        required=("accuracy", "dp_gap", "tpr_gap", "auc", *_ACCURACIES, "calibration_error"),
+        optional=("delta", *_list_derived_columns(MulticlassMetrics.names, "auc")),
+        tested=(*MulticlassMetrics.names.paired, "auc", "leak_auc", "fro", "ks"),
+        pooled=MulticlassMetrics.names.validation,
+        scores=("auc", "balanced_accuracy"),
+        second_gap="tpr_gap",
+        by_epsilon=("accuracy", "balanced_accuracy", "dp_gap", "tpr_gap"),
+        by_group=("accuracy", "balanced_accuracy", "auc", "calibration_error"),
+    ),
+    "regression": TaskColumns(
+        RegressionMetrics.names,
+        required=("r2", "rmse", "mae", "dp_gap", "mean_gap"),
+        optional=("delta", *_list_derived_columns(RegressionMetrics.names)),
+        tested=(*RegressionMetrics.names.paired, "leak_auc", "fro", "ks"),
+        pooled=RegressionMetrics.names.validation,
+        scores=("rmse", "mae"),
+        second_gap="mean_gap",
+        by_epsilon=("r2", "rmse", "dp_gap", "mean_gap"),
+        by_group=("mean_prediction", "mean_amount", "mean_error", "mae", "rmse"),
+    ),
+}
