@@ -68,8 +68,6 @@ def compare_costs(
         for key, other in counterparts.items()
         if other
     ]
-    if "epsilon_spent" in comparison and comparison["epsilon_spent"].isna().any():
-        sentences += filter(None, [wording.describe_private_figures()])
     if unmeasured := [key for key, other in counterparts.items() if not other]:
         sentences.append(f"The cost of {join_phrases(unmeasured)} is not measured: see below.")
     hints = tuple(_describe_measuring_grid(chosen, protection) for protection in unmeasured)

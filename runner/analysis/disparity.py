@@ -99,6 +99,10 @@ class GroupComparison:
             default=None,
         )
 
+    def find_widest_disparity(self, rate: RateName) -> Disparity | None:
+        """Return the highest and the lowest group where `rate` differs most, clearly or not."""
+        return self.find_disparity(rate, is_high_worse=True, prefers_clear=False)
+
     def check_four_fifths_rule(self, *, is_positive_favorable: bool) -> BoundCheck | None:
         """Check the ratio of the favorable decision's rates, or return None if it is undefined."""
         matrices, criterion = self._get_matrices("positive_rate")

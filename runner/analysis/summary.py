@@ -61,7 +61,7 @@ def summarize_recommendation(results: StudyResults, recommendation: Recommendati
     if trial.dataset.test_count:
         facts = list(_list_test_facts(recommendation, trial, output))
     if recommendation.costs:
-        facts.append(Fact("Cost", " ".join(recommendation.costs)))
+        facts.append(Fact("Cost", _describe_costs(recommendation, trial, output)))
     elif recommendation.model and trial.dataset.test_count:
         facts.append(Fact("Cost", "The study has no other kind of model to compare it with."))
     if recommendation.name:
@@ -88,6 +88,17 @@ def create_trial_findings(trial: RecordedTrial, output: TrialOutput) -> GroupFin
     return create_findings(
         output.evaluation, restore_counts(output), attribute, trial.wording.names
     )
+
+
+def _describe_costs(
+    recommendation: Recommendation, trial: RecordedTrial, output: TrialOutput
+) -> str:
+    """Join the sentences on the costs, with a caveat if they set noised figures against exact."""
+    sentences, comparison = list(recommendation.costs), recommendation.comparison
+    epsilons = comparison.get("epsilon_spent") if comparison is not None else None
+    if output.noise_stds and epsilons is not None and epsilons.isna().any():
+        sentences.append(trial.wording.describe_private_figures())
+    return " ".join(filter(None, sentences))
 
 
 def _list_test_facts(
@@ -145,7 +156,7 @@ def _describe_bounded_rates(
         return
     for bound in bounds:
         comparison = replace(findings.comparison.include_small_groups(), attribute=bound.attribute)
-        if widest := comparison.find_disparity(rates[0], is_high_worse=True, prefers_clear=False):
+        if widest := comparison.find_widest_disparity(rates[0]):
             yield findings.wording.describe_disparity(widest, findings.evaluation)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from fairveil.models.fairness.metrics.regression import is_amount_metric
 from fairveil.models.target import BINARY_TARGET, MulticlassTarget, Target
 from fairveil.runner.analysis.task_wording.lookup import get_task_wording
 from fairveil.tasks.output import Evaluation
@@ -53,6 +54,17 @@ def format_with_interval(
     wording = get_task_wording(target)
     value, *ends = (wording.format_figure(name, figures[key]) for key in keys if key in figures)
     return value + (f" ({' to '.join(ends)})" if ends else "")
+
+
+def format_amount_columns(table: pd.DataFrame, target: Target) -> pd.DataFrame:
+    """Return `table` with its columns in the amount's unit as text, to the decimals of `target`."""
+    wording = get_task_wording(target)
+    return table.assign(
+        **{
+            name: ["" if pd.isna(x) else wording.format_figure(name, x) for x in table[name]]
+            for name in filter(is_amount_metric, table.columns)
+        }
+    )
 
 
 def drop_empty_columns(table: pd.DataFrame) -> pd.DataFrame:

@@ -1,13 +1,14 @@
 """The chart of one model's groups: their rates or mean amounts, with intervals."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from fairveil.runner.analysis.disparity import Disparity
 from fairveil.runner.analysis.findings import GroupFindings
 from fairveil.runner.analysis.task_wording.multiclass import MulticlassWording
 from fairveil.runner.analysis.task_wording.regression import RegressionWording
@@ -90,7 +91,8 @@ def _plot_classes(
     evaluation: Evaluation, findings: GroupFindings, class_names: Sequence[str]
 ) -> list[Plot]:
     """Return a panel of the classes' rates and one of their recalls, with a series per group."""
-    groups, note = _select_groups(evaluation, findings, MAX_SERIES_COUNT)
+    widest = {rate: findings.comparison.find_widest_disparity(rate) for rate in _CLASS_TITLES}
+    groups, note = _select_groups(evaluation, widest.values(), MAX_SERIES_COUNT)
 
     def draw_panel(rate: RateName) -> Figure:
         height = 0.9 + len(class_names) * (0.1 + 0.05 * len(groups))
@@ -105,7 +107,7 @@ def _plot_classes(
             style = get_series_style(index)
             axes.hlines(positions, low, high, color=style["color"], lw=1)
             (handles[group],) = axes.plot(values, positions, ls="", ms=4, clip_on=False, **style)
-        if (disparity := findings.disparities.get(rate)) and disparity.is_clear:
+        if (disparity := widest[rate]) and disparity.gap.value:
             position = disparity.comparison_index
             axes.axhspan(position - 0.5, position + 0.5, color=_WORST, alpha=0.12, lw=0)
         _label_rows(axes, class_names)
@@ -114,9 +116,7 @@ def _plot_classes(
         add_legend(figure, handles)
         return figure
 
-    caption = "Each group's rates by class, with 95% intervals."
-    if any(disparity.is_clear for disparity in findings.disparities.values()):
-        caption += " Shading marks the class with the widest gap that is beyond chance."
+    caption = "Each group's rates by class, with 95% intervals. Shading marks the widest gap."
     rates = [
         rate
         for rate in _CLASS_TITLES
@@ -129,7 +129,8 @@ def _plot_distributions(
     evaluation: Evaluation, findings: GroupFindings, wording: RegressionWording
 ) -> list[Plot]:
     """Plot each group's fraction of predictions over each edge, and mark the widest gap."""
-    groups, note = _select_groups(evaluation, findings, MAX_SERIES_COUNT)
+    disparity = findings.comparison.find_widest_disparity("exceedance")
+    groups, note = _select_groups(evaluation, [disparity], MAX_SERIES_COUNT)
     if not (groups and evaluation.edges):
         return []
     amounts = wording.target.restore_amounts(np.array(evaluation.edges))
@@ -141,11 +142,11 @@ def _plot_distributions(
         style = get_series_style(index) | {"markevery": max(1, len(amounts) // 8), "ms": 3}
         (handles[group],) = axes.plot(amounts, values, lw=1.2, clip_on=False, **style)
     caption = "The share of each group that is predicted over each amount."
-    if disparity := findings.disparities.get("exceedance"):
+    if disparity and disparity.gap.value:
         amount, ends = amounts[disparity.comparison_index], list(disparity.values.values())
         axes.plot([amount, amount], [min(ends), max(ends)], "k_-", lw=1.5)
         caption += (
-            f" The black bar is the gap of {100 * disparity.gap.value:.1f} points at "
+            f" The black bar is the widest gap, {100 * disparity.gap.value:.1f} points at "
             f"{wording.format_edge(disparity, evaluation)}."
         )
     axes.set(xlabel=wrap_label(f"predicted {wording.names.target or 'amount'}", 40), ylim=(0, 1))
@@ -157,11 +158,11 @@ def _plot_distributions(
 
 
 def _select_groups(
-    evaluation: Evaluation, findings: GroupFindings, max_count: int
+    evaluation: Evaluation, disparities: Iterable[Disparity | None], max_count: int
 ) -> tuple[list[str], str]:
-    """Return the groups that `findings` name and then the largest, and a note on any left out."""
-    rates, disparities = evaluation.group_rates, findings.disparities.values()
-    named = {group for disparity in disparities if disparity.is_clear for group in disparity.values}
+    """Return the groups of `disparities` and then the largest, and a note on any left out."""
+    rates = evaluation.group_rates
+    named = {group for disparity in filter(None, disparities) for group in disparity.values}
     present = [group for group in rates if rates[group]["rows"]]
     groups = sorted(present, key=lambda group: (group not in named, -rates[group]["rows"]))
     note = f" Only {max_count} of the {len(present)} groups are shown."
@@ -172,7 +173,8 @@ def _list_axis_groups(
     evaluation: Evaluation, findings: GroupFindings, name: str
 ) -> tuple[list[str], str]:
     """Return groups by their descending figure `name`, with the very small last, and a note."""
-    groups, note = _select_groups(evaluation, findings, MAX_GROUP_COUNT)
+    clear = (disparity for disparity in findings.disparities.values() if disparity.is_clear)
+    groups, note = _select_groups(evaluation, clear, MAX_GROUP_COUNT)
     small_groups = findings.comparison.small_groups
     groups.sort(key=lambda group: (group in small_groups, -evaluation.group_rates[group][name]))
     return groups, (" Hollow gray points are very small groups." if small_groups else "") + note

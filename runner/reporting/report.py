@@ -1,21 +1,27 @@
 """A study's report: one HTML page that needs no other file."""
 
 from collections import defaultdict
+from functools import partial
 
 import pandas as pd
 
 from fairveil.models.fairness.attributes import list_attributes
+from fairveil.models.fairness.metrics.regression import is_amount_metric
 from fairveil.runner.analysis.protections import describe_image_stages
 from fairveil.runner.analysis.published import compare_with_published
 from fairveil.runner.analysis.requirements import Recommendation
 from fairveil.runner.analysis.results import RecordedTrial, StudyResults
 from fairveil.runner.analysis.selection import list_recommendations
 from fairveil.runner.analysis.summary import create_trial_findings, summarize_recommendation
-from fairveil.runner.analysis.wording import join_phrases
+from fairveil.runner.analysis.wording import format_amount, join_phrases
 from fairveil.runner.reporting.calibration_plots import plot_calibration
 from fairveil.runner.reporting.comparison_plots import plot_comparisons
 from fairveil.runner.reporting.explanation_plots import plot_explanations
-from fairveil.runner.reporting.group_tables import format_classes, format_groups
+from fairveil.runner.reporting.group_tables import (
+    format_amount_columns,
+    format_classes,
+    format_groups,
+)
 from fairveil.runner.reporting.page import render_page
 from fairveil.runner.reporting.rate_plots import plot_group_rates
 from fairveil.runner.reporting.style import Plot
@@ -66,6 +72,7 @@ def render_report(results: StudyResults) -> tuple[str, list[Plot]]:
         dataset=dataset,
         has_models=bool(outputs),
         recommendations=recommendations,
+        format_comparison=partial(_format_comparison, results),
         summaries=[summarize_recommendation(results, item) for item in recommendations],
         audits={name: create_trial_findings(*results.first_finished[name]) for name in existing},
         published_source=published_source,
@@ -121,11 +128,19 @@ def _build_tables(
     differences = _format_differences(results, ranked, [recommendation.metric, *gaps])
     return {
         "overview": results.format_overview(list(dict.fromkeys(metrics))),
-        "noise_stds": noise_stds.max().to_dict(),
+        "noise_stds": {
+            name: format_amount(std, 10 * std) if is_amount_metric(str(name)) else f"{std:.2g}"
+            for name, std in noise_stds.max().items()
+        },
         "pooled": results.pooled_table,
         "costs": _format_costs(results.summary),
         "differences": {ranked[0]: differences} if len(differences) else {},
     }
+
+
+def _format_comparison(results: StudyResults, comparison: pd.DataFrame) -> pd.DataFrame:
+    _, output = results.first_finished[comparison["configuration"].iloc[0]]
+    return format_amount_columns(comparison, output.evaluation.target)
 
 
 def _list_privacy_totals(results: StudyResults, recommendations: list[Recommendation]) -> list[str]:
@@ -153,13 +168,16 @@ def _list_group_tables(trial: RecordedTrial, output: TrialOutput) -> dict[str, p
     tables = {"": format_groups(output.evaluation)}
     attributes = list_attributes(trial.dataset.sensitive, trial.dataset.group_names)
     if len(attributes) > 1:
-        tables["Each attribute's gaps, and their intersection's"] = pd.DataFrame(
+        gaps = pd.DataFrame(
             {"attribute": attribute.name}
             | {
                 name: output.metrics.get(attribute.name_metric(name))
                 for name in trial.wording.metrics.names.gaps
             }
             for attribute in (*attributes[1:], attributes[0])
+        )
+        tables["Each attribute's gaps, and their intersection's"] = format_amount_columns(
+            gaps, output.evaluation.target
         )
     if output.unmerged:
         tables["The values that data.groups merged"] = format_groups(output.unmerged.evaluation)

@@ -7,7 +7,7 @@ from textwrap import fill
 from fairveil.models.fairness.metrics.regression import is_amount_metric
 from fairveil.models.goals import FairnessGoal
 from fairveil.models.privacy.ledger import PrivacyLedger
-from fairveil.models.target import AmountTarget, MulticlassTarget
+from fairveil.models.target import AmountTarget, BinaryTarget, MulticlassTarget
 from fairveil.tasks.artifacts.saved_model import ModelMetadata, SavedModel
 from fairveil.tasks.methods import Method
 from fairveil.tasks.output import Evaluation, TrialOutput
@@ -150,7 +150,9 @@ def describe_key_holder(
 def render_model_card(
     metadata: ModelMetadata, output: TrialOutput, goal: FairnessGoal, serialization_error: str
 ) -> str:
-    settings, metrics = metadata.method, output.metrics
+    metrics = output.metrics
+    unused_keys = () if isinstance(output.evaluation.target, BinaryTarget) else ("threshold",)
+    settings = {key: value for key, value in metadata.method.items() if key not in unused_keys}
     bound = f"{goal.format_bound()} " if output.constraint_status else ""
     noise = ", ".join(f"{std:.2g} in {name}" for name, std in output.noise_stds.items())
     by_attribute = [
@@ -223,9 +225,10 @@ def _describe_outputs(metadata: ModelMetadata, evaluation: Evaluation) -> list[s
             names = ", ".join(map(repr, target.class_names))
             return [f"It predicts one of the {target.class_count} classes {names}, by: {columns}."]
         case AmountTarget():
+            limits = f"{target.low:.6g} to {target.high:.6g}"
             lines = [
                 f"It predicts an amount, by: {columns}.",
-                f"It was trained on amounts clipped to {target.low:.6g} to {target.high:.6g}.",
+                f"It was trained on amounts clipped to the range {limits}.",
             ]
             if evaluation.count_noise:
                 lines.append(

@@ -11,7 +11,7 @@ import fairveil
 from fairveil.models.privacy.ledger import compose_ledgers
 from fairveil.runner.config.study import create_study
 from fairveil.runner.config.yaml_files import convert_to_plain
-from fairveil.runner.execution.search import propose_point
+from fairveil.runner.execution.search import SearchObjective, propose_point
 from fairveil.runner.execution.tuning import TuneResultCallback
 from fairveil.runner.storage.records import TrialRecord
 from tests.support.commands import get_mlflow_runs
@@ -161,3 +161,26 @@ def test_optuna_search_runs_beside_a_grid_and_can_be_extended():
     assert list(second["fit_seconds"][:4]) == list(first["fit_seconds"])
     with pytest.raises(fairveil.StudyError, match=r"search\.algorithm was 'optuna'"):
         fairveil.run(None, study | {"search": search | {"algorithm": "random"}}, out="out")
+
+
+def create_amount_search(**search):
+    data = {"path": "wages.csv", "target": "wage", "sensitive": "sex", "task": "regression"}
+    search = {"space": {"method.max_iter": [10, 20]}, **search}
+    raw = {"name": "search", "data": data, "method": {"kind": "boosting"}, "search": search}
+    return create_study(raw, {}, Path())
+
+
+@pytest.mark.parametrize(
+    ("metric", "expected"),
+    [(None, 0.4 - 2 * (0.15 - 0.05)), ("validation_r2", 0.4), ("validation_rmse", -7)],
+)
+def test_objective_of_an_amount(metric, expected):
+    study = create_amount_search(metric=metric)
+    metrics = {"validation_r2": 0.4, "validation_rmse": 7, "validation_dp_gap": 0.15}
+    goal = study.configurations[0].method.fairness
+    assert SearchObjective.from_study(study).evaluate(metrics, goal) == pytest.approx(expected)
+
+
+def test_metric_of_another_task_is_refused():
+    with pytest.raises(fairveil.StudyError, match=r"search\.metric.*validation_constrained_r2"):
+        create_amount_search(metric="validation_accuracy")
