@@ -3,10 +3,10 @@
 import numpy as np
 
 from fairveil.models.privacy.row_sums import RowSums
-from fairveil.models.target import BINARY_TARGET
+from fairveil.models.target import BINARY_TARGET, Target
 
 # The fractions of a row's squared norm in the release. It adds x·xᵀ to the second moments of all
-# rows, and x to the sum of all rows, to their sum with the label's sign, and to its stratum's.
+# rows, and x to the sum of all rows, to their sum with the label's code, and to its stratum's.
 SECOND_FRACTION, TOTAL_FRACTION, LABEL_FRACTION, STRATUM_FRACTION = 0.45, 0.1, 0.25, 0.2
 
 
@@ -16,18 +16,22 @@ def release_moments(
     row_count: int | None,
     row_sums: RowSums,
     sensitivity: float = 1,
+    target: Target = BINARY_TARGET,
 ) -> np.ndarray:
     """Make one release of the moments of rows that have a norm of at most 1 and end in `constant`.
 
     The strata get their own sizes and means, and share one covariance, which spares much noise.
     `row_count` is None if some rows may be null, so that the number of the others is not public.
+
+    Every column of the design has the same norm. A row adds one column or, for an amount, a convex
+    combination of two, so it moves the release by at most 1 for every `target`.
     """
     stratum_count, width, _ = moments.shape
-    labels, _ = BINARY_TARGET.split_stratum_ids(np.arange(stratum_count))
+    labels, _ = target.split_stratum_ids(np.arange(stratum_count))
     design = np.vstack(
         [
             np.full(stratum_count, TOTAL_FRACTION**0.5),
-            (2 * labels - 1) * LABEL_FRACTION**0.5,
+            _build_label_codes(target.class_count)[:, labels] * LABEL_FRACTION**0.5,
             np.eye(stratum_count) * STRATUM_FRACTION**0.5,
         ]
     )
@@ -57,3 +61,10 @@ def impose_shared_covariance(
 def get_entry_noise_std(noise_std: float) -> float:
     """Return the noise in an entry of all rows' second moments, given that of the release."""
     return noise_std / (2 * SECOND_FRACTION) ** 0.5
+
+
+def _build_label_codes(class_count: int) -> np.ndarray:
+    """Return a unit vector for each class, as [entry, class]: the vertices of a regular simplex."""
+    if class_count == 2:
+        return np.array([[-1, 1]])
+    return (np.eye(class_count) - 1 / class_count) * (class_count / (class_count - 1)) ** 0.5

@@ -15,13 +15,32 @@ from fairveil.models.linear.inputs import build_input_transform, compute_norm_bo
 from fairveil.models.linear.regression import MomentRegression
 from fairveil.models.nn.network import Network, create_linear
 from fairveil.models.preprocessing.schema import Schema
+from fairveil.models.target import AmountTarget, MulticlassTarget
 
 
 def build_linear_encoder(coefficients: np.ndarray, schema: Schema, latent_size: int) -> Network:
-    """The logistic model that is tangent to this one at 0.5. Its logit is latent unit 0."""
-    weights, first = 4 * convert_to_features(coefficients, schema), np.eye(latent_size)[:1]
-    encoder = create_linear(first.T * weights[:-1], first[0] * (weights[-1] - 2))
-    return Network(nn.Sequential(encoder), nn.Sequential(create_linear(first, np.zeros(1))))
+    """Return a network of `latent_size` units for the `coefficients` of `fit_label`.
+
+    For labels or classes, it is the logistic model that is tangent to the linear one where all are
+    equally probable. A binary logit, or an amount's fraction, is latent unit 0. Classes get the
+    principal components of their logits, all of which fit in one unit fewer than the classes.
+    """
+    weights, target = convert_to_features(coefficients, schema), schema.target
+    if isinstance(target, MulticlassTarget):
+        logits = target.class_count * weights - weights.sum(axis=1, keepdims=True)
+        axes = np.linalg.svd(logits[:-1].T @ logits[:-1])[0]
+        head = axes @ np.eye(target.class_count, latent_size)
+        encoder = create_linear((logits[:-1] @ head).T, np.zeros(latent_size))
+        classifier = create_linear(head, logits[-1])
+    elif isinstance(target, AmountTarget):
+        first = np.eye(latent_size)[0]
+        encoder = create_linear(np.outer(first, weights[:-1]), first * weights[-1])
+        classifier = create_linear(np.outer([-1.0, 1.0], first), np.array([1.0, 0.0]))
+    else:
+        first = np.eye(latent_size)[0]
+        encoder = create_linear(np.outer(first, 4 * weights[:-1]), first * (4 * weights[-1] - 2))
+        classifier = create_linear(first[None], np.zeros(1))
+    return Network(nn.Sequential(encoder), nn.Sequential(classifier))
 
 
 def build_input_adjustment(network: Network, regression: MomentRegression) -> ScoreAdjustment:

@@ -20,8 +20,9 @@ from fairveil.models.linear.moments import (
 )
 from fairveil.models.preprocessing.schema import NumericColumn, Schema
 from fairveil.models.privacy.row_sums import RowSums
-from fairveil.models.target import BINARY_TARGET
+from fairveil.models.target import AmountTarget, BinaryTarget
 
+# These variances are those of a binary label. See `MomentRegression.label_scale`.
 PRIOR_VARIANCE = 0.2  # of the columns' effects on the label's probability, summed
 PRIOR_SCALES = 2.0 ** np.arange(8)
 FREEDOM_FACTOR = 1.4  # in cross-validation, against too weak a prior
@@ -30,6 +31,8 @@ SQUARED_WEIGHT_NORM = 0.2  # by which noise in the covariance enters the normal 
 MAX_COVARIANCE_ERROR = 0.005  # that the expected covariance makes, where noise hides the real one
 VARIANCE_FLOOR = 1e-3
 MIN_NOISE_VARIANCE = 1e-8  # of CKKS
+MIN_LABEL_STD = 1e-3
+MIN_STRATUM_SIZE = 0.5
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class MomentRegression:
         if not sums.noise_multiplier:  # each stratum then keeps its own covariance
             return cls(schema, moments * norm_bound**2, train.group_count)
         row_count = train.public_row_count if train.is_included is None else None
-        noised = release_moments(moments, 1 / norm_bound, row_count, sums)
+        noised = release_moments(moments, 1 / norm_bound, row_count, sums, target=schema.target)
         return cls(schema, noised * norm_bound**2, train.group_count, sums.noise_multiplier)
 
     def create_adjustment(self, apply_shift: ShiftFunction) -> ScoreAdjustment:
@@ -70,6 +73,16 @@ class MomentRegression:
     @cached_property
     def mean(self) -> np.ndarray:
         return self.moments[:, -1, :-1].sum(axis=0) / self.row_count
+
+    @cached_property
+    def label_scale(self) -> float:
+        """The standard deviation of a label, or of a class's indicator, over a binary label's.
+
+        The prior and the residual both scale with it, so it enters only through the noise.
+        """
+        if isinstance(target := self.schema.target, AmountTarget):
+            return 2 * max(target.label_std, MIN_LABEL_STD)
+        return 2 * (target.class_count - 1) ** 0.5 / target.class_count
 
     @cached_property
     def entry_noise_std(self) -> float:
@@ -107,12 +120,14 @@ class MomentRegression:
     def precision(self) -> np.ndarray:
         """The map from the features' covariance with a target to the target's posterior slopes."""
         covariance, width = self.covariance, len(self.mean)
+        class_count = self.schema.target.class_count
         label_noise_std = (
             self.noise_std
             * compute_norm_bound(self.schema)
             / LABEL_FRACTION**0.5
-            / 2
+            * (1 - 1 / class_count)
             / self.row_count
+            / self.label_scale
         )
         variance = (
             label_noise_std**2
@@ -132,11 +147,12 @@ class MomentRegression:
             return self
         root = np.linalg.cholesky(self._compute_prior())
         variances, axes = np.linalg.eigh(root.T @ self.covariance @ root)
-        rate, slopes = self._label_moments
-        squared_effects = (slopes @ root @ axes) ** 2 / variances.clip(1e-12)
+        _, slopes = self._label_moments
+        squared_effects = np.atleast_2d((slopes.T @ root @ axes) ** 2).sum(axis=0)
+        squared_effects /= variances.clip(1e-12)
         signals = np.outer(PRIOR_SCALES, variances.clip(0))
         shrinkages = signals / (signals + RESIDUAL_VARIANCE / self.row_count)
-        errors = rate * (1 - rate) - shrinkages * (2 - shrinkages) @ squared_effects
+        errors = self.label_variance - shrinkages * (2 - shrinkages) @ squared_effects
         remaining = 1 - FREEDOM_FACTOR * (1 + shrinkages.sum(axis=1)) / self.row_count
         scale = PRIOR_SCALES[np.argmin(errors / remaining.clip(1e-6) ** 2)]
         return replace(self, prior_scale=self.prior_scale * scale)
@@ -144,26 +160,46 @@ class MomentRegression:
     def fit_label(self, criterion: Criterion = "parity", fairness_weight: float = 0) -> np.ndarray:
         """Return the weights, intercept last, of the label's probability.
 
+        For an amount they give its fraction, and for several classes they are [weight, class].
         The fairness term is the head's weighted one: an eighth of the squared gap in mean scores.
         """
         rate, covariances = self._label_moments
         slopes = self.precision @ covariances
         if fairness_weight:
-            sums = (
-                build_comparisons(criterion, self.group_count)
-                @ self.moments[: BINARY_TARGET.count_strata(self.group_count), -1]
-            )
-            means = sums[..., :-1] / sums[..., -1:]
-            penalty = fairness_weight / 4 * sum(np.atleast_2d(np.cov(m.T)) for m in means)
+            penalty = fairness_weight / 4 * self._compute_group_covariance(criterion)
             slopes = np.linalg.solve(np.eye(len(slopes)) + self.precision @ penalty, slopes)
-        slopes *= self._compute_threshold_scale(slopes, rate) if self.noise_std else 1
-        return np.append(slopes, rate - slopes @ self.mean)
+        if self.noise_std and isinstance(self.schema.target, BinaryTarget):
+            slopes *= self._compute_threshold_scale(slopes, float(rate))
+        return np.concatenate([slopes, [rate - slopes.T @ self.mean]])
 
     @cached_property
-    def _label_moments(self) -> tuple[float, np.ndarray]:
-        """The positive label's rate, and its covariance with each feature."""
-        positives = BINARY_TARGET.select_positive(self.moments)[:, -1].sum(axis=0) / self.row_count
-        return positives[-1], positives[:-1] - positives[-1] * self.mean
+    def label_variance(self) -> float:
+        """The variance of the label, summed over the indicators of several classes."""
+        if isinstance(target := self.schema.target, AmountTarget):
+            return target.label_std**2
+        rate, _ = self._label_moments
+        return float(np.sum(rate * (1 - rate)))
+
+    @cached_property
+    def _label_moments(self) -> tuple[np.ndarray, np.ndarray]:
+        """The label's mean and its covariance with each feature, by class if there are several."""
+        target = self.schema.target
+        sums = target.unstack_strata(self.moments[:, -1]).sum(axis=0) / self.row_count
+        sums = sums.T if target.score_shape else sums[-1]
+        return sums[-1], sums[:-1] - np.multiply.outer(self.mean, sums[-1])
+
+    def _compute_group_covariance(self, criterion: Criterion) -> np.ndarray:
+        """Return the covariance of the groups' mean features, summed over the comparisons.
+
+        A group that has no rows in a comparison is skipped.
+        """
+        target = self.schema.target
+        comparisons = build_comparisons(criterion, self.group_count, target.class_count)
+        total = np.zeros_like(self.covariance)
+        for sums in comparisons @ self.moments[: target.count_strata(self.group_count), -1]:
+            if len(present := sums[sums[:, -1] > MIN_STRATUM_SIZE]) > 1:
+                total += np.cov((present[:, :-1] / present[:, -1:]).T)
+        return total
 
     def _compute_threshold_scale(self, slopes: np.ndarray, base_rate: float) -> float:
         """Scale the slopes to LDA's threshold, as least squares underpredicts a rare label."""
