@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fairveil.models.config import PrivacyConfig as PrivacyConfig
     from fairveil.models.data import Predictions as Predictions
     from fairveil.models.encrypted.estimator import EncryptedClassifier as EncryptedClassifier
+    from fairveil.models.encrypted.estimator import EncryptedRegressor as EncryptedRegressor
     from fairveil.models.fitting import FitContext as FitContext
     from fairveil.models.fitting import FitResult as FitResult
     from fairveil.models.laftr.estimator import LAFTRClassifier as LAFTRClassifier
@@ -35,6 +36,7 @@ _MODULES = {
     "BoostingRegressor": "models.boosting.estimator",
     "DatasetSource": "tasks.datasets.source",
     "EncryptedClassifier": "models.encrypted.estimator",
+    "EncryptedRegressor": "models.encrypted.estimator",
     "FairClassifier": "models.classifier",
     "FairRegressor": "models.regressor",
     "FairPostprocessor": "models.postprocess.wrapper",

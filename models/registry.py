@@ -20,7 +20,9 @@ METHODS = {
     "boosting": BuiltinMethod(
         BoostingConfig, "fairveil.models.boosting.estimator:BoostingEstimator"
     ),
-    "encrypted": BuiltinMethod(EncryptedConfig, "fairveil:EncryptedClassifier"),
+    "encrypted": BuiltinMethod(
+        EncryptedConfig, "fairveil.models.encrypted.estimator:EncryptedEstimator"
+    ),
     "existing": BuiltinMethod(ExistingConfig, ""),  # an existing model is only evaluated
     "laftr": BuiltinMethod(LAFTRConfig, "fairveil:LAFTRClassifier"),
     "finetune": BuiltinMethod(FinetuneConfig, "fairveil:FinetuneClassifier"),

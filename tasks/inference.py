@@ -15,7 +15,7 @@ from fairveil.core.parsing.non_records import (
     format_non_record_notice,
 )
 from fairveil.core.parsing.normalization import convert_to_pandas, find_empty_rows
-from fairveil.models.fairness.shifts import get_unshifted
+from fairveil.models.fairness.shifts import ShiftedPredictor
 from fairveil.models.preprocessing.shift import detect_distribution_shift
 from fairveil.tasks.artifacts.saved_model import SavedModel
 
@@ -49,8 +49,9 @@ def predict_table(
     if encrypted:
         from fairveil.models.encrypted.local import predict_under_encryption
 
+        network, shifted = _get_quadratic_network(model), _get_shifted(model)
         predictions = metadata.rule.convert(
-            predict_under_encryption(_get_quadratic_network(model), metadata.inputs, features)
+            predict_under_encryption(network, metadata.inputs, features, shifted)
         )
     else:
         predictions = model.predictor.predict(features, groups)
@@ -147,18 +148,20 @@ def predict_encrypted_rows(model: SavedModel, path: Path, key_path: Path | None)
     )
     result = model.format_predictions(
         model.metadata.rule.convert(
-            predict_blocks(_get_quadratic_network(model), schema, keys, layout, blocks)
+            predict_blocks(
+                _get_quadratic_network(model), schema, keys, layout, blocks, _get_shifted(model)
+            )
         )
     )
     return result.set_axis(file.list_table_indices()).reindex(range(file.table_row_count))
 
 
+def _get_shifted(model: SavedModel) -> ShiftedPredictor | None:
+    """Return the model's predictor if a bound shifts its scores of classes or of an amount."""
+    return model.raw_predictor if isinstance(model.raw_predictor, ShiftedPredictor) else None
+
+
 def _get_quadratic_network(model: SavedModel) -> "Network":
-    if get_unshifted(model.raw_predictor) is not model.raw_predictor:
-        raise UserError(
-            "this model's max_gap adjusts its outputs in plaintext, so it cannot run under "
-            "encryption. Give it a plain table, and drop --encrypted."
-        )
     if model.network and model.metadata.layers["encoder"] == ["linear", "square"]:
         return model.network
     raise UserError(

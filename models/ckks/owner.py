@@ -9,6 +9,8 @@ from fairveil.models.ckks.messages import Block
 from fairveil.models.ckks.parameters import GROUP_SCALE, ROW_SCALE, SLOT_COUNT
 from fairveil.models.ckks.public_keys import Encryptor
 from fairveil.models.quadratic.aggregator import PlaintextAggregator
+from fairveil.models.quadratic.labels import encode_outputs
+from fairveil.models.target import BINARY_TARGET, BinaryTarget, Target
 
 _TOLERANCE = 1 + 1e-6
 
@@ -34,7 +36,8 @@ def encrypt_block(
     """
     validate_rows(x := rows.x[indices])
     groups = _encode_groups(rows.sensitive_features[indices], rows.group_count)
-    indicators = _encode_labels(rows.labels[indices]) * groups * (x[:, -1] > 0)  # 0 for a null row
+    labels = _encode_labels(rows.labels[indices], rows.target)
+    indicators = labels * groups * (x[:, -1] > 0)  # 0 for a null row
     return Block(
         features=_encrypt_columns(ROW_SCALE * x.T, encrypt, replica_count),
         indicators=_encrypt_columns(ROW_SCALE * indicators, encrypt, replica_count),
@@ -64,8 +67,11 @@ def encrypt_counted_columns(
     return _encrypt_columns(ROW_SCALE * columns * _encode_labels(labels), encrypt)
 
 
-def _encode_labels(labels: np.ndarray) -> np.ndarray:
-    return np.where(labels, 1j, 1)
+def _encode_labels(labels: np.ndarray, target: Target = BINARY_TARGET) -> np.ndarray:
+    """Return each row's pair of correct outputs as one complex number."""
+    if isinstance(target, BinaryTarget):
+        labels = labels.astype(int)  # an owner's labels may be booleans
+    return encode_outputs(target, labels) @ np.array([1, 1j])
 
 
 def _encode_groups(groups: np.ndarray, group_count: int) -> np.ndarray:

@@ -10,10 +10,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from fairveil.core.errors import UserError, select_hint
+from fairveil.core.errors import UserError, format_setting, select_hint
 from fairveil.core.settings import Count, declare_parameters
 from fairveil.models.ckks.parameters import SLOT_COUNT
 from fairveil.models.config import AUTO, EncryptionOptions, MethodTags, PrivacyConfig
+from fairveil.models.goals import ALL_TASKS, Task
 from fairveil.models.quadratic.config import QuadraticConfig
 
 MAX_FEATURE_COUNT = 1024
@@ -25,6 +26,8 @@ MIN_OWNER_STEP_ROW_COUNT = 5_000
 
 @declare_parameters
 class EncryptedConfig(QuadraticConfig, PrivacyConfig):
+    TASKS = ALL_TASKS
+
     encryption: Literal["ckks", "none"] = "ckks"
     workers: Count | None = None
     batch_size: Annotated[int, Field(ge=MIN_BATCH_SIZE)] | Literal["full"] = AUTO
@@ -37,6 +40,14 @@ class EncryptedConfig(QuadraticConfig, PrivacyConfig):
 
     def needs_calibration(self) -> bool:
         return not self.fairness_weight
+
+    def validate_task(self, task: Task) -> None:
+        super().validate_task(task)
+        if task != "binary" and self.penalty == "decisions":
+            raise UserError(
+                f"{format_setting('method.penalty')} is 'decisions', which compares rates of "
+                "positive decisions, and so needs a target of two labels. Set it to 'weighted'."
+            )
 
     def validate_shape(self, row_count: int, feature_count: int) -> None:
         if self.epochs == 0 and not self.precondition:

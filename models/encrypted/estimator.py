@@ -1,6 +1,7 @@
-"""The head of Franco et al. as a scikit-learn classifier."""
+"""The head of Franco et al. as a scikit-learn classifier and regressor."""
 
 from contextlib import nullcontext
+from functools import cache, partial
 
 import numpy as np
 import pandas as pd
@@ -9,41 +10,109 @@ from threadpoolctl import threadpool_limits
 from fairveil.core.errors import UserError, format_setting
 from fairveil.core.settings import declare_parameters
 from fairveil.core.system.progress import create_progress_bar
+from fairveil.models.base import FairEstimator
 from fairveil.models.ckks.layout import get_batch_sizes
 from fairveil.models.ckks.parameters import SLOT_COUNT
 from fairveil.models.classifier import FairClassifier
 from fairveil.models.data import EncodedDataset
 from fairveil.models.encrypted.config import EncryptedConfig
+from fairveil.models.encrypted.finishing import (
+    TrainedHead,
+    can_shrink,
+    finish_class_head,
+    shrink_head,
+)
 from fairveil.models.fitting import FitContext, FitResult
 from fairveil.models.linear.inputs import (
     compute_feature_means,
     compute_norm_bound,
     transform_inputs,
 )
+from fairveil.models.linear.networks import build_input_adjustment
 from fairveil.models.preprocessing.schema import Schema
 from fairveil.models.quadratic.aggregator import (
     GradientAggregator,
     create_plaintext_aggregator,
 )
+from fairveil.models.quadratic.classes import compute_terms, decode_scores
 from fairveil.models.quadratic.conversion import build_adjustment, build_network
 from fairveil.models.quadratic.dp_aggregator import protect_aggregator
+from fairveil.models.quadratic.labels import encode_outputs
 from fairveil.models.quadratic.replay import ReplayAggregator
-from fairveil.models.quadratic.shrinkage import add_step_fraction, select_step_fraction
 from fairveil.models.quadratic.training import count_hidden_inputs, fit_moments, train_network
 from fairveil.models.quadratic.weights import QuadraticWeights
-from fairveil.models.target import BINARY_TARGET
+from fairveil.models.regressor import FairRegressor
+from fairveil.models.target import BINARY_TARGET, BinaryTarget
 
 HELD_OUT_FRACTION = 0.15
 MAX_LOSS = 1  # the loss of predicting the wrong label for every row
 
 
 @declare_parameters
-class EncryptedClassifier(EncryptedConfig, FairClassifier):
+class EncryptedEstimator(EncryptedConfig, FairEstimator):
+    """The fit of the `encrypted` method, for every kind of target."""
+
+    def fit_predictor(
+        self, config: EncryptedConfig, train: EncodedDataset, context: FitContext
+    ) -> FitResult:
+        """Train the network. See `FairEstimator.fit_predictor`."""
+        schema, budgets = context.schema, context.budgets
+        step_rows, held_out = _hold_out_rows(config, train, context)
+        aggregator = context.aggregator or _encrypt_rows(config, step_rows, schema)
+        batch_sizes, has_cluster_noise = aggregator.batch_sizes, bool(aggregator.moment_noise_std)
+        epoch_count = config.get_epoch_count(
+            len(batch_sizes),
+            None if train.public_row_count else sum(batch_sizes),
+            has_cluster_noise=has_cluster_noise,
+        )
+        aggregator = aggregator.with_epoch_count(epoch_count)
+        constant = 1 / compute_norm_bound(schema)
+        aggregator = protect_aggregator(
+            aggregator, constant, epoch_count, budgets.training, schema.target
+        )
+        aggregator = ReplayAggregator(aggregator, context.recorder)
+        input_count = count_hidden_inputs(aggregator, config)
+        resolved = {
+            "epochs": epoch_count,
+            "batch_size": config.batch_size or (max(batch_sizes) if batch_sizes[1:] else "full"),
+            "hidden_inputs": input_count
+            if epoch_count and input_count < schema.feature_count
+            else "all",
+        }
+        config, metrics = config.copy_with(**resolved), {}
+        weights = _train_weights(config, aggregator, train, context)
+        if config.encryption == "ckks":
+            metrics["encrypted_steps"] = float(epoch_count * len(batch_sizes))
+
+        fit = TrainedHead(weights, aggregator, schema, config, train, step_rows, held_out)
+        weights, fraction = (
+            finish_class_head(fit) if schema.target.score_shape else shrink_head(fit)
+        )
+        if fraction is not None:
+            metrics["retained_step_fraction"] = fraction
+        network, adjustment, base_rate, means = build_network(weights, schema), None, None, None
+        if config.has_bound and isinstance(schema.target, BinaryTarget):
+            adjustment = build_adjustment(weights, fit.regression)
+        elif config.has_bound:
+            adjustment = build_input_adjustment(network, fit.regression)
+        if not train.public_row_count and (config.precondition or config.fairness_weight):
+            sizes = aggregator.aggregate_moments()[:, -1, -1]
+            base_rate = float(BINARY_TARGET.select_positive(sizes).sum() / sizes.sum())
+        if config.precondition or config.fairness_weight or config.has_bound:
+            means = compute_feature_means(aggregator.aggregate_moments(), schema)
+        return FitResult(network, adjustment, metrics, resolved, base_rate, means)
+
+
+@declare_parameters
+class EncryptedClassifier(EncryptedEstimator, FairClassifier):
     """A quadratic network whose gradient steps run on CKKS ciphertexts, with a fairness term.
 
     `fit` starts from a linear fit to the rows' moments, which it computes in plaintext. For the
     steps it generates keys, encrypts the rows and trains in this process, without Ray. The keys are
     then discarded, and the model is plaintext. With no steps, nothing is encrypted.
+
+    For several classes, the steps train the hidden layer on a code of two numbers for each class.
+    The last layer is then fitted in plaintext, to the moments of that layer and of the features.
 
     It also takes the arguments of `FairClassifier`.
 
@@ -72,55 +141,14 @@ class EncryptedClassifier(EncryptedConfig, FairClassifier):
             `retained_step_fraction` is how much of their change to the linear fit the model keeps.
     """
 
-    def fit_predictor(
-        self, config: EncryptedConfig, train: EncodedDataset, context: FitContext
-    ) -> FitResult:
-        """Train the network. See `FairClassifier.fit_predictor`."""
-        schema, budgets = context.schema, context.budgets
-        step_rows, held_out = _hold_out_rows(config, train, context)
-        aggregator = context.aggregator or _encrypt_rows(config, step_rows, schema)
-        batch_sizes, has_cluster_noise = aggregator.batch_sizes, bool(aggregator.moment_noise_std)
-        epoch_count = config.get_epoch_count(
-            len(batch_sizes),
-            None if train.public_row_count else sum(batch_sizes),
-            has_cluster_noise=has_cluster_noise,
-        )
-        aggregator = aggregator.with_epoch_count(epoch_count)
-        constant = 1 / compute_norm_bound(schema)
-        aggregator = protect_aggregator(aggregator, constant, epoch_count, budgets.training)
-        aggregator = ReplayAggregator(aggregator, context.recorder)
-        input_count = count_hidden_inputs(aggregator, config)
-        resolved = {
-            "epochs": epoch_count,
-            "batch_size": config.batch_size or (max(batch_sizes) if batch_sizes[1:] else "full"),
-            "hidden_inputs": input_count
-            if epoch_count and input_count < schema.feature_count
-            else "all",
-        }
-        config, metrics = config.copy_with(**resolved), {}
-        weights = _train_weights(config, aggregator, train, context)
-        if config.encryption == "ckks":
-            metrics["encrypted_steps"] = float(epoch_count * len(batch_sizes))
 
-        if _can_shrink(config) and len(held_out) and not aggregator.moment_noise_std:
-            regression = final = fit_moments(aggregator, schema)
-            if len(step_rows) < len(train):
-                final = fit_moments(
-                    create_plaintext_aggregator(train, schema, [len(train)]), schema
-                )
-            fraction = select_step_fraction(weights, regression, config, held_out)
-            weights = add_step_fraction(weights, fraction, regression, final, config)
-            metrics["retained_step_fraction"] = fraction
-        adjustment, base_rate, means = None, None, None
-        if config.has_bound:
-            adjustment = build_adjustment(weights, fit_moments(aggregator, schema))
-        if not train.public_row_count and (config.precondition or config.fairness_weight):
-            sizes = aggregator.aggregate_moments()[:, -1, -1]
-            base_rate = float(BINARY_TARGET.select_positive(sizes).sum() / sizes.sum())
-        if config.precondition or config.fairness_weight or config.has_bound:
-            means = compute_feature_means(aggregator.aggregate_moments(), schema)
-        network = build_network(weights, schema)
-        return FitResult(network, adjustment, metrics, resolved, base_rate, means)
+@declare_parameters
+class EncryptedRegressor(EncryptedEstimator, FairRegressor):
+    """A quadratic network for an amount, whose gradient steps run on CKKS ciphertexts.
+
+    Its fairness term compares the groups' means, and `max_gap` bounds the distance between their
+    distributions. It takes the arguments of `EncryptedClassifier` and of `FairRegressor`.
+    """
 
 
 def _hold_out_rows(
@@ -130,7 +158,7 @@ def _hold_out_rows(
 
     The latter are the validation rows. With none, they are a fraction of the shuffled `train`.
     """
-    if len(context.validation) or context.aggregator or not _can_shrink(config):
+    if len(context.validation) or context.aggregator or not can_shrink(config):
         return train, context.budgets.validation.filter_exact_rows(context.validation)
     count = int(HELD_OUT_FRACTION * len(context.budgets.training.filter_exact_rows(train)))
     if not count:
@@ -167,12 +195,21 @@ def _train_weights(
     monitored = context.budgets.validation.filter_exact_rows(context.validation)
     if not (len(monitored) or context.on_epoch):  # training rows then detect divergence
         monitored = context.budgets.training.filter_exact_rows(train)[:SLOT_COUNT]
-    x, targets = transform_inputs(monitored.features, schema), np.eye(2)[monitored.labels]
+    x, target = transform_inputs(monitored.features, schema), schema.target
+    expected = encode_outputs(target, monitored.labels)
     hint = f"Lower {format_setting('method.learning_rate')} from {config.learning_rate:g}."
 
+    get_regression = cache(partial(fit_moments, aggregator, schema))
+
     def decide(features: np.ndarray) -> np.ndarray:
+        if target.score_shape:
+            coefficients = decode_scores(epoch.weights, get_regression(), config)
+            return (compute_terms(epoch.weights, features, schema) @ coefficients).argmax(axis=1)
         inputs = x if features is monitored.features else transform_inputs(features, schema)
-        return np.diff(epoch.weights.compute_outputs(inputs))[:, 0] > 2 * context.threshold - 1
+        margins = np.diff(epoch.weights.compute_outputs(inputs))[:, 0]
+        if isinstance(target, BinaryTarget):
+            return margins > 2 * context.threshold - 1
+        return ((1 + margins) / 2).clip(0, 1)
 
     # A study shows its own progress, by the epochs.
     bar = nullcontext() if context.on_epoch else create_progress_bar("Training", step_count, "step")
@@ -183,7 +220,7 @@ def _train_weights(
             for epoch in train_network(aggregator, schema, config, context.seed, on_step):
                 metrics = {"gradient_norm": epoch.gradient_norm, "fairness_term": epoch.penalty}
                 if len(x):
-                    errors = epoch.weights.compute_outputs(x) - targets
+                    errors = epoch.weights.compute_outputs(x) - expected
                     metrics["validation_loss"] = float(np.mean(errors**2))
                 if context.on_epoch:
                     context.on_epoch(metrics, decide)
@@ -192,9 +229,3 @@ def _train_weights(
     if (loss := metrics.get("validation_loss", 0)) > MAX_LOSS and not aggregator.moment_noise_std:
         raise UserError(f"training diverged, to a loss of {loss:.3g}. {hint}")
     return epoch.weights
-
-
-def _can_shrink(config: EncryptedConfig) -> bool:
-    """Tell whether the steps start from a linear fit that has the same fairness term as they do."""
-    has_same_term = config.penalty == "weighted" or not config.fairness_weight
-    return config.epochs != 0 and config.precondition and has_same_term

@@ -1,6 +1,6 @@
 """Run the owner, a worker and the key holder in this process, under fresh keys."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import batched
 
@@ -24,13 +24,19 @@ from fairveil.models.ckks.sharding import WorkerResources
 from fairveil.models.ckks.shards import BlockSource
 from fairveil.models.ckks.worker import Worker, create_evaluator
 from fairveil.models.config import EncryptionOptions
-from fairveil.models.data import Predictions
-from fairveil.models.linear.inputs import compute_norm_bound, transform_inputs
+from fairveil.models.data import Predictions, decide_by_scores
+from fairveil.models.fairness.shifts import ShiftedPredictor, apply_shifts
+from fairveil.models.linear.inputs import (
+    build_input_transform,
+    compute_norm_bound,
+    transform_inputs,
+)
 from fairveil.models.nn.array_network import convert_outputs
 from fairveil.models.nn.network import Network
 from fairveil.models.preprocessing.schema import Schema
 from fairveil.models.quadratic.aggregator import PlaintextAggregator
-from fairveil.models.quadratic.conversion import extract_weights
+from fairveil.models.quadratic.conversion import convert_linear_functions, extract_weights
+from fairveil.models.quadratic.weights import HIDDEN_SIZE, QuadraticWeights
 
 MAX_PREDICTION_BLOCK_COUNT = 12
 
@@ -70,8 +76,13 @@ def create_local_key_holder(
         )
 
 
-def predict_under_encryption(network: Network, schema: Schema, features: np.ndarray) -> Predictions:
-    """Encrypt `features`, and evaluate a quadratic `network` on the ciphertexts."""
+def predict_under_encryption(
+    network: Network, schema: Schema, features: np.ndarray, shifted: ShiftedPredictor | None = None
+) -> Predictions:
+    """Encrypt `features`, and evaluate a quadratic `network` on the ciphertexts.
+
+    The linear shifts of `shifted` are evaluated on them too, and applied after decryption.
+    """
     if not len(features):
         return network.predict(features)
     layout = Layout(features.shape[1] + 1, 1, ())
@@ -82,7 +93,7 @@ def predict_under_encryption(network: Network, schema: Schema, features: np.ndar
         (len(indices), BlockSource(0, "the table", partial(encrypt_block, rows, indices, encrypt)))
         for indices in split_into_blocks(np.arange(len(features)))
     )
-    return predict_blocks(network, schema, (secret_key, evaluation_keys), layout, blocks)
+    return predict_blocks(network, schema, (secret_key, evaluation_keys), layout, blocks, shifted)
 
 
 def predict_blocks(
@@ -91,9 +102,13 @@ def predict_blocks(
     keys: tuple[SecretKey, KeySource],
     layout: Layout,
     blocks: Iterable[tuple[int, BlockSource]],
+    shifted: ShiftedPredictor | None = None,
 ) -> Predictions:
     """Evaluate each (row count, block), as many at a time as fit in memory."""
-    weights, constant = extract_weights(network, schema), 1 / compute_norm_bound(schema)
+    networks, norm_bound = [extract_weights(network, schema)], compute_norm_bound(schema)
+    if shifted:
+        shifts = np.linalg.solve(norm_bound * build_input_transform(schema), shifted.coefficients.T)
+        networks.append(convert_linear_functions(shifts, norm_bound))
     resources = WorkerResources("cpu", joblib.cpu_count())
     evaluator, outputs = create_evaluator(keys[1], layout, resources), []
     chunk_size = np.clip(
@@ -101,6 +116,34 @@ def predict_blocks(
     )
     for chunk in batched(blocks, int(chunk_size)):
         row_counts, sources = zip(*chunk, strict=True)
-        key_holder = KeyHolder(keys[0], layout, constant, Worker(evaluator, layout, sources))
-        outputs.append(key_holder.compute_outputs(weights, row_counts))
-    return convert_outputs(np.concatenate(outputs))
+        key_holder = KeyHolder(keys[0], layout, 1 / norm_bound, Worker(evaluator, layout, sources))
+        outputs.append([_compute_outputs(key_holder, weights, row_counts) for weights in networks])
+    by_network = list(map(np.concatenate, zip(*outputs, strict=True)))
+    predictions = convert_outputs(by_network[0])
+    if not shifted:
+        return predictions
+    assert predictions.scores is not None
+    return decide_by_scores(apply_shifts(predictions.scores, by_network[1], shifted.knots))
+
+
+def _compute_outputs(
+    key_holder: KeyHolder, weights: QuadraticWeights, row_counts: Sequence[int]
+) -> np.ndarray:
+    """Evaluate a network of any size. One request covers `HIDDEN_SIZE` units and two outputs."""
+    pairs, output_count = [], len(weights.bias)
+    w2 = np.pad(weights.w2, [(0, 0), (0, output_count % 2)])
+    bias = np.pad(weights.bias, (0, output_count % 2))
+    for first in range(0, output_count, 2):
+        pair, terms = slice(first, first + 2), []
+        units = np.flatnonzero(w2[:, pair].any(axis=1))
+        for start in range(0, max(1, len(units)), HIDDEN_SIZE):
+            selected = units[start : start + HIDDEN_SIZE]
+            padding = 0, HIDDEN_SIZE - len(selected)
+            part = QuadraticWeights(
+                np.pad(weights.w1[:, selected], [(0, 0), padding]),
+                np.pad(w2[selected, pair], [padding, (0, 0)]),
+                np.zeros(2) if start else bias[pair],
+            )
+            terms.append(key_holder.compute_outputs(part, row_counts))
+        pairs.append(np.sum(terms, axis=0))
+    return np.hstack(pairs)[:, :output_count]

@@ -134,7 +134,7 @@ class MomentRegression:
             + MIN_NOISE_VARIANCE
             + min(SQUARED_WEIGHT_NORM * self.entry_noise_std**2, MAX_COVARIANCE_ERROR / width)
         )
-        gain = covariance @ self._compute_prior()
+        gain = covariance @ self.compute_prior()
         noise = variance * np.eye(width) + RESIDUAL_VARIANCE / self.row_count * covariance
         return np.linalg.solve(gain @ covariance + noise, gain).T
 
@@ -145,7 +145,7 @@ class MomentRegression:
         """
         if self.noise_std:
             return self
-        root = np.linalg.cholesky(self._compute_prior())
+        root = np.linalg.cholesky(self.compute_prior())
         variances, axes = np.linalg.eigh(root.T @ self.covariance @ root)
         _, slopes = self._label_moments
         squared_effects = np.atleast_2d((slopes.T @ root @ axes) ** 2).sum(axis=0)
@@ -166,11 +166,31 @@ class MomentRegression:
         rate, covariances = self._label_moments
         slopes = self.precision @ covariances
         if fairness_weight:
-            penalty = fairness_weight / 4 * self._compute_group_covariance(criterion)
+            means = self.compute_group_means(self.moments[:, -1, :-1], criterion)
+            terms = (np.cov(group_means.T) for group_means in means)
+            penalty = fairness_weight / 4 * sum(terms, np.zeros_like(self.covariance))
             slopes = np.linalg.solve(np.eye(len(slopes)) + self.precision @ penalty, slopes)
         if self.noise_std and isinstance(self.schema.target, BinaryTarget):
             slopes *= self._compute_threshold_scale(slopes, float(rate))
         return np.concatenate([slopes, [rate - slopes.T @ self.mean]])
+
+    def compute_group_means(self, sums: np.ndarray, criterion: Criterion) -> list[np.ndarray]:
+        """Return the means [group, value] in each comparison, given `sums` [stratum, value].
+
+        A group that has no rows in a comparison is skipped, as is a comparison of one group.
+        """
+        target = self.schema.target
+        comparisons = build_comparisons(criterion, self.group_count, target.class_count)
+        count = target.count_strata(self.group_count)
+        totals = comparisons @ np.column_stack([sums, self.moments[:, -1, -1]])[:count]
+        present = (groups[groups[:, -1] > MIN_STRATUM_SIZE] for groups in totals)
+        return [groups[:, :-1] / groups[:, -1:] for groups in present if len(groups) > 1]
+
+    @cached_property
+    def class_rates(self) -> np.ndarray:
+        """The fraction of the rows that each class has."""
+        sizes = self.schema.target.unstack_strata(self.moments[:, -1, -1]).sum(axis=0)
+        return sizes / self.row_count
 
     @cached_property
     def label_variance(self) -> float:
@@ -188,19 +208,6 @@ class MomentRegression:
         sums = sums.T if target.score_shape else sums[-1]
         return sums[-1], sums[:-1] - np.multiply.outer(self.mean, sums[-1])
 
-    def _compute_group_covariance(self, criterion: Criterion) -> np.ndarray:
-        """Return the covariance of the groups' mean features, summed over the comparisons.
-
-        A group that has no rows in a comparison is skipped.
-        """
-        target = self.schema.target
-        comparisons = build_comparisons(criterion, self.group_count, target.class_count)
-        total = np.zeros_like(self.covariance)
-        for sums in comparisons @ self.moments[: target.count_strata(self.group_count), -1]:
-            if len(present := sums[sums[:, -1] > MIN_STRATUM_SIZE]) > 1:
-                total += np.cov((present[:, :-1] / present[:, -1:]).T)
-        return total
-
     def _compute_threshold_scale(self, slopes: np.ndarray, base_rate: float) -> float:
         """Scale the slopes to LDA's threshold, as least squares underpredicts a rare label."""
         variance = (rate := float(np.clip(base_rate, 0.01, 0.99))) * (1 - rate)
@@ -209,9 +216,9 @@ class MomentRegression:
             1 / (explained + (1 - explained) * variance * (2 / rate) / exprel(logit(1 - rate)))
         )
 
-    def _compute_prior(self) -> np.ndarray:
+    def compute_prior(self) -> np.ndarray:
         """Return the slopes' prior covariance. A numeric effect is a trend plus a random walk."""
-        prior = np.eye(len(self.mean))
+        prior = np.eye(self.schema.feature_count)
         for column, indices in zip(
             self.schema.columns, self.schema.split_by_column(np.arange(len(prior))), strict=True
         ):

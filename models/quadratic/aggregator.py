@@ -10,8 +10,9 @@ import numpy as np
 from fairveil.models.data import EncodedDataset
 from fairveil.models.linear.inputs import transform_inputs
 from fairveil.models.preprocessing.schema import Schema
+from fairveil.models.quadratic.labels import encode_outputs
 from fairveil.models.quadratic.weights import BatchSums, QuadraticWeights
-from fairveil.models.target import BINARY_TARGET
+from fairveil.models.target import BINARY_TARGET, Target
 
 
 class GradientAggregator(Protocol):
@@ -71,6 +72,7 @@ class PlaintextAggregator:
     group_count: int
     batches: Sequence[np.ndarray]
     has_null_rows: bool = False
+    target: Target = BINARY_TARGET
     moment_noise_std = 0.0
 
     @property
@@ -100,14 +102,15 @@ class PlaintextAggregator:
         x = self.x[indices]
         z = x @ weights.w1
         # A null row, which differential privacy compares with, has no constant and no error.
-        errors = (weights.compute_outputs(x) - np.eye(2)[self.labels[indices]]) * (x[:, -1:] > 0)
+        expected = encode_outputs(self.target, self.labels[indices])
+        errors = (weights.compute_outputs(x) - expected) * (x[:, -1:] > 0)
         products = np.stack([x.T @ (z * error[:, None]) for error in errors.T])
         return BatchSums(products, errors.sum(axis=0), len(x))
 
     def compute_moments(self, indices: np.ndarray | slice) -> np.ndarray:
         """Return Σ x·xᵀ for each stratum of the rows at `indices`."""
         x, labels, groups = self.x[indices], self.labels[indices], self.sensitive_features[indices]
-        return BINARY_TARGET.compute_moments(x, labels, groups, self.group_count)
+        return self.target.compute_moments(x, labels, groups, self.group_count)
 
     @cached_property
     def _moments(self) -> np.ndarray:
@@ -157,4 +160,6 @@ def create_plaintext_aggregator(
         (transform_inputs(dataset.features, schema), dataset.labels, dataset.sensitive_features),
     )
     has_null_rows = dataset.is_included is not None
-    return PlaintextAggregator(x, labels, groups, dataset.group_count, batches, has_null_rows)
+    return PlaintextAggregator(
+        x, labels, groups, dataset.group_count, batches, has_null_rows, dataset.target
+    )

@@ -24,14 +24,39 @@ def extract_weights(network: Network, schema: Schema) -> QuadraticWeights:
     return QuadraticWeights(w1, second.T, bias)
 
 
+def list_unit_roles(function_count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Divide the hidden units among one linear function f, or two.
+
+    Returns:
+        The sign [function, unit] with which a unit reads a function, and the weights [function, 2]
+        and offsets [2] of the outputs: (1 − f, f) for one function, and themselves for two.
+    """
+    signs = np.resize([1.0, -1.0], HIDDEN_SIZE // function_count)
+    roles = np.kron(np.eye(function_count), signs)
+    if function_count == 1:
+        return roles, np.array([[-1.0, 1.0]]), np.array([1.0, 0.0])
+    return roles, np.eye(2), np.zeros(2)
+
+
 def convert_linear_model(coefficients: np.ndarray, norm_bound: float) -> QuadraticWeights:
-    """Return weights whose score is exactly f = coefficients·x, by (1 + f)² − (1 − f)² = 4·f."""
-    signs = np.resize([1.0, -1.0], HIDDEN_SIZE)
-    w1 = np.outer(coefficients, signs)
+    """Return weights whose score is exactly f = coefficients·x, by (1 + f)² − (1 − f)² = 4·f.
+
+    If `coefficients` has two columns, each gives one of the outputs.
+    """
+    columns = coefficients.reshape(len(coefficients), -1)
+    roles, outputs, offsets = list_unit_roles(columns.shape[1])
+    w1 = columns @ roles
     w1[-1] += 1
-    return QuadraticWeights(
-        norm_bound * w1, np.outer(signs, [-1, 1]) / (2 * HIDDEN_SIZE), np.array([1.0, 0])
-    )
+    w2 = roles.T @ outputs / (2 * HIDDEN_SIZE / len(roles))
+    return QuadraticWeights(norm_bound * w1, w2, offsets)
+
+
+def convert_linear_functions(coefficients: np.ndarray, norm_bound: float) -> QuadraticWeights:
+    """Return weights with an output f and two hidden units for each column of `coefficients`."""
+    w1, quarters = np.hstack([coefficients, -coefficients]), np.eye(coefficients.shape[1]) / 4
+    w1[-1] += 1
+    w2 = np.vstack([quarters, -quarters])
+    return QuadraticWeights(norm_bound * w1, w2, np.zeros(len(quarters)))
 
 
 def build_score_form(weights: QuadraticWeights, norm_bound: float) -> np.ndarray:

@@ -16,6 +16,7 @@ from fairveil.models.privacy.budget import Budget, PrivacyBudget
 from fairveil.models.privacy.row_sums import RowSums
 from fairveil.models.quadratic.aggregator import AggregatorWrapper, GradientAggregator
 from fairveil.models.quadratic.weights import BatchSums, QuadraticWeights
+from fairveil.models.target import BINARY_TARGET, Target
 
 MOMENTS_FRACTION = 0.8
 
@@ -77,7 +78,7 @@ def compute_row_bounds(weights: QuadraticWeights, constant: float) -> tuple[floa
         highest, lowest = (
             bias + sign * bound_quadratic_form(sign * form, constant) for sign in (1, -1)
         )
-        max_errors.append(max(highest, 1 - lowest))  # against a label of 0, or of 1
+        max_errors.append(max(highest, 1 - lowest))  # against any label from 0 to 1
     return float(np.hypot(*max_errors)), float(
         np.sqrt(bound_quadratic_form(weights.w1 @ weights.w1.T, constant))
     )
@@ -90,6 +91,7 @@ class DPAggregator(AggregatorWrapper):
     constant: float
     moments_mechanism: RowSums
     batch_mechanisms: list[RowSums]
+    target: Target
 
     @property
     def moment_noise_std(self) -> float:
@@ -124,11 +126,16 @@ class DPAggregator(AggregatorWrapper):
             None if self.has_null_rows else sum(self.batch_sizes),
             self.moments_mechanism,
             self._moments_sensitivity,
+            self.target,
         )
 
 
 def protect_aggregator(
-    inner: GradientAggregator, constant: float, epoch_count: int, budget: Budget
+    inner: GradientAggregator,
+    constant: float,
+    epoch_count: int,
+    budget: Budget,
+    target: Target = BINARY_TARGET,
 ) -> GradientAggregator:
     """Reserve the rest of `budget` for the sums of `inner`. Exact rows need no wrapper.
 
@@ -140,4 +147,4 @@ def protect_aggregator(
     batch_sums = (
         budget.reserve_disjoint(inner.batch_sizes, steps=epoch_count) if epoch_count else []
     )
-    return DPAggregator(inner.without_rounding(), constant, moment_sums, batch_sums)
+    return DPAggregator(inner.without_rounding(), constant, moment_sums, batch_sums, target)

@@ -7,10 +7,12 @@ from fairveil.models.fairness.criteria import build_comparisons
 from fairveil.models.fairness.divergences import compute_avg
 from fairveil.models.goals import Criterion
 from fairveil.models.quadratic.config import QuadraticConfig
-from fairveil.models.target import BINARY_TARGET
+from fairveil.models.target import BINARY_TARGET, Target
 
 
-def compute_hidden_avg(w1: Tensor, w2: Tensor, moments: Tensor, config: QuadraticConfig) -> Tensor:
+def compute_hidden_avg(
+    w1: Tensor, w2: Tensor, moments: Tensor, config: QuadraticConfig, target: Target = BINARY_TARGET
+) -> Tensor:
     """AVG (Eq. 6) on the hidden layer. A stratum's sum of (x·w)² is wᵀ·M·w, M being its moments.
 
     The literal form shrinks with W1, and W2 can grow to undo that at no cost. Weighing each unit by
@@ -24,7 +26,7 @@ def compute_hidden_avg(w1: Tensor, w2: Tensor, moments: Tensor, config: Quadrati
     return compute_avg(
         sums,
         moments[:, -1, -1],
-        build_comparisons(config.fairness, len(BINARY_TARGET.unstack_strata(moments))),
+        build_comparisons(config.fairness, len(target.unstack_strata(moments)), target.class_count),
     )
 
 

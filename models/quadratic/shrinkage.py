@@ -4,10 +4,11 @@ Steps always lower the training error, also where they fit noise. So the final s
 fit's plus a fraction of that change, and the fraction minimizes the objective on other rows.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from fairveil.models.data import EncodedDataset
-from fairveil.models.fairness.criteria import build_comparisons
 from fairveil.models.linear.inputs import compute_norm_bound, transform_inputs
 from fairveil.models.linear.regression import MomentRegression
 from fairveil.models.quadratic.config import QuadraticConfig
@@ -17,7 +18,6 @@ from fairveil.models.quadratic.conversion import (
     factorize_score_form,
 )
 from fairveil.models.quadratic.weights import QuadraticWeights
-from fairveil.models.target import BINARY_TARGET
 
 FRACTIONS = np.linspace(0, 1, 101)
 AMPLE_ROW_COUNT = 3_000  # with fewer held-out rows, a gain is more often chance
@@ -32,18 +32,49 @@ def select_step_fraction(
     """Return the fraction of the change from the fit of `regression` to `weights` that is best."""
     norm_bound, start = compute_norm_bound(regression.schema), _fit_linear(regression, config)
     x = transform_inputs(held_out.features, regression.schema)
-    before, after = (np.diff(w.compute_outputs(x))[:, 0] / 2 + 0.5 for w in (start, weights))
-    products = (held_out.labels - before) * (after - before)
+    networks = start, weights
+    return minimize_step_objective(
+        held_out.labels[:, None],
+        [np.diff(network.compute_outputs(x)) / 2 + 0.5 for network in networks],
+        [
+            np.tensordot(regression.moments, build_score_form(network, norm_bound))[:, None]
+            for network in networks
+        ],
+        regression,
+        config,
+    )
+
+
+def minimize_step_objective(
+    labels: np.ndarray,
+    scores: Sequence[np.ndarray],
+    stratum_sums: Sequence[np.ndarray],
+    regression: MomentRegression,
+    config: QuadraticConfig,
+) -> float:
+    """Return the fraction of the change in scores that minimizes squared error plus fairness term.
+
+    Both are quadratic in the scores, so the fraction does not depend on the labels' spread.
+
+    Args:
+        labels: The held-out rows' labels, as [row, score].
+        scores: Their scores before the steps and after them, in the same shape.
+        stratum_sums: The sums [stratum, score] of the training rows' scores, before and after.
+        regression: The moments of those training rows.
+        config: The criterion and the weight of the fairness term.
+    """
+    before, after = scores
+    products = ((labels - before) * (after - before)).sum(axis=1)
     discount = np.clip(np.sqrt(AMPLE_ROW_COUNT / len(products)), 1, 2)  # in standard errors
     gain = products.mean() - discount * products.std() / np.sqrt(len(products))
-    objectives = FRACTIONS**2 * np.mean((after - before) ** 2) - 2 * FRACTIONS * gain
+    objectives = FRACTIONS**2 * ((after - before) ** 2).sum(axis=1).mean() - 2 * FRACTIONS * gain
     if config.fairness_weight:  # the term of `MomentRegression.fit_label`, on the training rows
         first, last = (
-            _compute_group_means(build_score_form(w, norm_bound), regression, config)
-            for w in (start, weights)
+            regression.compute_group_means(sums, config.fairness) for sums in stratum_sums
         )
-        means = first + np.multiply.outer(FRACTIONS, last - first)
-        objectives += config.fairness_weight / 4 * means.var(axis=-1, ddof=1).sum(axis=-1)
+        for start, end in zip(first, last, strict=True):
+            means = start + np.multiply.outer(FRACTIONS, end - start)
+            objectives += config.fairness_weight / 4 * means.var(axis=1, ddof=1).sum(axis=1)
     return float(FRACTIONS[objectives.argmin()])
 
 
@@ -70,12 +101,3 @@ def add_step_fraction(
 def _fit_linear(regression: MomentRegression, config: QuadraticConfig) -> QuadraticWeights:
     coefficients = regression.fit_label(config.fairness, config.fairness_weight)
     return convert_linear_model(coefficients, compute_norm_bound(regression.schema))
-
-
-def _compute_group_means(
-    form: np.ndarray, regression: MomentRegression, config: QuadraticConfig
-) -> np.ndarray:
-    """Return the mean of the score xᵀ·`form`·x, as [comparison, group]."""
-    moments = regression.moments[: BINARY_TARGET.count_strata(regression.group_count)]
-    comparisons = build_comparisons(config.fairness, regression.group_count)
-    return comparisons @ np.tensordot(moments, form) / (comparisons @ moments[:, -1, -1])

@@ -17,15 +17,16 @@ from fairveil.models.linear.regression import MomentRegression
 from fairveil.models.preprocessing.schema import Schema
 from fairveil.models.quadratic.aggregator import GradientAggregator
 from fairveil.models.quadratic.config import QuadraticConfig
-from fairveil.models.quadratic.conversion import convert_linear_model
+from fairveil.models.quadratic.conversion import convert_linear_model, list_unit_roles
 from fairveil.models.quadratic.hidden_inputs import select_hidden_inputs
+from fairveil.models.quadratic.labels import build_class_codes
 from fairveil.models.quadratic.penalties import compute_decision_avg, compute_hidden_avg
 from fairveil.models.quadratic.weights import HIDDEN_SIZE, QuadraticWeights, compute_gradient
-from fairveil.models.target import BINARY_TARGET
 
 # With preconditioning, the optimizer's parameters are multiplied by these.
 SECOND_LAYER_SCALE = 0.025
 BIAS_SCALE = 0.2
+CODE_SCALE = 0.6  # the spread of several classes' codes, over that of a binary label
 WARMUP_STEP_COUNT = 3
 INITIAL_SPREAD = 0.2  # the standard deviation of the random part of a hidden unit
 
@@ -64,6 +65,7 @@ def train_network(
         OverflowError: If training diverges.
     """
     rng, norm_bound = np.random.default_rng(seed), compute_norm_bound(schema)
+    target, spread = schema.target, 1.0
     regression = (
         fit_moments(aggregator, schema) if config.precondition or config.fairness_weight else None
     )
@@ -74,6 +76,8 @@ def train_network(
         # Noisy steps are too short to bring fairness in, so a private fit has it from the start.
         is_final = privacy_variance or not config.epochs
         linear = regression.fit_label(config.fairness, config.fairness_weight if is_final else 0)
+        if target.score_shape:
+            linear = linear @ build_class_codes(target)
         if not config.epochs:
             yield EpochResult(convert_linear_model(linear, norm_bound), np.nan, np.nan)
             return
@@ -86,8 +90,10 @@ def train_network(
         inputs = select_hidden_inputs(regression, input_count)
         floor = ridge / 2 if privacy_variance else 0
         whitening = _compute_whitening(regression, inputs, ridge, floor)
-        initial = _initialize_from_linear_model(linear, regression, whitening, rng)
-        scales = SECOND_LAYER_SCALE, BIAS_SCALE
+        # The second layer is in units of the label's spread, so no rate depends on that spread.
+        spread = CODE_SCALE if target.score_shape else regression.label_scale
+        scales = SECOND_LAYER_SCALE * spread, BIAS_SCALE * spread
+        initial = _initialize_from_linear_model(linear, regression, whitening, scales, rng)
         decay = config.curvature_decay * input_count**2 / regression.row_count
     else:
         # As in the authors' code, the parameters apply to features in [0, 1].
@@ -98,7 +104,7 @@ def train_network(
     batch_count, included_fraction = len(aggregator.batch_sizes), 1.0
     if regression and aggregator.has_null_rows:
         included_fraction = regression.row_count / sum(aggregator.batch_sizes)
-    moment_tensor = torch.from_numpy(moments[: BINARY_TARGET.count_strata(aggregator.group_count)])
+    moment_tensor = torch.from_numpy(moments[: target.count_strata(aggregator.group_count)])
     # Adam's steps do not shrink as noise dominates the gradient, so the rate has to.
     damping = min(0.15, 0.004 / max(privacy_variance, 1e-9)) if aggregator.moment_noise_std else 1
     rate = damping * config.learning_rate
@@ -129,14 +135,14 @@ def train_network(
                     w1 / norm_bound, w2, bias, moment_tensor, config.fairness
                 )
             elif config.fairness_weight:
-                penalty = compute_hidden_avg(w1 / norm_bound, w2, moment_tensor, config)
+                penalty = compute_hidden_avg(w1 / norm_bound, w2, moment_tensor, config, target)
             slopes = parameters[0][:-1]
             curvature = torch.einsum("ih,hk,jh->kij", slopes, w2, slopes).square().sum()
             # Linear in the weights, with the squared error's gradient as its slope.
             pairs = zip((w1, w2, bias), loss_gradient, strict=True)
             surrogate = sum((part * torch.from_numpy(slope)).sum() for part, slope in pairs)
             objective = surrogate + config.fairness_weight * penalty + decay * curvature
-            gradients = torch.autograd.grad(objective, parameters)
+            gradients = torch.autograd.grad(objective / spread**2, parameters)
             update(gradients)
             on_step()
         yield EpochResult(
@@ -200,16 +206,16 @@ def _initialize_from_linear_model(
     linear: np.ndarray,
     regression: MomentRegression,
     whitening: np.ndarray,
+    scales: tuple[float, float],
     rng: np.random.Generator,
 ) -> QuadraticWeights:
     """Return parameters close to the linear fit f, by way of (1 + f)² − (1 − f)² = 4·f."""
-    slopes, signs = np.linalg.lstsq(whitening, linear)[0], np.resize([1.0, -1.0], HIDDEN_SIZE)
-    first = np.outer(slopes, signs) / (2 * HIDDEN_SIZE * SECOND_LAYER_SCALE)
+    slopes = np.linalg.lstsq(whitening, linear)[0].reshape(len(whitening.T), -1)
+    roles, outputs, offsets = list_unit_roles(slopes.shape[1])
+    first = slopes @ roles / (2 * HIDDEN_SIZE / len(roles) * scales[0])
     first += rng.normal(
         0, (0.1 if regression.noise_std else INITIAL_SPREAD) / np.sqrt(len(first)), first.shape
     )
     first[-1] = 1
-    rate = slopes[-1].clip(0, 1)
-    return QuadraticWeights(
-        first, np.outer(signs, [-1, 1]), np.array([1 - rate, rate]) / BIAS_SCALE
-    )
+    bias = offsets + slopes[-1].clip(0, 1) @ outputs
+    return QuadraticWeights(first, roles.T @ outputs, bias / scales[1])
