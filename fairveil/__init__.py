@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from fairveil.models.fitting import FitContext as FitContext
     from fairveil.models.fitting import FitResult as FitResult
     from fairveil.models.laftr.estimator import LAFTRClassifier as LAFTRClassifier
+    from fairveil.models.laftr.estimator import LAFTRRegressor as LAFTRRegressor
     from fairveil.models.logistic.estimator import LinearRegressor as LinearRegressor
     from fairveil.models.logistic.estimator import LogisticClassifier as LogisticClassifier
     from fairveil.models.postprocess.wrapper import FairPostprocessor as FairPostprocessor
@@ -42,6 +43,7 @@ _MODULES = {
     "FitContext": "models.fitting",
     "FitResult": "models.fitting",
     "LAFTRClassifier": "models.laftr.estimator",
+    "LAFTRRegressor": "models.laftr.estimator",
     "LinearRegressor": "models.logistic.estimator",
     "LogisticClassifier": "models.logistic.estimator",
     "Predictions": "models.data",

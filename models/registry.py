@@ -22,7 +22,7 @@ METHODS = {
     ),
     "encrypted": BuiltinMethod(EncryptedConfig, "fairveil:EncryptedClassifier"),
     "existing": BuiltinMethod(ExistingConfig, ""),  # an existing model is only evaluated
-    "laftr": BuiltinMethod(LAFTRConfig, "fairveil:LAFTRClassifier"),
+    "laftr": BuiltinMethod(LAFTRConfig, "fairveil.models.laftr.estimator:LAFTREstimator"),
     "finetune": BuiltinMethod(FinetuneConfig, "fairveil:FinetuneClassifier"),
     "logistic": BuiltinMethod(LogisticConfig, "fairveil.models.logistic.estimator:LinearEstimator"),
     "postprocess": BuiltinMethod(

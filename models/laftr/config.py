@@ -7,9 +7,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
+from fairveil.core.errors import UserError, format_setting
 from fairveil.core.settings import Count, NonNegative, Positive, declare_parameters
 from fairveil.models.config import AUTO, FairnessConfig, MethodTags, PrivacyConfig
-from fairveil.models.goals import Limits, PrivacyGoal
+from fairveil.models.goals import ALL_TASKS, Limits, PrivacyGoal, Task
 
 Architecture = Annotated[str, Field(pattern=r"^(none|[1-9]\d?x[1-9]\d{0,3})$")]  # layers × width
 
@@ -48,6 +49,7 @@ class LAFTRConfig(FairnessConfig, PrivacyConfig):
     `fairness_weight` is γ, and 0 trains no adversary. `resolve` replaces each `AUTO` value.
     """
 
+    TASKS = ALL_TASKS
     DEFAULT_FAIRNESS_WEIGHT: ClassVar[float] = 4.0
 
     classifier_weight: NonNegative = 1.0  # α
@@ -89,6 +91,15 @@ class LAFTRConfig(FairnessConfig, PrivacyConfig):
     def get_privacy_goal(self) -> PrivacyGoal:
         goal = super().get_privacy_goal()
         return goal if self.private_adversary else replace(goal, coverage="nothing")
+
+    def validate_task(self, task: Task) -> None:
+        super().validate_task(task)
+        if self.adequacy_tries and task != "binary":
+            raise UserError(
+                f"{format_setting('method.adequacy_tries')} applies a rule that is defined for two "
+                f"labels alone, and the task is {task}. Remove it, and bound the gap with "
+                f"{format_setting('method.max_gap')}."
+            )
 
     def needs_calibration(self) -> bool:
         """Return whether the fit is private and has no adversary.

@@ -3,6 +3,7 @@
 from itertools import accumulate
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fairveil.models.kernels.tiles import NARROW_LANE_COUNT, TILE_HEIGHT, WIDE_LANE_COUNT
 from fairveil.models.laftr.cpu_kernels import (
@@ -51,14 +52,16 @@ class FusedBackend:
         self._table = inputs, norms, game.labels, game.groups, game.weights
 
     def compute_sums(
-        self, batch: np.ndarray, fairness_weight: float, penalties: np.ndarray, threshold: float
+        self, batch: np.ndarray, fairness_weight: float, penalties: np.ndarray, threshold: ArrayLike
     ) -> GameSums:
         game, workspace = self._game, self._workspace
         scatter_values(workspace, self._weight_offsets, game.parameters)
         scatter_values(workspace, self._transposed_offsets, game.parameters)
         if self._fold:
             self._fold.fold_weights()
-        sums = GameSums(np.zeros(len(game.parameters)), np.zeros((2, game.group_count, 2)))
+        sums = GameSums(np.zeros(len(game.parameters)), np.zeros(game.count_shape))
+        penalties = np.ascontiguousarray(penalties).reshape(*game.count_shape[:2], -1)
+        thresholds = np.array(threshold, float, ndmin=1)
         for start in range(0, len(batch), BLOCK_SIZE):
             accumulate_rows(
                 workspace,
@@ -69,7 +72,7 @@ class FusedBackend:
                 game.objective,
                 fairness_weight,
                 penalties,
-                threshold,
+                thresholds,
                 sums.counts,
             )
             if self._fold:

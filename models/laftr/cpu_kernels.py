@@ -30,7 +30,7 @@ from fairveil.models.kernels.tiles import (
     scatter_rows,
     store_tile,
 )
-from fairveil.models.laftr.game import DECISION_SHARPNESS, NORM_MARGIN, Objective
+from fairveil.models.laftr.game import AMOUNT_CURVATURE, DECISION_SHARPNESS, NORM_MARGIN, Objective
 from fairveil.models.nn.mlp import NEGATIVE_SLOPE
 
 CHUNK_SIZE = 8 * TILE_HEIGHT
@@ -278,27 +278,101 @@ def _set_label_errors(
         label_error = (_ONE if logit > 0 else odds) / (_ONE + odds) - label
         odds = _compute_exponential(np.float32(-DECISION_SHARPNESS * abs(logit - threshold)))
         slope = odds / ((_ONE + odds) * (_ONE + odds))
-        penalty = penalties[int(label), group]
+        penalty = penalties[int(label), group, 0]
         error = np.float32(weight * (classifier_weight * label_error + 4 * penalty * slope))
         memory[logits["gradient"] + row * logits["stride"]] = error
         memory[logits["gradient_norms"] + row] = error * error
 
 
 @_compile
-def _set_group_errors(memory: Pointer, logits: _Record, skips_negatives: bool) -> None:
+def _set_class_errors(
+    memory: Pointer,
+    logits: _Record,
+    classifier_weight: float,
+    penalties: np.ndarray,
+    counts: np.ndarray,
+) -> None:
+    """Do as `_set_label_errors` does, for several classes. It overwrites the logits."""
+    classes = range(logits["size"])
+    for row in range(CHUNK_SIZE):
+        label, group = int(memory[_LABELS + row]), int(memory[_GROUPS + row])
+        values = logits["values"] + row * logits["stride"]
+        gradient = logits["gradient"] + row * logits["stride"]
+        weight, decision, peak = memory[_WEIGHTS + row], 0, memory[values]
+        for column in classes:
+            if memory[values + column] > peak:
+                decision, peak = column, memory[values + column]
+        counts[label, group, decision] += weight
+        total = sharp_total = mean_penalty = norm = _ZERO
+        for column in classes:
+            exponent = memory[values + column] - peak
+            memory[gradient + column] = _compute_exponential(exponent)
+            memory[values + column] = _compute_exponential(
+                np.float32(DECISION_SHARPNESS) * exponent
+            )
+            total += memory[gradient + column]
+            sharp_total += memory[values + column]
+            mean_penalty += np.float32(penalties[label, group, column]) * memory[values + column]
+        mean_penalty /= sharp_total
+        for column in classes:
+            label_error = memory[gradient + column] / total - np.float32(column == label)
+            slope = memory[values + column] / sharp_total
+            penalty = penalties[label, group, column] - mean_penalty
+            error = np.float32(weight * (classifier_weight * label_error + 4 * penalty * slope))
+            memory[gradient + column] = error
+            norm += error * error
+        memory[logits["gradient_norms"] + row] = norm
+
+
+@_compile
+def _set_amount_errors(
+    memory: Pointer,
+    outputs: _Record,
+    classifier_weight: float,
+    penalties: np.ndarray,
+    thresholds: np.ndarray,
+    counts: np.ndarray,
+) -> None:
+    """Do as `_set_label_errors` does, for an amount and the bins between `thresholds`."""
+    for row in range(CHUNK_SIZE):
+        weight, group = memory[_WEIGHTS + row], int(memory[_GROUPS + row])
+        output, bin_id = memory[outputs["values"] + row * outputs["stride"]], 0
+        for index in range(len(thresholds)):
+            bin_id += output > thresholds[index]
+        counts[0, group, bin_id] += weight
+        upper = min(max(bin_id, 1), len(thresholds) - 1)
+        fraction = (output - thresholds[upper - 1]) / (thresholds[upper] - thresholds[upper - 1])
+        low, high = penalties[0, group, upper - 1], penalties[0, group, upper]
+        penalty = low + min(max(fraction, 0.0), 1.0) * (high - low)
+        label_error = AMOUNT_CURVATURE * (output - memory[_LABELS + row])
+        error = np.float32(weight * (classifier_weight * label_error + penalty))
+        memory[outputs["gradient"] + row * outputs["stride"]] = error
+        memory[outputs["gradient_norms"] + row] = error * error
+
+
+@_compile
+def _set_group_errors(
+    memory: Pointer, logits: _Record, skips_negatives: bool, head_count: int
+) -> None:
     """Write the gradient of CE(group) with respect to the adversary's `logits`."""
+    size = logits["size"] // head_count
     for row in range(CHUNK_SIZE):
         values = logits["values"] + row * logits["stride"]
         gradient = logits["gradient"] + row * logits["stride"]
+        if head_count > 1:
+            for column in range(logits["size"]):
+                memory[gradient + column] = _ZERO
+            head_offset = size * int(memory[_LABELS + row])
+            values, gradient = values + head_offset, gradient + head_offset
         weight = memory[_WEIGHTS + row] * (memory[_LABELS + row] if skips_negatives else _ONE)
         peak = norm = _ZERO
-        for column in range(logits["size"]):
+        for column in range(size):
             peak = max(peak, memory[values + column])
         total = _compute_exponential(-peak)
-        for column in range(logits["size"]):
+        for column in range(size):
             memory[gradient + column] = _compute_exponential(memory[values + column] - peak)
             total += memory[gradient + column]
-        for column in range(logits["size"]):
+        for column in range(size):
             target = np.float32(memory[_GROUPS + row] == column + 1)
             error = weight * (memory[gradient + column] / total - target)
             memory[gradient + column] = error
@@ -350,8 +424,8 @@ _OBJECTIVE = typeof(Objective(0.0, 0.0, 0.0, 0.0, 0.0, False, False))
         types.int64[::1],
         _OBJECTIVE,
         types.float64,
-        types.float64[:, ::1],
-        types.float64,
+        types.float64[:, :, ::1],
+        types.float64[::1],
         types.float64[:, :, ::1],
     )
 )
@@ -364,7 +438,7 @@ def accumulate_rows(
     objective: Objective,
     fairness_weight: float,
     penalties: np.ndarray,
-    threshold: float,
+    thresholds: np.ndarray,
     counts: np.ndarray,
 ) -> None:
     """Add the rows `batch` to the layers' sums and to `counts`.
@@ -399,7 +473,9 @@ def accumulate_rows(
         if len(adversary):
             _propagate_forward(memory, adversary, adversary_measure, no_flags)
             logits = adversary[-1]["outputs"]
-            _set_group_errors(memory, logits, objective.adversary_skips_negatives)
+            _set_group_errors(
+                memory, logits, objective.adversary_skips_negatives, objective.adversary_head_count
+            )
             _propagate_backward(memory, adversary, adversary_measure, no_flags | _MEASURE)
             _accumulate_clipped(memory, adversary, objective.adversary_clip)
             _reverse_gradient(memory, latent, fairness_weight, objective.reversal_clip)
@@ -411,8 +487,13 @@ def accumulate_rows(
             _propagate_backward(memory, decoder, measure, add)
             add = _ADD
         _propagate_forward(memory, classifier, measure, no_flags)
-        logits = classifier[-1]["outputs"]
-        _set_label_errors(memory, logits, objective.classifier_weight, penalties, threshold, counts)
+        logits, weight = classifier[-1]["outputs"], objective.classifier_weight
+        if objective.predicts_amount:
+            _set_amount_errors(memory, logits, weight, penalties, thresholds, counts)
+        elif logits["size"] > 1:
+            _set_class_errors(memory, logits, weight, penalties, counts)
+        else:
+            _set_label_errors(memory, logits, weight, penalties, thresholds[0], counts)
         _propagate_backward(memory, classifier, measure, add | measure | _DIFFERENTIATE)
         _propagate_backward(memory, encoder[1:], measure, measure | _DIFFERENTIATE)
         _accumulate_clipped(memory, layers[: starts[2]], objective.learner_clip)

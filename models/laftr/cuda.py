@@ -10,10 +10,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fairveil.models.laftr.game import (
+    AMOUNT_CURVATURE,
     DECISION_SHARPNESS,
     NORM_MARGIN,
     Game,
@@ -85,13 +87,22 @@ class TorchBackend:
         chunk_size = math.ceil(max_size / math.ceil(max_size / MAX_CHUNK_SIZE))
         self._indices = torch.zeros(chunk_size, dtype=torch.int64, device=device)  # −1 is padding
         self._group_ids = torch.arange(game.group_count, device=device)
-        self._count_ids = torch.arange(4 * game.group_count, device=device)
+        label_count, _, decision_count = game.count_shape
+        self._stratum_ids = torch.arange(label_count * game.group_count, device=device)
+        self._decision_ids = torch.arange(decision_count, device=device)
+        threshold_count = decision_count - 1 if game.objective.predicts_amount else 1
+        penalty_count = (
+            len(self._stratum_ids) * math.prod(game.target.score_shape) * threshold_count
+        )
         # A step is one transfer to `_inputs`, one of each chunk's indices, and one from `_sums`.
         size = len(game.parameters)
-        self._inputs = torch.zeros(size + 2 * game.group_count + 2, device=device)
-        self._sums = torch.zeros(size + len(self._count_ids), dtype=torch.float64, device=device)
-        self._penalties, self._counts = self._inputs[size:-2], self._sums[size:]
-        self._fairness_weight, self._threshold = self._inputs[-2:]
+        input_sizes = [size, penalty_count, 1, threshold_count]
+        self._inputs = torch.zeros(sum(input_sizes), device=device)
+        count_size = math.prod(game.count_shape)
+        self._sums = torch.zeros(size + count_size, dtype=torch.float64, device=device)
+        _, penalties, self._fairness_weight, self._thresholds = self._inputs.split(input_sizes)
+        self._penalties = penalties.view(len(self._stratum_ids), -1)
+        self._counts = self._sums[size:].view(-1, decision_count)
         sizes = [
             parameter.numel() for network in game.networks for parameter in network.parameters()
         ]
@@ -107,10 +118,10 @@ class TorchBackend:
             self._run_chunk = _capture_graph(self._accumulate_chunk).replay
 
     def compute_sums(
-        self, batch: np.ndarray, fairness_weight: float, penalties: np.ndarray, threshold: float
+        self, batch: np.ndarray, fairness_weight: float, penalties: np.ndarray, threshold: ArrayLike
     ) -> GameSums:
         parameters, chunk_size = self._game.parameters, len(self._indices)
-        inputs = [parameters, penalties.ravel(), np.array([fairness_weight, threshold])]
+        inputs = [parameters, penalties.ravel(), np.append(fairness_weight, threshold)]
         self._inputs.copy_(torch.from_numpy(np.concatenate(inputs, dtype=np.float32)))
         self._sums.zero_()
         padded = np.append(batch, np.full(-len(batch) % chunk_size, -1))
@@ -118,7 +129,7 @@ class TorchBackend:
             self._indices.copy_(torch.from_numpy(indices))
             self._run_chunk()
         gradient, counts = np.split(self._sums.to("cpu", copy=True).numpy(), [len(parameters)])
-        return GameSums(gradient, counts.reshape(2, -1, 2))
+        return GameSums(gradient, counts.reshape(self._game.count_shape))
 
     def _accumulate_chunk(self) -> None:
         """Add the gradients and decision counts of the rows in `_indices` to `_sums`.
@@ -135,13 +146,15 @@ class TorchBackend:
         classifier, decoder, adversary = map(_Pass, layers[1:])
 
         latent = encoder.forward(x)
-        logits = classifier.forward(latent)
-        stratum_ids = labels.long() * len(self._group_ids) + groups
-        count_indicators = 2 * stratum_ids + (logits > self._threshold) == self._count_ids
-        self._counts.add_((weights * count_indicators).sum(0))
-        decisions = torch.sigmoid(DECISION_SHARPNESS * (logits - self._threshold))
-        errors = objective.classifier_weight * (logits.sigmoid() - labels)
-        errors += 4 * self._penalties[stratum_ids] * decisions * (1 - decisions)
+        stratum_ids = groups
+        if not objective.predicts_amount:
+            stratum_ids = labels.long() * len(self._group_ids) + groups
+        decisions, errors, penalty_gradient = self._differentiate_outputs(
+            classifier.forward(latent), labels, self._penalties[stratum_ids[:, 0]]
+        )
+        stratum_weights = weights * (stratum_ids == self._stratum_ids)
+        self._counts.add_(stratum_weights.T.double() @ (decisions == self._decision_ids).double())
+        errors = objective.classifier_weight * errors + penalty_gradient
         latent_gradient = classifier.compute_input_gradient(weights * errors)
         if decoder.layers:
             scales = 2 * objective.reconstruction_weight / x.shape[1] * weights
@@ -150,8 +163,12 @@ class TorchBackend:
             )
         if adversary.layers:
             inputs = torch.cat([latent, labels], 1) if objective.adversary_reads_label else latent
-            probabilities = F.pad(adversary.forward(inputs), (1, 0)).softmax(1)
-            errors = weights * (probabilities - (groups == self._group_ids).float())[:, 1:]
+            heads = adversary.forward(inputs).view(len(x), objective.adversary_head_count, -1)
+            targets = (groups == self._group_ids).float()[:, None]
+            errors = (F.pad(heads, (1, 0)).softmax(2) - targets)[..., 1:]
+            if objective.adversary_head_count > 1:
+                errors = errors * (labels == self._decision_ids)[..., None]
+            errors = weights * errors.flatten(1)
             errors = errors * labels if objective.adversary_skips_negatives else errors
             reversal = adversary.compute_input_gradient(errors)[:, : latent.shape[1]]
             reversal = self._fairness_weight * reversal
@@ -161,6 +178,33 @@ class TorchBackend:
             _accumulate_clipped([adversary], objective.adversary_clip)
         encoder.backward(latent_gradient)
         _accumulate_clipped([encoder, classifier, decoder], objective.learner_clip)
+
+    def _differentiate_outputs(
+        self, outputs: Tensor, labels: Tensor, penalties: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the decisions, and the gradients of the label's loss and of the penalty."""
+        thresholds = self._thresholds
+        if self._game.objective.predicts_amount:
+            fractions = ((outputs - thresholds[:-1]) / thresholds.diff()).clamp(0, 1)
+            return (
+                (outputs > thresholds).sum(1, keepdim=True),
+                AMOUNT_CURVATURE * (outputs - labels),
+                penalties[:, :1] + (fractions * penalties.diff()).sum(1, keepdim=True),
+            )
+        if outputs.shape[1] > 1:
+            soft_decisions = (DECISION_SHARPNESS * outputs).softmax(1)
+            mean_penalties = (soft_decisions * penalties).sum(1, keepdim=True)
+            return (
+                outputs.argmax(1, keepdim=True),
+                outputs.softmax(1) - (labels == self._decision_ids).float(),
+                4 * soft_decisions * (penalties - mean_penalties),
+            )
+        soft_decisions = torch.sigmoid(DECISION_SHARPNESS * (outputs - thresholds))
+        return (
+            (outputs > thresholds).long(),
+            outputs.sigmoid() - labels,
+            4 * penalties * soft_decisions * (1 - soft_decisions),
+        )
 
 
 def _accumulate_clipped(passes: Sequence[_Pass], clip: float) -> None:

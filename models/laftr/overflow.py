@@ -10,7 +10,8 @@ from itertools import accumulate
 import numpy as np
 
 from fairveil.core.errors import UserError
-from fairveil.models.laftr.game import Game, list_linear_layers
+from fairveil.models.laftr.game import AMOUNT_STD, Game, list_linear_layers
+from fairveil.models.target import AmountTarget
 
 MAX_GRADIENT_NORM = 1e18  # its square is within the range of float32
 _MAX_SCALED_FEATURE = 2.5  # `scale_features` maps [0, 1] to within this distance of zero
@@ -34,8 +35,12 @@ class OverflowGuard:
         gains = np.split(np.sqrt(1 + squares), self._network_starts)
         encoder, classifier, decoder, adversary = (math.prod(part.tolist()) for part in gains)
         latent = encoder * _MAX_SCALED_FEATURE * math.sqrt(1 + game.features.shape[1])
+        label_error = 1.0
+        if isinstance(game.target, AmountTarget):  # its error grows with the output
+            label_error = latent * classifier + AMOUNT_STD / game.target.label_std
         bound = latent * (
-            (1 + objective.classifier_weight + 10 * fairness_weight) * max(classifier, adversary)
+            (1 + objective.classifier_weight * label_error + 10 * fairness_weight)
+            * max(classifier, adversary)
             + 4 * objective.reconstruction_weight * latent * decoder * decoder
         )
         if not bound < MAX_GRADIENT_NORM:

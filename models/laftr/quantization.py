@@ -8,6 +8,9 @@ histogram of group × cell gives that attacker's AUC, with or without noise.
 Column 0 is the level of the model's score. Each other column is the sign of a principal component
 of the features from which the group is linearly erased. The decision is always a cut of column 0.
 Each further cut is kept if the best attacker's AUC stays within a limit.
+
+For several classes, column 0 is the predicted class. For an amount, it is the prediction's level,
+and its median takes the place of the decision.
 """
 
 import math
@@ -16,7 +19,7 @@ from itertools import compress
 from typing import NamedTuple, Self, cast
 
 import numpy as np
-from scipy.linalg import null_space
+from scipy.linalg import block_diag, null_space
 from scipy.special import expit, logit
 from torch import nn
 
@@ -27,19 +30,23 @@ from fairveil.models.fairness.decision_rule import (
     bin_scores,
     fit_cumulative,
 )
+from fairveil.models.fairness.shifts import ShiftedPredictor, get_unshifted
+from fairveil.models.laftr.levels import build_level_layers
 from fairveil.models.linear.networks import convert_to_features
 from fairveil.models.linear.regression import MomentRegression
 from fairveil.models.nn.network import Network, Step, create_linear, map_batches
 from fairveil.models.preprocessing.schema import Schema
 from fairveil.models.privacy.fit_budgets import FitBudgets
 from fairveil.models.privacy.row_sums import RowSums
-from fairveil.models.target import BINARY_TARGET
+from fairveil.models.target import BinaryTarget, Target
 
 # The fractions of the remaining training budget for the features' moments, then for the histograms.
 MOMENT_FRACTION, HISTOGRAM_FRACTION = 0.015, 0.025
 _COMPONENT_COUNT = 10
 # The quantiles at which the scores of each decision are cut, before and after the components.
 _COARSE_QUANTILES, _FINE_QUANTILES = (0.5,), (0.25, 0.75)
+# The knots at which an amount is cut, of `KNOT_COUNT`. The first is always cut.
+_KNOT_INDICES = 7, 12, 3, 14, 1, 10, 5
 # There is one histogram of the scores, one of the decisions, and one for each further cut.
 _HISTOGRAM_COUNT = 2 + _COMPONENT_COUNT + 2 * len(_COARSE_QUANTILES + _FINE_QUANTILES)
 # With fewer rows than this times the standard deviation of a count's noise, no cut would be kept.
@@ -99,7 +106,7 @@ def fit_quantizer(
     """Give a fitted network a representation that hides the group.
 
     Args:
-        predictor: A `Network` with one logit, and its final decision rule.
+        predictor: A `Network`, which a bound may have shifted, and its final decision rule.
         train: The training rows, which are read only through `releases`.
         schema: The encoding of their features.
         releases: The reserved releases. With None, the representation is the decision alone.
@@ -110,21 +117,32 @@ def fit_quantizer(
         A predictor that makes the same predictions, and the estimate of the best attacker's AUC.
         The estimate is None if its standard error is too large to report it.
     """
-    network, threshold = cast(Network, predictor.base), predictor.rule.raw_threshold
-    cuts, leak_auc = [Cut(0, _convert_to_logit(threshold))], None
-    projection = np.eye(1, 1 + train.features.shape[1])  # of the logit and the features
+    base, target = predictor.base, train.target
+    network, is_binary = cast(Network, get_unshifted(base)), isinstance(target, BinaryTarget)
+    components, means = np.zeros((0, train.features.shape[1])), np.zeros(0)
     if releases:
         rows = train.sample_rows(releases.sample_size)
         components, means = fit_erased_components(rows, schema, releases.moments)
-        projection = np.vstack([projection, np.pad(components, ((0, 0), (1, 0)))])
-        logits = map_batches(network, rows.features)[:, 0]
-        values = np.vstack([logits, components @ rows.features.T])
-        cumulative = release_cumulative_scores(expit(logits), releases.histograms)
-        candidates = [
-            *_list_score_cuts(cumulative, threshold, _COARSE_QUANTILES),
-            *(Cut(column, mean) for column, mean in enumerate(means, 1)),
-            *_list_score_cuts(cumulative, threshold, _FINE_QUANTILES),
-        ]
+    layers, leak_auc = nn.Sequential(), None
+    if is_binary:
+        threshold = predictor.rule.raw_threshold
+        cuts, projection = [Cut(0, _convert_to_logit(threshold))], block_diag(1.0, components)
+    else:
+        layers, projection = build_level_layers(predictor, target, components, means)
+        cuts, candidates = _list_level_cuts(target, len(components))
+    if releases:
+        if is_binary:
+            logits = map_batches(network, rows.features)[:, 0]
+            values = np.vstack([logits, components @ rows.features.T])
+            cumulative = release_cumulative_scores(expit(logits), releases.histograms)
+            candidates = [
+                *_list_score_cuts(cumulative, threshold, _COARSE_QUANTILES),
+                *(Cut(column, mean) for column, mean in enumerate(means, 1)),
+                *_list_score_cuts(cumulative, threshold, _FINE_QUANTILES),
+            ]
+        else:
+            indicators = _attach_quantizer(network, layers).compute_representation(rows.features)
+            values = projection @ indicators.T
         leak = release_leak(values, cuts, rows, releases.histograms)
         for candidate in candidates:
             if len({cut.column for cut in [*cuts, candidate]}) <= width:
@@ -133,9 +151,9 @@ def fit_quantizer(
                     cuts, leak = [*cuts, candidate], refined
         if max(leak.errors) <= _MAX_REPORTED_ERROR:
             leak_auc = float(max(leak.aucs))
-    quantizer = _build_quantizer(projection, cuts, width)
-    quantized = Network(network.encoder, network.classifier, network.shift, quantizer)
-    return replace(predictor, base=quantized), leak_auc
+    quantized = _attach_quantizer(network, layers + _build_quantizer(projection, cuts, width))
+    base = replace(base, base=quantized) if isinstance(base, ShiftedPredictor) else quantized
+    return replace(predictor, base=base), leak_auc
 
 
 def fit_erased_components(
@@ -143,7 +161,7 @@ def fit_erased_components(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the leading principal components [component, feature] and their mean values.
 
-    Each component has the same mean in every group. It has the same mean for both labels too, so
+    Each component has the same mean in every group. It has the same mean for all labels too, so
     that a model cannot use it to restore the gap that the score has closed.
     """
     subset, indices = _select_narrow_columns(schema)
@@ -152,8 +170,10 @@ def fit_erased_components(
     regression = MomentRegression.from_rows(
         subset, replace(rows, features=rows.features[:, indices]), sums
     )
-    labels, groups = BINARY_TARGET.split_stratum_ids(np.arange(rows.stratum_count))
-    indicators = np.vstack([labels, np.equal.outer(np.arange(1, rows.group_count), groups)])
+    labels, groups = rows.target.split_stratum_ids(np.arange(rows.stratum_count))
+    indicators = np.vstack(
+        [np.eye(rows.target.class_count)[1:, labels], np.eye(rows.group_count)[1:, groups]]
+    )
     totals = indicators @ regression.moments[:, -1]
     covariances = totals[:, :-1] - totals[:, -1:] * regression.mean
     basis = subset.build_ramp_basis()
@@ -224,6 +244,19 @@ def _list_score_cuts(
     return [Cut(0, _convert_to_logit(score)) for score in np.interp(ranks, cumulative, SCORE_EDGES)]
 
 
+def _list_level_cuts(target: Target, component_count: int) -> tuple[list[Cut], list[Cut]]:
+    """Return the cuts of `build_level_layers`' values that are always made, and the candidates."""
+    component_cuts = [Cut(1 + index, 0.5) for index in range(component_count)]
+    if target.score_shape:
+        return [Cut(0, index + 0.5) for index in range(target.class_count - 1)], component_cuts
+    median, *others = (Cut(0, index + 0.5) for index in _KNOT_INDICES)
+    return [median], others + component_cuts
+
+
+def _attach_quantizer(network: Network, quantizer: nn.Sequential) -> Network:
+    return Network(network.encoder, network.classifier, network.shift, quantizer)
+
+
 def _convert_to_logit(score: float) -> float:
     """Return the logit of `score`, clipped to be finite, as a saved model's weights must be."""
     return float(np.clip(logit(score), -1e3, 1e3))
@@ -235,11 +268,11 @@ def _select_narrow_columns(schema: Schema) -> tuple[Schema, np.ndarray]:
     order = np.argsort(widths, kind="stable")
     is_kept = np.isin(np.arange(len(widths)), order[widths[order].cumsum() <= _MAX_FEATURE_COUNT])
     columns = tuple(compress(schema.columns, is_kept))
-    return Schema(columns=columns), np.flatnonzero(is_kept.repeat(widths))
+    return Schema(columns=columns, target=schema.target), np.flatnonzero(is_kept.repeat(widths))
 
 
 def _build_quantizer(projection: np.ndarray, cuts: list[Cut], width: int) -> nn.Sequential:
-    """Build the layers that map a row's logit and features to its levels, used columns first."""
+    """Build the layers that map the inputs of `projection` to a row's levels, used columns first."""
     columns, thresholds = map(np.array, zip(*cuts, strict=True))
     outputs = np.eye(width)[:, np.unique_inverse(columns).inverse_indices]
     return nn.Sequential(

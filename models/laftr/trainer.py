@@ -22,8 +22,14 @@ from fairveil.models.data import EncodedDataset
 from fairveil.models.laftr.config import LAFTRConfig, parse_architecture
 from fairveil.models.laftr.cpu import FusedBackend
 from fairveil.models.laftr.cuda import TorchBackend
-from fairveil.models.laftr.decision_adversary import DecisionAdversary
+from fairveil.models.laftr.decision_adversary import (
+    Adversary,
+    AmountAdversary,
+    ClassAdversary,
+    DecisionAdversary,
+)
 from fairveil.models.laftr.game import (
+    AMOUNT_STD,
     NORM_MARGIN,
     Game,
     GameSums,
@@ -36,9 +42,10 @@ from fairveil.models.laftr.optimizers import Optimizer
 from fairveil.models.laftr.overflow import OverflowGuard
 from fairveil.models.laftr.scaling import scale_features
 from fairveil.models.nn.mlp import build_mlp
-from fairveil.models.nn.network import Network
+from fairveil.models.nn.network import Network, create_linear
 from fairveil.models.privacy.budget import Budget, PrivacyBudget
 from fairveil.models.privacy.row_sums import ExactSums, PrivateRowSums, RowSums
+from fairveil.models.target import AmountTarget, MulticlassTarget, Target
 
 _SCALING_FRACTION = 0.03
 # What a row adds to the decision counts in the joint release, as a fraction of `clip`.
@@ -113,26 +120,30 @@ class LAFTRTrainer:
             raise ValueError("the mechanisms were reserved for another batch size or row count")
         row_count = mechanisms.gradients.row_count if mechanisms else len(train)
         self._expected_batch_size = row_count * self.schedule.sample_rate
-        self.temperature = 1 + _OVERCONFIDENCE / max(config.clip, 0.5) if mechanisms else 1.0
+        objective = _create_objective(config, train.target, is_private=bool(mechanisms))
+        self.temperature = 1.0
+        if mechanisms and not objective.predicts_amount:
+            self.temperature += _OVERCONFIDENCE / max(config.clip, 0.5)
         self._threshold = self.temperature * math.log(threshold / (1 - threshold))
         self._generator = torch.Generator().manual_seed(seed)
         self.scaling, features = scale_features(
             train.features, mechanisms.scaling if mechanisms else ExactSums(len(train)), ramps
         )
-        networks = _build_networks(config, features.shape[1], train.group_count, self._generator)
+        networks = _build_networks(config, train, objective, self._generator)
         weights = np.ones(len(train)) if train.weights is None else train.unit_weights
         self.game = Game(
             features,
-            np.array(train.labels, np.float32),
+            standardize_labels(train),
             np.array(train.sensitive_features, np.int64),
             np.array(weights, np.float32),
             train.group_count,
             networks,
             _flatten_parameters(networks),
-            _create_objective(config, is_private=bool(mechanisms)),
+            objective,
             SparseFeatures(train.features, self.scaling.build_affine_matrix())
             if is_sparse
             else None,
+            train.target,
         )
         self._overflow_guard = OverflowGuard(self.game)
         self._learner_size = sum(
@@ -143,14 +154,7 @@ class LAFTRTrainer:
             if device == "cpu"
             else TorchBackend(self.game, device, self._expected_batch_size)
         )
-        self.decision_adversary = DecisionAdversary(
-            config.fairness,
-            train.group_count,
-            strength=config.fairness_weight * config.decision_weight,
-            step_size=min(0.15, 50 / self.schedule.step_count),
-            threshold=self._threshold,
-            selection_rate=config.selection_rate,
-        )
+        self.decision_adversary = self._create_decision_adversary()
 
     def train_epochs(self) -> Iterator[int]:
         """Train, and yield each epoch's number as it ends.
@@ -212,6 +216,9 @@ class LAFTRTrainer:
         sums = self.backend.compute_sums(
             batch, fairness_weight, adversary.penalties, adversary.threshold
         )
+        sums = GameSums(
+            sums.gradient, np.ascontiguousarray(adversary.summarize_counts(sums.counts))
+        )
         noise_std = self._release_sums(sums, self.mechanisms.gradients) if self.mechanisms else 0.0
         adversary.step(sums.counts, noise_std=noise_std)
         return sums
@@ -222,22 +229,58 @@ class LAFTRTrainer:
 
     @torch.no_grad()
     def predict_decisions(self, features: np.ndarray) -> np.ndarray:
-        """Return the current weights' decisions on unscaled `features`, in single precision."""
+        """Return the current weights' decisions on unscaled `features`, in single precision.
+
+        For an amount it returns the scores, as an `EpochListener` expects.
+        """
         first, *others = *self.game.networks.encoder, *self.game.networks.classifier
         weight, bias = self.scaling.fold_into(cast(nn.Linear, first))
         x = nn.functional.linear(torch.tensor(features, dtype=torch.float32), weight, bias)
         for layer in others:
             x = layer(x)
-        return (x[:, 0] > self._threshold).numpy()
+        if isinstance(target := self.game.target, AmountTarget):
+            scores = target.label_mean + target.label_std / AMOUNT_STD * x[:, 0].double()
+            return scores.clamp(0, 1).numpy()
+        return (x.argmax(1) if target.score_shape else x[:, 0] > self._threshold).numpy()
 
     def export_network(self) -> Network:
         """Return a copy of the encoder and the classifier that reads unscaled features."""
         network = Network(*copy.deepcopy(self.game.networks[:2]))
         first = cast(nn.Linear, network.encoder[0])
         first.weight.data, first.bias.data = self.scaling.fold_into(first)
-        for parameter in network.classifier[-1].parameters():
+        last = cast(nn.Linear, network.classifier[-1])
+        for parameter in last.parameters():
             parameter.div_(self.temperature)
+        if isinstance(target := self.game.target, AmountTarget):
+            slopes = torch.tensor([-1, 1]).double() * target.label_std / AMOUNT_STD
+            means = slopes.new_tensor([1 - target.label_mean, target.label_mean])
+            network.classifier[-1] = create_linear(
+                slopes[:, None] * last.weight, slopes * last.bias + means
+            ).requires_grad_(False)
         return network
+
+    def _create_decision_adversary(self) -> Adversary:
+        config, target, group_count = self.config, self.game.target, self.game.group_count
+        strength = config.fairness_weight * config.decision_weight
+        step_size = min(0.15, 50 / self.schedule.step_count)
+        if isinstance(target, AmountTarget):
+            return AmountAdversary(group_count, strength=strength, step_size=step_size)
+        if isinstance(target, MulticlassTarget):
+            return ClassAdversary(
+                config.fairness,
+                group_count,
+                target.class_count,
+                strength=strength,
+                step_size=step_size,
+            )
+        return DecisionAdversary(
+            config.fairness,
+            group_count,
+            strength=strength,
+            step_size=step_size,
+            threshold=self._threshold,
+            selection_rate=config.selection_rate,
+        )
 
     def _release_sums(self, game_sums: GameSums, sums: RowSums) -> float:
         """Add noise to `game_sums` in place, as one release from `sums`.
@@ -251,7 +294,10 @@ class LAFTRTrainer:
             if part[1]
         ]
         # Without a decision adversary the counts are erased, and take none of the budget.
-        counts, count_weight = game_sums.counts.reshape(-1), _COUNT_WEIGHT * self.config.clip
+        counts, count_weight = (
+            game_sums.counts.reshape(-1, copy=False),
+            _COUNT_WEIGHT * self.config.clip,
+        )
         counts *= count_weight if self.decision_adversary.strength else 0
         if self.decision_adversary.strength:
             parts.append((counts, count_weight))
@@ -264,8 +310,16 @@ class LAFTRTrainer:
         return sums.noise_multiplier * sensitivity / count_weight
 
 
+def standardize_labels(rows: EncodedDataset) -> np.ndarray:
+    """Return the labels of `rows` in the form of `Game.labels`."""
+    labels, target = rows.labels, rows.target
+    if isinstance(target, AmountTarget):
+        labels = AMOUNT_STD / target.label_std * (labels - target.label_mean)
+    return np.array(labels, np.float32)
+
+
 def _build_networks(
-    config: LAFTRConfig, feature_count: int, group_count: int, generator: torch.Generator
+    config: LAFTRConfig, train: EncodedDataset, objective: Objective, generator: torch.Generator
 ) -> Networks:
     def build(
         input_size: int, hidden: str, output_size: int, activate_output: bool = False
@@ -273,13 +327,14 @@ def _build_networks(
         sizes = [input_size, *parse_architecture(hidden), output_size]
         return build_mlp(sizes, activate_output=activate_output, generator=generator)
 
-    latent, unused = config.latent, nn.Sequential()
-    adversary_input_size = latent + (config.fairness == "odds")
+    latent, feature_count, unused = config.latent, train.features.shape[1], nn.Sequential()
+    adversary_input_size = latent + objective.adversary_reads_label
+    adversary_output_size = objective.adversary_head_count * (train.group_count - 1)
     return Networks(
         build(feature_count, config.encoder, latent, activate_output=True),
-        build(latent, config.classifier, 1),
+        build(latent, config.classifier, math.prod(train.target.score_shape)),
         build(latent, config.decoder, feature_count) if config.reconstruction_weight else unused,
-        build(adversary_input_size, config.adversary, group_count - 1)
+        build(adversary_input_size, config.adversary, adversary_output_size)
         if config.fairness_weight
         else unused,
     )
@@ -293,7 +348,8 @@ def _flatten_parameters(networks: Networks) -> np.ndarray:
     return vector.numpy()
 
 
-def _create_objective(config: LAFTRConfig, *, is_private: bool) -> Objective:
+def _create_objective(config: LAFTRConfig, target: Target, *, is_private: bool) -> Objective:
+    is_opportunity, output_count = config.fairness == "opportunity", math.prod(target.score_shape)
     clips_adversary = is_private and config.private_adversary and config.fairness_weight
     return Objective(
         classifier_weight=float(config.classifier_weight),
@@ -303,7 +359,9 @@ def _create_objective(config: LAFTRConfig, *, is_private: bool) -> Objective:
         # A noisy adversary's term would otherwise take up the whole clipping bound.
         reversal_clip=float(config.reversal_clip if is_private else 0),
         adversary_reads_label=config.fairness == "odds",
-        adversary_skips_negatives=config.fairness == "opportunity",
+        adversary_skips_negatives=is_opportunity and output_count == 1,
+        adversary_head_count=output_count if is_opportunity else 1,
+        predicts_amount=isinstance(target, AmountTarget),
     )
 
 
@@ -316,7 +374,10 @@ def _validate_dataset(train: EncodedDataset) -> None:
         <= _MAX_FEATURE
     ):
         raise ValueError(f"features must be finite and within ±{_MAX_FEATURE:g}")
-    if not np.isin(train.labels, (0, 1)).all():
-        raise ValueError("labels must be 0 or 1")
+    if isinstance(train.target, AmountTarget):
+        if not ((train.labels >= 0) & (train.labels <= 1)).all():
+            raise ValueError("an amount's labels must be within [0, 1]")
+    elif not np.isin(train.labels, range(train.target.class_count)).all():
+        raise ValueError(f"labels must be class indices below {train.target.class_count}")
     if not np.isin(train.sensitive_features, range(train.group_count)).all():
         raise ValueError(f"sensitive_features must be indices below {train.group_count}")

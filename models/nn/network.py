@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fairveil.models.data import MIN_THRESHOLD, Predictions
-from fairveil.models.nn.array_network import BATCH_SIZE, ArrayNetwork, LayerName
+from fairveil.models.nn.array_network import BATCH_SIZE, ArrayNetwork, LayerName, convert_outputs
 
 _PART_NAMES = ("encoder", "classifier", "shift", "quantizer")
 
@@ -39,7 +39,8 @@ class Network(nn.Module):
     network computes in double precision, so that a decision does not depend on its batch.
 
     `quantizer` is empty, or maps a row's output and inputs to the representation that is published
-    in place of the encoder's output. No prediction depends on it.
+    in place of the encoder's output. No prediction depends on it. If there are several outputs, it
+    reads the scores in their place.
     """
 
     def __init__(
@@ -102,12 +103,17 @@ class Network(nn.Module):
 
     def compute_representation(self, features: np.ndarray) -> np.ndarray:
         if self.quantizer:
-            return map_batches(lambda x: self.quantizer(torch.hstack([self(x), x])), features)
+            return map_batches(self._quantize, features)
         return map_batches(self.encoder, features)
 
     def get_layer_names(self) -> dict[str, list[LayerName]]:
         names = {layer: name for name, layer in _LAYERS.items()}
         return {part: [names[type(layer)] for layer in getattr(self, part)] for part in _PART_NAMES}
+
+    def _quantize(self, x: Tensor) -> Tensor:
+        if (outputs := self(x)).shape[1] > 1:
+            outputs = torch.from_numpy(convert_outputs(outputs.numpy()).scores)
+        return self.quantizer(torch.column_stack([outputs, x]))
 
 
 def map_batches(function: Callable[[Tensor], Tensor], features: np.ndarray) -> np.ndarray:

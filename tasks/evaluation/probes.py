@@ -5,14 +5,16 @@ They are fitted without noise, so under ε they may read public rows only.
 
 import numpy as np
 from sklearn.ensemble import HistGradientBoostingClassifier
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from fairveil.models.data import EncodedDataset
-from fairveil.models.fairness.metrics.binary import BINARY_METRICS, compute_confusion_matrices
+from fairveil.models.data import EncodedDataset, decide_by_scores
+from fairveil.models.fairness.attributes import list_attributes
 from fairveil.models.nn.network import Network
+from fairveil.models.target import BINARY_TARGET, AmountTarget, Target
+from fairveil.tasks.evaluation.measurement import measure_exactly
 from fairveil.tasks.evaluation.scoring import PROBE_METRICS
 
 MAX_LEAK_ROW_COUNT = 50_000
@@ -23,23 +25,33 @@ def run_probes(network: Network, train: EncodedDataset, test: EncodedDataset) ->
     if min(len(set(train.labels)), len(set(train.sensitive_features))) < 2:
         return {}
     latent, test_latent = (network.compute_representation(part.features) for part in (train, test))
-    decisions = fit_label_probe(latent, train.labels, test_latent) > 0.5
-    metrics = BINARY_METRICS.compute_metrics(compute_confusion_matrices(decisions, test))
+    scores = fit_label_probe(latent, train.labels, test_latent, train.target)
+    attributes = list_attributes("group", list(map(str, range(test.group_count))))
+    measurement = measure_exactly(decide_by_scores(scores), test, attributes)
+    metrics = measurement.metrics.compute_metrics(measurement.counts)
+    names = {*PROBE_METRICS, measurement.metrics.names.main}
     auc = compute_leak_auc(latent, train.sensitive_features, test_latent, test.sensitive_features)
-    return {f"probe_{name}": value for name, value in metrics.items() if name in PROBE_METRICS} | {
+    return {f"probe_{name}": value for name, value in metrics.items() if name in names} | {
         "leak_auc": auc
     }
 
 
-def fit_label_probe(latent: np.ndarray, y: np.ndarray, held_out_latent: np.ndarray) -> np.ndarray:
-    """Return the held-out rows' probability of the positive label, predicted from the latent.
+def fit_label_probe(
+    latent: np.ndarray, y: np.ndarray, held_out_latent: np.ndarray, target: Target = BINARY_TARGET
+) -> np.ndarray:
+    """Return the held-out rows' `Predictions.scores`, predicted from the latent.
 
     The probe is a logistic regression on the training rows' `latent`, as in Eponeshnikov et al.
-    (2023).
+    (2023). For an amount it is a ridge regression.
     """
+    latent, held_out_latent = latent.astype(np.float64), held_out_latent.astype(np.float64)
+    if isinstance(target, AmountTarget):
+        ridge = make_pipeline(StandardScaler(), Ridge()).fit(latent, y)
+        return ridge.predict(held_out_latent).clip(0, 1)
     probe = make_pipeline(StandardScaler(), LogisticRegression(solver="newton-cholesky"))
-    probe.fit(latent.astype(np.float64), y)
-    return probe.predict_proba(held_out_latent.astype(np.float64))[:, 1]
+    scores = np.zeros((len(held_out_latent), target.class_count))  # `y` may lack a class
+    scores[:, np.unique(y).astype(int)] = probe.fit(latent, y).predict_proba(held_out_latent)
+    return scores if target.score_shape else scores[:, 1]
 
 
 def compute_leak_auc(
