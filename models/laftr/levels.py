@@ -39,7 +39,7 @@ def build_level_layers(
         shifts = predictor.base.coefficients
     weights, biases = np.hstack([score_weights, shifts[:, :-1]]), shifts[:, -1]
     if target.score_shape:
-        # Class k has the highest score if it exceeds all k earlier ones, and no later one exceeds it.
+        # Class k is predicted if its score exceeds the k earlier ones, and no later one exceeds it.
         pairs = np.array([later - first for first, later in combinations(score_weights, 2)])
         weights, biases, levels = pairs @ weights, pairs @ biases, np.arange(target.class_count)
         winners = create_linear(

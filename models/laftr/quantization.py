@@ -272,7 +272,7 @@ def _select_narrow_columns(schema: Schema) -> tuple[Schema, np.ndarray]:
 
 
 def _build_quantizer(projection: np.ndarray, cuts: list[Cut], width: int) -> nn.Sequential:
-    """Build the layers that map the inputs of `projection` to a row's levels, used columns first."""
+    """Build the layers that map the inputs of `projection` to levels, used columns first."""
     columns, thresholds = map(np.array, zip(*cuts, strict=True))
     outputs = np.eye(width)[:, np.unique_inverse(columns).inverse_indices]
     return nn.Sequential(

@@ -35,6 +35,7 @@ class ImageConfig(BackboneConfig):
 
 @declare_parameters
 class FinetuneConfig(BackboneConfig, FairnessConfig):
+    TASKS = frozenset({"binary", "multiclass"})
     DEFAULT_FAIRNESS_WEIGHT: ClassVar[float] = 2.0
 
     divergence: Literal["avg", "mmd", "sinkhorn"] = "avg"

@@ -40,7 +40,7 @@ class FinetuneClassifier(FinetuneConfig, FairClassifier):
     It also takes the arguments of `FairClassifier`.
 
     Args:
-        fairness: The criterion: "parity", "opportunity" or "odds".
+        fairness: The criterion: "parity", "opportunity" or, for two labels, "odds".
         fairness_weight: λ, the weight of the fairness term. By default 2, or 0 if a bound is set.
         max_gap: The largest gap between the groups' rates, or one for each attribute.
         min_ratio: The smallest ratio of the lowest to the highest selection rate among the groups.
@@ -81,19 +81,22 @@ class FinetuneClassifier(FinetuneConfig, FairClassifier):
             torch.tensor(train.labels),
             torch.tensor(train.sensitive_features),
             config,
+            target=train.target,
             seed=context.seed,
             device=context.device,
             on_epoch=on_epoch,
         )
         self.image_state_ = self._image_network.get_state()
-        parameters = self._image_network.classifier.parameters()
-        network = create_linear_network(*(part.detach().cpu().diff(dim=0) for part in parameters))
+        parameters = [part.detach().cpu() for part in self._image_network.classifier.parameters()]
+        if not train.target.score_shape:  # two labels have one logit
+            parameters = [part.diff(dim=0) for part in parameters]
+        network = create_linear_network(*parameters)
         if not config.has_bound:
             return FitResult(network)
         indices = np.arange(len(train))[:MAX_ADJUSTMENT_ROW_COUNT]
         features = self.embed_features(train.features.select(indices))
         labels, groups = train.labels[indices], train.sensitive_features[indices]
-        sample = EncodedDataset(features, labels, groups, train.group_count)
+        sample = EncodedDataset(features, labels, groups, train.group_count, target=train.target)
         return FitResult(network, build_logit_adjustment(network, sample))
 
     def embed_features(self, features: CachedFeatures) -> np.ndarray:

@@ -33,7 +33,7 @@ def compute_attention_maps(
 ) -> Tensor:
     """Return the Grad-CAM map at the last convolution for every row, as a CPU tensor.
 
-    `head` takes the network's representation, on the CPU, to two outputs. By default it is the
+    `head` takes the network's representation, on the CPU, to the outputs. By default it is the
     network's own classifier.
     """
 

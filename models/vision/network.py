@@ -38,7 +38,7 @@ class FeatureStore(Protocol):
 
 
 class ImageNetwork(nn.Module):
-    """The trainable layers, pooling, an optional sigmoid bottleneck, and a two-output layer.
+    """The trainable layers, pooling, an optional sigmoid bottleneck, and a logit for each class.
 
     Without a bottleneck this is the classical architecture. With one it pretrains the proposed
     architecture, whose encrypted head then replaces `classifier`. Pooling either
@@ -55,6 +55,7 @@ class ImageNetwork(nn.Module):
         bottleneck: int | None = None,
         *,
         is_projection: bool = False,
+        class_count: int = 2,
     ) -> None:
         super().__init__()
         self.description: dict[str, Any] = {
@@ -71,7 +72,7 @@ class ImageNetwork(nn.Module):
         self.bottleneck = nn.Sequential()
         if bottleneck is not None:
             self.bottleneck.extend([nn.Linear(width, bottleneck), nn.Sigmoid()])
-        self.classifier = nn.Linear(bottleneck or width, 2)
+        self.classifier = nn.Linear(bottleneck or width, class_count)
         for parameter in self.classifier.parameters():
             nn.init.zeros_(parameter)
 
@@ -159,6 +160,7 @@ class ImageNetworkState:
             self.description["pooling"],
             self.description["bottleneck"],
             is_projection=self.description.get("is_projection", False),
+            class_count=len(self.tensors["classifier.bias"]),
         )
         network.load_state_dict(
             {key: self.tensors[_to_stored_name(key)] for key in network.state_dict()}

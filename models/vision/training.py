@@ -11,7 +11,7 @@ from torch import Tensor
 from fairveil.core.errors import UserError
 from fairveil.models.fairness.criteria import build_comparisons
 from fairveil.models.fairness.divergences import compute_group_divergence, normalize_scale
-from fairveil.models.target import BINARY_TARGET
+from fairveil.models.target import BINARY_TARGET, Target
 from fairveil.models.vision.backbone import Backbone
 from fairveil.models.vision.config import FinetuneConfig
 from fairveil.models.vision.network import FeatureStore, ImageNetwork
@@ -44,12 +44,13 @@ def train_image_network(
     sensitive_features: Tensor,
     config: FinetuneConfig,
     *,
+    target: Target = BINARY_TARGET,
     bottleneck: int | None = None,
     seed: int = 0,
     device: str | torch.device = "cpu",
     on_epoch: Callable[[EpochMetrics], None] | None = None,
 ) -> ImageNetwork:
-    """Minimize cross-entropy + λ · unfairness (Eq. 4). Labels are 0 or 1; groups count from 0.
+    """Minimize cross-entropy + λ · unfairness (Eq. 4). Labels and groups are indices from 0.
 
     `penalty: literal` follows Franco et al. exactly: features as the backbone scales them, a
     constant learning rate and λ, no reconstruction, and the divergence of the raw representation.
@@ -59,7 +60,9 @@ def train_image_network(
     generator = torch.Generator().manual_seed(seed)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        network = ImageNetwork(backbone, config.pooling, bottleneck).to(device)
+        network = ImageNetwork(
+            backbone, config.pooling, bottleneck, class_count=target.class_count
+        ).to(device)
     if not config.is_literal:
         sample = torch.randperm(len(features), generator=generator)[:CALIBRATION_SIZE]
         network.calibrate(features, sample)
@@ -69,8 +72,10 @@ def train_image_network(
         labels.to(device, torch.long),
     )
     store_device = getattr(features, "device", "cpu")
-    stratum_ids = BINARY_TARGET.get_stratum_ids(labels, sensitive_features.to(labels))
-    comparisons = build_comparisons(config.fairness, int(sensitive_features.max()) + 1)
+    stratum_ids = target.get_stratum_ids(labels, sensitive_features.to(labels))
+    comparisons = build_comparisons(
+        config.fairness, int(sensitive_features.max()) + 1, target.class_count
+    )
     # Batches of nearly equal size, since a few rows left over would say nothing about the groups.
     batch_count = 1 if config.batch_size == "full" else math.ceil(len(features) / config.batch_size)
     step_count = batch_count * config.epochs
@@ -154,11 +159,12 @@ def _compute_penalty(
 
     A raw divergence falls to nothing when the representation shrinks and the classifier grows to
     match, so the representation is measured at unit scale. It could still shrink along the one
-    direction that the classifier reads, so the classifier's score is measured in the same way.
+    direction that the classifier reads, so the classifier's scores are measured in the same way.
     """
     if config.is_literal:
         return compute_group_divergence(config.divergence, representation, stratum_ids, comparisons)
-    views = (representation, outputs.softmax(dim=1)[:, 1:])
+    scores = outputs.softmax(dim=1)
+    views = (representation, scores[:, 1:] if scores.shape[1] == 2 else scores)
     representation_term, score_term = (
         compute_group_divergence(config.divergence, normalize_scale(view), stratum_ids, comparisons)
         for view in views

@@ -12,7 +12,7 @@ from fairveil.core.settings import get_values
 from fairveil.models.preprocessing.schema import Schema
 from fairveil.runner.cluster.session import RaySession, get_driver_node_resource
 from fairveil.runner.execution.encrypted_rows import LocallyEncryptedRows
-from fairveil.runner.execution.sources import NO_COLUMNS, get_policy, validate_columns
+from fairveil.runner.execution.sources import get_policy, validate_columns
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.methods import Method
 from fairveil.tasks.splits.encoded import DatasetSplits, create_splits
@@ -106,7 +106,7 @@ class ImageSource:
         return partition.count_split_rows()
 
     def fit_schema(self, partition: Partition, method: Method) -> Schema:
-        return NO_COLUMNS
+        return Schema.model_validate({"columns": (), "target": self.table.hints.target})
 
     def encode(
         self, partition: Partition, schema: Schema, method: Method, seed: int
@@ -119,13 +119,15 @@ class ImageSource:
         runner, config = self.backbone_runner, method.image_config
         backbone = images.load_configured_backbone(config)
         splits = images.extract_image_splits(
-            self.table, partition, self.data, backbone, runner.extract_features
+            self.table, partition, schema, self.data, backbone, runner.extract_features
         )
         if not _needs_bottleneck(method):
             return splits
         if self._can_pretrain(method):
             runner.log(f"Pretraining the bottleneck on {len(partition.pretrain):,} other images.")
-            network = images.pretrain_bottleneck(self.table, partition, config, seed, runner.device)
+            network = images.pretrain_bottleneck(
+                self.table, partition, schema.target, config, seed, runner.device
+            )
         else:
             runner.log(
                 "Under method.epsilon, a random projection replaces the pretrained bottleneck. "

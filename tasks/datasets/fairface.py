@@ -1,6 +1,7 @@
 """FairFace (Kärkkäinen and Joo, 2021) in its own layout: is this person 30 or over?
 
-Its ages, genders and races are as its annotators perceived them.
+A study of several classes predicts the nine age bands instead. The ages, genders and races are
+as its annotators perceived them.
 """
 
 import re
@@ -29,20 +30,26 @@ BANDS_AS_DATES = {
 }
 
 
-def load_fairface() -> DatasetSource:
-    train, test = read_fairface(get_data_directory() / "fairface")
+def load_fairface(*, keeps_age_bands: bool = False) -> DatasetSource:
+    train, test = read_fairface(get_data_directory() / "fairface", keeps_age_bands=keeps_age_bands)
     table = pd.concat([train, test])
     return DatasetSource(
         "FairFace", table, TARGET, POSITIVE, "gender", test_row_count=len(test), image_column=IMAGE
     )
 
 
-def read_fairface(directory: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
+def read_fairface(
+    directory: Path, *, keeps_age_bands: bool = False
+) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Return the training and the test table, with `image` (a path), `age`, `gender` and `race`.
 
-    All values are text. The test table is what FairFace calls `val`.
+    All values are text. The test table is what FairFace calls `val`. `age` is `POSITIVE` or
+    `NEGATIVE` or, with `keeps_age_bands`, one of the nine bands.
     """
-    return _read_split(directory, "train"), _read_split(directory, "val")
+    train, test = _read_split(directory, "train"), _read_split(directory, "val")
+    if not keeps_age_bands:
+        train[TARGET], test[TARGET] = train[TARGET].map(AGE_BANDS), test[TARGET].map(AGE_BANDS)
+    return train, test
 
 
 def _read_split(directory: Path, split: str) -> pd.DataFrame:
@@ -67,19 +74,18 @@ def _read_split(directory: Path, split: str) -> pd.DataFrame:
                 "Fill them in, or remove those rows."
             )
     paths = columns.pop("file").map(lambda file: str(directory.absolute() / file))
-    return pd.DataFrame({IMAGE: paths, **columns, TARGET: _label_ages(columns[TARGET], path)})
+    return pd.DataFrame({IMAGE: paths, **columns, TARGET: _parse_age_bands(columns[TARGET], path)})
 
 
-def _label_ages(ages: pd.Series, path: Path) -> pd.Series:
+def _parse_age_bands(ages: pd.Series, path: Path) -> pd.Series:
     bands = ages.str.strip().str.lower()
     for band, dates in BANDS_AS_DATES.items():
         bands = bands.mask(bands.str.fullmatch(dates), band)
-    labels = bands.map(AGE_BANDS)
-    unknown = ages[labels.isna()]
+    unknown = ages[~bands.isin(AGE_BANDS)]
     if len(unknown):
         raise UserError(
             f"{path}: column 'age' holds {format_names(unknown.unique())}, first in row "
             f"{unknown.index[0]}. FairFace's age bands are {format_names(AGE_BANDS, 10)}. If a "
             "spreadsheet turned them into dates, download the file again."
         )
-    return labels
+    return bands.replace("70+", "more than 70")

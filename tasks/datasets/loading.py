@@ -14,6 +14,7 @@ from fairveil.core.parsing.normalization import convert_to_pandas, normalize_fra
 from fairveil.core.parsing.values import normalize_label
 from fairveil.tasks.config import IN_MEMORY_PATH, DataConfig
 from fairveil.tasks.datasets.adult import load_adult
+from fairveil.tasks.datasets.fairface import TARGET as FAIRFACE_TARGET
 from fairveil.tasks.datasets.fairface import load_fairface
 from fairveil.tasks.datasets.german import load_german
 from fairveil.tasks.datasets.source import DatasetSource
@@ -52,7 +53,10 @@ def load_source(
             f"data.dataset: {name!r} is unknown. {suggest_name(name, DATASETS)} A data set of your "
             "own is named as package.module:function."
         )
-    return replace(DATASETS[name](), is_public=True)
+    load, target = DATASETS[name], normalize_label(data.target or FAIRFACE_TARGET)
+    if load is load_fairface and data.task == "multiclass" and target == FAIRFACE_TARGET:
+        load = partial(load_fairface, keeps_age_bands=True)
+    return replace(load(), is_public=True)
 
 
 def _load_user_tables(

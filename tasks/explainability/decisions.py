@@ -102,6 +102,11 @@ def compute_attention(model: SavedModel, features: "FeatureStore") -> np.ndarray
         raise UserError("Grad-CAM needs a differentiable model, and this one has no gradient.")
 
     def compute_logits(representation: torch.Tensor) -> torch.Tensor:
+        if (outputs := network(representation)).shape[1] > 2:
+            # A bound's shifts can decide for another class than that of the highest output.
+            decisions = model.predictor.predict(representation.detach().numpy()).decisions
+            centered = outputs - outputs.mean(dim=1, keepdim=True)
+            return centered.gather(1, torch.from_numpy(decisions)[:, None])
         margin = network.compute_margin(representation)
         return torch.stack([-margin, margin], dim=1)
 

@@ -11,6 +11,7 @@ from fairveil.core.parsing.columns import select_columns
 from fairveil.core.parsing.values import normalize_label, normalize_labels
 from fairveil.core.system.devices import use_all_cores
 from fairveil.models.preprocessing.schema import Schema, declare_numeric
+from fairveil.models.target import Target
 from fairveil.models.vision.backbone import Backbone, BackboneSpec, load_backbone
 from fairveil.models.vision.config import BackboneConfig, FinetuneConfig, ImageConfig
 from fairveil.models.vision.feature_cache import CachedFeatures, open_cache
@@ -37,13 +38,14 @@ def load_configured_backbone(config: BackboneConfig) -> Backbone:
 def extract_image_splits(
     table: LabeledTable,
     partition: Partition,
+    schema: Schema,
     data: DataConfig,
     backbone: Backbone,
     extract: FeatureExtractor,
 ) -> DatasetSplits:
     """Create splits whose features are the outputs of the backbone's frozen layers."""
     cache, column = open_cache(backbone, table.image_files), str(table.inputs.columns[0])
-    splits = create_splits(table, partition, Schema(columns=()), cache)
+    splits = create_splits(table, partition, schema, cache)
     attention = splits.test.features, splits.test.sensitive_features
     if data.attention_path:
         attention = _load_attention_images(table, data, backbone)
@@ -53,7 +55,12 @@ def extract_image_splits(
 
 
 def pretrain_bottleneck(
-    table: LabeledTable, partition: Partition, config: ImageConfig, seed: int, device: str
+    table: LabeledTable,
+    partition: Partition,
+    target: Target,
+    config: ImageConfig,
+    seed: int,
+    device: str,
 ) -> ImageNetwork:
     """Train the bottleneck in plaintext, on the images in `partition.pretrain`.
 
@@ -75,6 +82,7 @@ def pretrain_bottleneck(
             torch.tensor(table.labels[indices]),
             torch.tensor(table.sensitive_features[indices]),
             training,
+            target=target,
             bottleneck=BOTTLENECK_SIZE,
             seed=seed,
             device=device,
@@ -99,7 +107,10 @@ def apply_bottleneck(splits: DatasetSplits, network: ImageNetwork) -> DatasetSpl
         train=train,
         validation=validation,
         test=test,
-        schema=Schema(columns=tuple(declare_numeric(f"bottleneck {n}", 0, 1) for n in range(size))),
+        schema=Schema(
+            columns=tuple(declare_numeric(f"bottleneck {n}", 0, 1) for n in range(size)),
+            target=splits.schema.target,
+        ),
         images=replace(splits.images, network=network.get_state()),
     )
 

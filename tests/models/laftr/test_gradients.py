@@ -18,9 +18,18 @@ from fairveil.models.laftr.optimizers import Optimizer
 from fairveil.models.laftr.trainer import LAFTRMechanisms, LAFTRTrainer
 from fairveil.models.privacy.accounting import GaussianDpEvent
 from fairveil.models.privacy.mechanisms import GaussianMechanism
+from fairveil.models.target import BINARY_TARGET, AmountTarget, MulticlassTarget
 from tests.support.markers import DEVICES, HAS_GPU
 
 FAIRNESS_WEIGHT, THRESHOLD = 3.0, 0.2
+AMOUNT_THRESHOLDS = np.array([-1.5, -0.6, -0.1, 0.05, 0.3, 0.4, 2])
+targets = st.sampled_from(
+    [
+        BINARY_TARGET,
+        AmountTarget(0, 1, 0.3, 0.1),
+        *(MulticlassTarget(tuple(map(str, range(count)))) for count in (3, 9)),
+    ]
+) | st.just(BINARY_TARGET)
 widths = st.sampled_from([1, 2, 5, 7, 8, 9, 15, 16, 17, 32, 33, 70])
 architectures = st.just("none") | st.builds("{}x{}".format, st.integers(1, 3), widths)
 clips = st.sampled_from([0.01, 1.0, 10.0, 1e4])
@@ -40,7 +49,43 @@ configs = st.fixed_dictionaries(
 )
 
 
-def create_game(config, rng, row_count, feature_count, group_count, spread=1):
+def create_config(values, target):
+    """Resolve the config of `values`, with parity in place of a criterion that `target` lacks."""
+    config = LAFTRConfig(batch_size="full", **values).resolve(10**6)
+    if target.task == "regression" or (target.score_shape and config.fairness == "odds"):
+        return config.copy_with(fairness="parity")
+    return config
+
+
+def draw_penalties(game, rng):
+    """Return random penalties, and the threshold that goes with them."""
+    if game.target.task == "regression":
+        return rng.normal(size=(game.group_count, len(AMOUNT_THRESHOLDS))), AMOUNT_THRESHOLDS
+    shape = game.target.class_count, game.group_count, *game.target.score_shape
+    return rng.normal(size=shape), THRESHOLD
+
+
+def compute_row_losses(target, outputs, label, group, penalties):
+    """Return a row's index in the counts, the loss of its label, and its penalty."""
+    if target.task == "regression":
+        value = outputs.item()
+        derivative = np.interp(value, AMOUNT_THRESHOLDS, penalties[group])
+        index = 0, group, np.searchsorted(AMOUNT_THRESHOLDS, value)
+        return index, (outputs[0] - label) ** 2 / 8, derivative * outputs[0]
+    label = int(label)
+    if target.task == "multiclass":
+        penalty = torch.tensor(penalties[label, group]) @ (1.5 * outputs).softmax(0)
+        index = label, group, int(outputs.argmax())
+        return index, -outputs.log_softmax(0)[label], 4 / 1.5 * penalty
+    (logit,) = outputs
+    return (
+        (label, group, int(logit > THRESHOLD)),
+        F.softplus(-logit if label else logit, threshold=100),
+        penalties[label, group] * 4 / 1.5 * torch.sigmoid(1.5 * (logit - THRESHOLD)),
+    )
+
+
+def create_game(config, rng, row_count, feature_count, group_count, spread=1, target=BINARY_TARGET):
     """Create a game with random biases and row weights.
 
     Most features are zero, and the others are at most `spread`.
@@ -49,10 +94,13 @@ def create_game(config, rng, row_count, feature_count, group_count, spread=1):
     ramps[:4, :4] = np.tril(np.ones_like(ramps[:4, :4]))
     train = EncodedDataset(
         spread * rng.random(shape, np.float32) * (rng.random(shape) < 0.4),
-        rng.integers(2, size=row_count),
+        rng.random(row_count)
+        if target.task == "regression"
+        else rng.integers(target.class_count, size=row_count),
         rng.integers(group_count, size=row_count),
         group_count,
         rng.uniform(0.5, 2, row_count),
+        target=target,
     )
     noiseless = GaussianMechanism(GaussianDpEvent(1e-9, 1, 1), row_count)
     mechanisms = LAFTRMechanisms(noiseless, noiseless, 1) if config.epsilon else None
@@ -73,7 +121,7 @@ def create_backends(game, expected_batch_size):
 def compute_expected_sums(game, config, batch, penalties):
     encoder, classifier, decoder, adversary = (deepcopy(n).double() for n in game.networks)
     learner = [*encoder.parameters(), *classifier.parameters(), *decoder.parameters()]
-    gradient, counts = np.zeros(len(game.parameters)), np.zeros((2, game.group_count, 2))
+    gradient, counts = np.zeros(len(game.parameters)), np.zeros(game.count_shape)
 
     def clip(vector, bound):
         return vector * (bound / vector.norm()).clamp(max=1) if config.epsilon and bound else vector
@@ -85,19 +133,24 @@ def compute_expected_sums(game, config, batch, penalties):
 
     for row in batch:
         x, weight = torch.tensor(game.features[row]).double(), float(game.weights[row])
-        label, group = int(game.labels[row]), game.groups[row]
+        label, group = float(game.labels[row]), game.groups[row]
         latent = encoder(x)
-        (logit,) = classifier(latent)
-        counts[label, group, int(logit > THRESHOLD)] += weight
-        loss = config.classifier_weight * F.softplus(-logit if label else logit, threshold=100)
-        loss += penalties[label, group] * 4 / 1.5 * torch.sigmoid(1.5 * (logit - THRESHOLD))
+        index, loss, penalty = compute_row_losses(
+            game.target, classifier(latent), label, group, penalties
+        )
+        counts[index] += weight
+        loss = config.classifier_weight * loss + penalty
         if config.reconstruction_weight:
             loss += config.reconstruction_weight * F.mse_loss(decoder(latent), x)
         loss, parts = weight * loss, []
         if config.fairness_weight:
             inputs = F.pad(latent, (0, int(config.fairness == "odds")), value=label)
-            entropy = -weight * F.pad(adversary(inputs), (1, 0)).log_softmax(0)[group]
-            entropy = entropy * (label or config.fairness != "opportunity")
+            logits = adversary(inputs)
+            if config.fairness == "opportunity" and game.target.task == "multiclass":
+                logits = logits.view(game.target.class_count, -1)[int(label)]
+            elif config.fairness == "opportunity":
+                weight *= label
+            entropy = -weight * F.pad(logits, (1, 0)).log_softmax(0)[group]
             own = differentiate(entropy, list(adversary.parameters()))
             parts = [clip(own, config.private_adversary * config.adversary_clip)]
             reversal = differentiate(FAIRNESS_WEIGHT * entropy, latent)
@@ -107,27 +160,35 @@ def compute_expected_sums(game, config, batch, penalties):
     return np.split(gradient, [learner_size]), counts
 
 
-@settings(max_examples=100, deadline=None, derandomize=True)
+@settings(max_examples=160, deadline=None, derandomize=True)
 @given(
     values=configs,
+    target=targets,
     feature_count=widths,
     group_count=st.sampled_from([2, 3, 9, 10, 32]),
     batch_size=st.sampled_from([5, 0, 1, 7, 48, 49]),
     spread=st.sampled_from([1, 0, 10]),
     seed=st.integers(0, 2**31),
 )
-@example(values={"epsilon": 1}, feature_count=96, group_count=2, batch_size=100, spread=1, seed=0)
-def test_sums_match_autograd(values, feature_count, group_count, batch_size, spread, seed):
-    rng, config = np.random.default_rng(seed), LAFTRConfig(batch_size="full", **values)
-    config = config.resolve(10**6)
-    game = create_game(config, rng, 100, feature_count, group_count, spread)
-    batch, penalties = rng.permutation(100)[:batch_size], rng.normal(size=(2, group_count))
+@example(
+    values={"epsilon": 1},
+    target=BINARY_TARGET,
+    feature_count=96,
+    group_count=2,
+    batch_size=100,
+    spread=1,
+    seed=0,
+)
+def test_sums_match_autograd(values, target, feature_count, group_count, batch_size, spread, seed):
+    rng, config = np.random.default_rng(seed), create_config(values, target)
+    game = create_game(config, rng, 100, feature_count, group_count, spread, target)
+    batch, (penalties, threshold) = rng.permutation(100)[:batch_size], draw_penalties(game, rng)
     gradients, counts = compute_expected_sums(game, config, batch, penalties)
     for backend in create_backends(game, 20) + (
         [TorchBackend(game, "cuda", 20)] if HAS_GPU else []
     ):
-        backend.compute_sums(np.arange(3, 60), 1, -penalties, 0)  # must not affect the next call
-        sums = backend.compute_sums(batch, FAIRNESS_WEIGHT, penalties, THRESHOLD)
+        backend.compute_sums(np.arange(3, 60), 1, -penalties, 2 * threshold)  # must leave no state
+        sums = backend.compute_sums(batch, FAIRNESS_WEIGHT, penalties, threshold)
         np.testing.assert_allclose(sums.counts, counts, rtol=1e-5)
         actual_gradients = np.split(sums.gradient, [len(gradients[0])])
         for actual, expected in zip(actual_gradients, gradients, strict=True):
@@ -135,16 +196,21 @@ def test_sums_match_autograd(values, feature_count, group_count, batch_size, spr
             assert np.linalg.norm(actual - expected) <= tolerance
 
 
-@settings(max_examples=40, deadline=None, derandomize=True)
-@given(values=configs, spread=st.sampled_from([1, 1e3, 1e6]), seed=st.integers(0, 2**31))
-def test_no_row_exceeds_a_clipping_bound(values, spread, seed):
-    values = values | {"epsilon": 1, "private_adversary": True, "batch_size": "full"}
-    rng, config = np.random.default_rng(seed), LAFTRConfig(**values).resolve(10**6)
-    game = create_game(config, rng, 20, 9, 3, spread)
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(
+    values=configs,
+    target=targets,
+    spread=st.sampled_from([1, 1e3, 1e6]),
+    seed=st.integers(0, 2**31),
+)
+def test_no_row_exceeds_a_clipping_bound(values, target, spread, seed):
+    values = values | {"epsilon": 1, "private_adversary": True}
+    rng, config = np.random.default_rng(seed), create_config(values, target)
+    game = create_game(config, rng, 20, 9, 3, spread, target)
     learner_size = len(game.parameters) - sum(map(torch.numel, game.networks[3].parameters()))
     for backend in create_backends(game, 1):
         for batch in np.arange(20)[:, None]:
-            sums = backend.compute_sums(batch, FAIRNESS_WEIGHT, np.ones((2, 3)), THRESHOLD)
+            sums = backend.compute_sums(batch, FAIRNESS_WEIGHT, *draw_penalties(game, rng))
             assert np.linalg.norm(sums.gradient[:learner_size]) <= config.clip * (1 + 1e-6)
             assert np.linalg.norm(sums.gradient[learner_size:]) <= config.adversary_clip * (
                 1 + 1e-6

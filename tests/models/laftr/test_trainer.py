@@ -229,7 +229,12 @@ def test_exported_network_is_a_copy_that_reads_unscaled_features():
 
 @pytest.mark.parametrize(
     ("part", "value", "message"),
-    [(0, np.nan, "finite"), (0, 1e30, "finite"), (1, 2, "0 or 1"), (2, 5, "indices below 2")],
+    [
+        (0, np.nan, "finite"),
+        (0, 1e30, "finite"),
+        (1, 2, "class indices below 2"),
+        (2, 5, "indices below 2"),
+    ],
 )
 def test_invalid_rows_are_rejected(part, value, message):
     table = make_biased_dataset(20)
