@@ -117,7 +117,7 @@ def measure_agreement(table, method, row_count, has_real_background):
         model, rows, background, part_count=ORACLE_PART_COUNT, max_evals=2 * column_count + 1
     )
     decisions = model.predictor.predict(rows).decisions
-    first = ShapleyExplainer(model).rank_columns(rows, None, decisions, 3)[:, 0]
+    first = ShapleyExplainer(model).rank_columns(rows, None, decisions, 3).columns[:, 0]
     support = expected * np.where(decisions, 1, -1)[:, None]
     own = support[np.arange(len(rows)), first]
     is_top_two = (own > 0) & (own >= np.sort(support)[:, -2])

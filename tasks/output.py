@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator
 
+from fairveil.models.goals import Task
 from fairveil.models.privacy.ledger import PrivacyLedger
 from fairveil.models.target import BINARY_TARGET, Target
 
@@ -48,6 +49,7 @@ class LocalExplanation(StoredModel):
     image: Array | None = None
     labels: list[str] = []  # each column's name and value
     base_score: float | None = None  # the background's mean score, from which `values` count
+    task: Task = "binary"  # whose score is the positive label's, the predicted class's or an amount
 
 
 class Explanation(StoredModel):
@@ -60,6 +62,7 @@ class Explanation(StoredModel):
     averages: dict[str, Array]  # by group
     embeddings: dict[str, Array]  # by group: t-SNE of the representation, if the model has one
     distances: dict[str, float]
+    task: Task = "binary"
 
 
 class Evaluation(StoredModel):

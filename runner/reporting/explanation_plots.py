@@ -4,12 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import batched
 from textwrap import wrap
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
+from fairveil.models.goals import Task
 from fairveil.runner.reporting.style import (
     COLORS,
     Plot,
@@ -23,6 +25,7 @@ from fairveil.tasks.explainability.summary import (
     compute_region_fractions,
     rank_importances,
 )
+from fairveil.tasks.explainability.value_labels import format_amount
 from fairveil.tasks.output import Explanation, LocalExplanation
 
 # In inches. Each figure fits on an A4 page, so that printing does not shrink its labels.
@@ -34,8 +37,8 @@ EXAMPLES_PER_FIGURE, PANELS_PER_FIGURE, GROUPS_PER_TABLE = 3, 8, 16
 POSITIVE_COLOR, NEGATIVE_COLOR, RECOMMENDED_COLOR = COLORS[0], COLORS[5], COLORS[0]
 
 IMPORTANCE_CAPTION = (
-    "The columns that matter most. A bar is how far a column moves a row's score on average, up "
-    "or down: its mean absolute Shapley value. Scores run from 0 to 1."
+    "The columns that matter most. A bar is how far a column moves a row's {quantity} on average, "
+    "up or down: its mean absolute Shapley value. {scale}"
 )
 ATTENTION_CAPTION = (
     "Where the model looks, averaged over each group's photos. Each square is the frame of a "
@@ -44,7 +47,7 @@ ATTENTION_CAPTION = (
     "“fairveil explain MODEL photo.jpg --out map.png”."
 )
 GROUP_TABLE_CAPTION = (
-    "How far the main columns move each group's score on average: blue up, red down."
+    "How far the main columns move each group's {quantity} on average: blue up, red down."
 )
 FRO_CAPTION = (
     "fro is the largest distance between two groups' averages; lower means that the model treats "
@@ -57,6 +60,41 @@ EMBEDDING_CAPTION = (
 )
 
 CaptionedFigures = Iterator[tuple[str, Figure]]
+
+
+class Wording(NamedTuple):
+    """The phrases that say what a task's contributions explain."""
+
+    noun: str  # for an axis label
+    quantity: str  # for a caption
+    scale: str
+    examples: str  # the real rows that are examples
+    directions: str
+
+
+WORDINGS: dict[Task, Wording] = {
+    "binary": Wording(
+        "score",
+        "score",
+        "Scores run from 0 to 1.",
+        "row of each group and true label",
+        "right toward the positive label, left away from it",
+    ),
+    "multiclass": Wording(
+        "score",
+        "score for the predicted class",
+        "Scores run from 0 to 1.",
+        "row of each true class",
+        "right toward that class, left away from it",
+    ),
+    "regression": Wording(
+        "prediction",
+        "predicted amount",
+        "The numbers are in the amount's own unit.",
+        "rows of each group with a true amount under and over the mean",
+        "right is higher and left is lower, in the amount's own unit",
+    ),
+}
 
 
 @use_report_style
@@ -106,19 +144,20 @@ def _draw_importances(explanation: Explanation) -> CaptionedFigures:
     order = rank_importances(importances)[:MAX_COLUMN_COUNT]
     figure = Figure(figsize=(WIDTH, 0.6 + BAR_HEIGHT * max(2, len(order))))
     axes, labels = figure.subplots(), [explanation.columns[index] for index in order]
-    _draw_bars(axes, [f"{rank}. {name}" for rank, name in enumerate(labels, 1)], importances[order])
-    axes.set_xlabel(
-        "mean size of the change in score" if labels else "", size=FONT_SIZE, loc="right"
-    )
-    yield IMPORTANCE_CAPTION, figure
+    labels = [f"{rank}. {name}" for rank, name in enumerate(labels, 1)]
+    wording = WORDINGS[explanation.task]
+    _draw_bars(axes, labels, importances[order], explanation.task)
+    label = f"mean size of the change in {wording.noun}"
+    axes.set_xlabel(label if labels else "", size=FONT_SIZE, loc="right")
+    yield IMPORTANCE_CAPTION.format(quantity=wording.quantity, scale=wording.scale), figure
 
 
 def _draw_examples(explanation: Explanation) -> CaptionedFigures:
     if _has_mean_row_baseline(explanation):
         return
-    rows = "synthetic rows that describe nobody"
+    rows, wording = "synthetic rows that describe nobody", WORDINGS[explanation.task]
     if explanation.has_real_examples:
-        rows = "the first public test row of each group and true label"
+        rows = f"the first public test {wording.examples}"
     caption = f"Single decisions, for {rows}. "
     if not explanation.columns:
         for examples in batched(explanation.examples, PANELS_PER_FIGURE, strict=False):
@@ -129,8 +168,8 @@ def _draw_examples(explanation: Explanation) -> CaptionedFigures:
             yield caption + "Bright areas drove the decision (Grad-CAM).", figure
         return
     caption += (
-        "A bar is how far a column's value moved the score from the mean score of typical rows: "
-        "right toward the positive label, left away from it."
+        f"A bar is how far a column's value moved the {wording.quantity} from the mean "
+        f"{wording.noun} of typical rows: {wording.directions}."
     )
     # Two groups' four examples share two figures evenly.
     per_figure = 2 if explanation.has_real_examples else EXAMPLES_PER_FIGURE
@@ -148,7 +187,8 @@ def _draw_averages(explanation: Explanation) -> CaptionedFigures:
         return
     caption, draw = ATTENTION_CAPTION, _draw_attention_maps
     if explanation.columns:
-        caption, draw = GROUP_TABLE_CAPTION, _draw_group_tables
+        caption = GROUP_TABLE_CAPTION.format(quantity=WORDINGS[explanation.task].quantity)
+        draw = _draw_group_tables
     for figure in draw(explanation):
         _add_footer(figure, "fro", explanation)
         yield f"{caption} {FRO_CAPTION}", figure
@@ -170,7 +210,8 @@ def _draw_group_tables(explanation: Explanation) -> Iterator[Figure]:
         # The wider range keeps every cell light enough for black text.
         axes.imshow(means, cmap="RdBu", vmin=-1.8 * limit, vmax=1.8 * limit, aspect="auto")
         for (row, column), mean in np.ndenumerate(means):
-            axes.text(column, row, _format_change(mean), ha="center", va="center", size=8)
+            text = _format_change(mean, explanation.task)
+            axes.text(column, row, text, ha="center", va="center", size=8)
         axes.set_xticks(range(len(order)), [str(rank + 1) for rank in range(len(order))])
         axes.set_yticks(range(len(groups)), labels)
         axes.tick_params(length=0, labelsize=FONT_SIZE, labeltop=True, labelbottom=False)
@@ -227,20 +268,24 @@ def _draw_contributions(axes: Axes, example: LocalExplanation, max_count: int) -
     if len(others):
         labels.append(example.labels[others[0]] if len(others) == 1 else "all other columns")
         values = np.append(values, example.values[others].sum())
-    _draw_bars(axes, labels, values, is_signed=True)
+    _draw_bars(axes, labels, values, example.task, is_signed=True)
     axes.figure.suptitle(_wrap_title(example, TITLE_WIDTH + 4), size=FONT_SIZE)
-    label = f"change from a typical score of {example.base_score:.2f}"
+    assert example.base_score is not None
+    is_amount = example.task == "regression"
+    base = format_amount(example.base_score) if is_amount else f"{example.base_score:.2f}"
+    label = f"change from a typical {WORDINGS[example.task].noun} of {base}"
     axes.set_xlabel(label, size=FONT_SIZE, loc="right")
 
 
 def _draw_bars(
-    axes: Axes, labels: Sequence[str], values: np.ndarray, *, is_signed: bool = False
+    axes: Axes, labels: Sequence[str], values: np.ndarray, task: Task, *, is_signed: bool = False
 ) -> None:
     """Draw a bar for each of `values`, with its label on the left and its number on the right."""
     axes.set(xticks=[], yticks=[])
     axes.spines[:].set_visible(False)
     if not labels:
-        axes.text(0.5, 0.5, "No column changes the score.", ha="center", size=FONT_SIZE)
+        text = f"No column changes the {WORDINGS[task].noun}."
+        axes.text(0.5, 0.5, text, ha="center", size=FONT_SIZE)
         return
     positions = range(len(values))
     axes.barh(positions, values, 0.7, color=np.where(values > 0, POSITIVE_COLOR, NEGATIVE_COLOR))
@@ -248,7 +293,8 @@ def _draw_bars(
     axes.set_yticks(positions, [_wrap_text(label, LABEL_WIDTH) for label in labels])
     axes.set_ylim(len(values) - 0.5, -0.5)
     numbers = axes.secondary_yaxis("right")
-    numbers.set_yticks(positions, [_format_change(v) if is_signed else f"{v:.3f}" for v in values])
+    format_value = _format_change if is_signed else _format_size
+    numbers.set_yticks(positions, [format_value(value, task) for value in values])
     numbers.spines[:].set_visible(False)
     for labeled in (axes, numbers):
         labeled.tick_params(length=0, labelsize=FONT_SIZE)
@@ -289,11 +335,17 @@ def _add_footer(figure: Figure, metric: str, explanation: Explanation) -> None:
     if not np.isnan(distance := explanation.distances[metric]):
         figure.set_figheight(figure.get_figheight() + LINE_HEIGHT)
         note = ", with privacy noise" if explanation.is_noised else ""
-        figure.supxlabel(f"{metric} = {distance:.3f}{note}", size=FONT_SIZE)
+        text = _format_size(distance, explanation.task) if metric == "fro" else f"{distance:.3f}"
+        figure.supxlabel(f"{metric} = {text}{note}", size=FONT_SIZE)
 
 
-def _format_change(value: float) -> str:
-    return f"{value:+z.3f}".replace("-", "−")
+def _format_size(value: float, task: Task) -> str:
+    return format_amount(value, 3) if task == "regression" else f"{value:z.3f}"
+
+
+def _format_change(value: float, task: Task) -> str:
+    text = _format_size(value, task)
+    return (text if text.startswith("-") else f"+{text}").replace("-", "−")
 
 
 def _wrap_title(example: LocalExplanation, width: int) -> str:

@@ -13,7 +13,7 @@ from fairveil.core.parsing.values import factorize_values
 from fairveil.tasks.artifacts.saved_model import ImageEncoder, SavedModel
 from fairveil.tasks.explainability.attributions import scale_to_peak
 from fairveil.tasks.explainability.shapley import ShapleyExplainer
-from fairveil.tasks.explainability.value_labels import format_value_label
+from fairveil.tasks.explainability.value_labels import format_amount, format_value_label
 from fairveil.tasks.output import LocalExplanation
 
 if TYPE_CHECKING:
@@ -63,12 +63,18 @@ def explain_rows(
 ) -> list[LocalExplanation]:
     """Explain a few encoded rows. Each has a name, and a label for each column's value."""
     return [
-        LocalExplanation(title=title, values=values, labels=labels, base_score=base_score)
+        LocalExplanation(
+            title=title,
+            values=values,
+            labels=labels,
+            base_score=base_score,
+            task=explainer.target.task,
+        )
         for title, values, labels, base_score in zip(
             _format_titles(explainer.model, features, groups, names),
             explainer.compute_values(features, groups),
             value_labels,
-            explainer.compute_base_scores(groups),
+            explainer.compute_base_scores(features, groups),
             strict=True,
         )
     ]
@@ -119,7 +125,14 @@ def _format_titles(
     model: SavedModel, features: np.ndarray, groups: np.ndarray | None, names: list[str]
 ) -> list[str]:
     predictions = model.format_predictions(model.predictor.predict(features, groups))
+    if "score" not in predictions:
+        return [
+            f"{name}\nprediction: {format_amount(amount)}"
+            for name, amount in zip(names, predictions["prediction"], strict=True)
+        ]
     return [
         f"{name}\ndecision: {label}" + ("" if np.isnan(score) else f" (score {score:.2f})")
-        for name, (label, score) in zip(names, predictions.itertuples(index=False), strict=True)
+        for name, label, score in zip(
+            names, predictions["prediction"], predictions["score"], strict=True
+        )
     ]

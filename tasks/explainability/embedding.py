@@ -24,7 +24,8 @@ PERPLEXITY = 30
 def compute_tsne(representation: ArrayLike, labels: ArrayLike, seed: int = 0) -> Array:
     """Embed `representation` in two dimensions with t-SNE, as an array [row, 2].
 
-    A wide representation is first reduced by L1 feature selection and PCA.
+    A wide representation is first reduced by L1 feature selection and PCA. `labels` are class
+    indices.
     """
     points = np.asarray(representation, dtype=np.float32)
     if points.shape[1] > COMPONENT_COUNT:
@@ -48,19 +49,24 @@ def compute_tsne(representation: ArrayLike, labels: ArrayLike, seed: int = 0) ->
 def select_features(points: NDArray, labels: NDArray, seed: int = 0) -> NDArray[np.intp]:
     """Return the indices of the features that a cross-validated L1 logistic regression keeps.
 
-    The candidates are the `MAX_CANDIDATE_COUNT` features that correlate most with the label. All of
+    The candidates are the `MAX_CANDIDATE_COUNT` features that correlate most with a class. All of
     them are kept if the labels are too few to validate on, or if the regression keeps none.
     """
     standard = (points - points.mean(axis=0)) / (points.std(axis=0) + 1e-12)
-    correlation = np.abs((labels - labels.mean()).astype(points.dtype) @ standard)
+    classes, counts = np.unique(labels, return_counts=True)
+    indicators = [labels == index for index in (classes if len(classes) > 2 else classes[-1:])]
+    correlation = np.max(
+        [np.abs((values - values.mean()).astype(points.dtype) @ standard) for values in indicators],
+        axis=0,
+    )
     candidates = np.sort(np.argsort(-correlation)[:MAX_CANDIDATE_COUNT])
-    if np.bincount(labels.astype(int), minlength=2).min() < FOLD_COUNT:
+    if len(classes) < 2 or counts.min() < FOLD_COUNT:
         return candidates
     lasso = LogisticRegression(l1_ratio=1, solver="newton-cd", tol=1e-3, random_state=seed)
     # Chance correlations fall with the root of the number of rows, and the penalty follows them.
     strengths = {"alpha": np.sqrt(len(points)) / np.array([0.5, 1.5, 4.5])}
     search = GridSearchCV(lasso, strengths, cv=FOLD_COUNT).fit(standard[:, candidates], labels)
-    kept = candidates[search.best_estimator_.coef_[0] != 0]
+    kept = candidates[search.best_estimator_.coef_.any(axis=0)]
     return kept if len(kept) else candidates
 
 

@@ -7,7 +7,7 @@ from fairveil.models.disclosure import DisclosurePolicy
 from fairveil.models.privacy.budget import Budget
 from fairveil.models.privacy.recorder import StepRecorder
 from fairveil.models.privacy.row_sums import ReplayedSums, RowSums
-from fairveil.models.target import BINARY_TARGET
+from fairveil.models.target import AmountTarget
 from fairveil.tasks.artifacts.saved_model import SavedModel
 from fairveil.tasks.explainability.attributions import compute_frobenius_distance
 from fairveil.tasks.explainability.averages import average_by_group
@@ -15,7 +15,7 @@ from fairveil.tasks.explainability.background import sample_from_means, sample_f
 from fairveil.tasks.explainability.decisions import compute_attention, explain_images, explain_rows
 from fairveil.tasks.explainability.hybrids import predict_scores
 from fairveil.tasks.explainability.shapley import ShapleyExplainer
-from fairveil.tasks.explainability.value_labels import decode_value_labels
+from fairveil.tasks.explainability.value_labels import decode_value_labels, format_amount
 from fairveil.tasks.output import Explanation, LocalExplanation
 from fairveil.tasks.splits.encoded import DatasetSplits
 
@@ -24,6 +24,7 @@ EXAMPLE_QUANTILES = {"low": 0.1, "middle": 0.5, "high": 0.95}  # of the backgrou
 MAX_ROW_COUNT, MAX_PLUGIN_ROW_COUNT, MAX_BACKGROUND_SOURCE_COUNT = 3_000, 500, 20_000
 MAX_NOISED_ROW_COUNT = 20_000  # more rows dilute the noise
 ATTRIBUTION_NORM_BOUND = 0.5  # in units of the score, under ε
+AMOUNT_NORM_BOUND = 1.5  # the same for an amount, in its released standard deviations
 BASELINE_FRACTION = 0.01  # the fraction of the privacy budget for the mean training row
 BASELINE_ERROR_STDS = 4
 
@@ -49,7 +50,7 @@ def explain_model(
     displayed, importances = policy.filter_displayed_rows(test), None
     if model.background is not None:
         explainer = ShapleyExplainer(model)
-        groups, norm_bound = sample.sensitive_features, ATTRIBUTION_NORM_BOUND
+        groups, norm_bound = sample.sensitive_features, _get_norm_bound(explainer)
         values = explainer.estimate_values(sample.features, groups)
         importances = _compute_importances(explainer, policy.filter_holdout_rows(values))
         examples = _explain_example_rows(explainer, splits, displayed)
@@ -68,7 +69,8 @@ def explain_model(
             compute_tsne,
         )
 
-        points = compute_tsne(network.compute_representation(sample.features), sample.labels, seed)
+        classes, _ = sample.target.split_stratum_ids(sample.stratum_ids)
+        points = compute_tsne(network.compute_representation(sample.features), classes, seed)
         embeddings = {
             name: points[sample.sensitive_features == index]
             for index, name in enumerate(group_names)
@@ -83,6 +85,7 @@ def explain_model(
         averages={group_names[index]: mean for index, mean in averages.items()},
         embeddings=embeddings,
         distances=distances,
+        task=splits.schema.target.task,
     )
 
 
@@ -131,6 +134,13 @@ def create_background(
     return sample_from_means(splits.schema, np.array(baseline[0]))
 
 
+def _get_norm_bound(explainer: ShapleyExplainer) -> float:
+    """Return the norm to which a row's contributions are clipped under ε. It reads no row."""
+    if isinstance(explainer.target, AmountTarget):
+        return AMOUNT_NORM_BOUND * explainer.target.label_std * explainer.score_range
+    return ATTRIBUTION_NORM_BOUND
+
+
 def _compute_importances(explainer: ShapleyExplainer, readable_values: np.ndarray) -> np.ndarray:
     """Return each column's mean absolute contribution, over the test rows that may be read.
 
@@ -150,11 +160,8 @@ def _explain_example_rows(
         indices, names = _select_examples(splits, displayed)
         rows, groups = displayed.features[indices], displayed.sensitive_features[indices]
     else:
-        rows, groups = explainer.background, np.zeros(len(explainer.background), int)
-        order = predict_scores(explainer.model.predictor, rows, groups).argsort(kind="stable")
-        indices = order[[int(quantile * len(rows)) for quantile in EXAMPLE_QUANTILES.values()]]
-        rows, groups = rows[indices], groups[indices]
-        names = [f"synthetic row, {level} score" for level in EXAMPLE_QUANTILES]
+        indices, names = _select_synthetic_examples(explainer)
+        rows, groups = explainer.background[indices], np.zeros(len(indices), int)
     labels = [
         decode_value_labels(splits.schema, row, is_synthetic=not len(displayed)) for row in rows
     ]
@@ -172,11 +179,38 @@ def _explain_example_images(
     return explain_images(model, features.files, features, names)
 
 
+def _select_synthetic_examples(explainer: ShapleyExplainer) -> tuple[np.ndarray, list[str]]:
+    """Return the indices and the names of a few background rows.
+
+    They lie at `EXAMPLE_QUANTILES` of the scores, or at the median of each predicted class's.
+    """
+    rows, groups = explainer.background, np.zeros(len(explainer.background), int)
+    classes = explainer.predict_classes(rows, groups)
+    order = predict_scores(explainer.model.predictor, rows, groups, classes).argsort(kind="stable")
+    if classes is not None:
+        members = [order[classes[order] == index] for index in np.unique(classes)]
+        medians = np.array([indices[len(indices) // 2] for indices in members])
+        return medians, ["synthetic row, typical of its class"] * len(medians)
+    noun = "prediction" if isinstance(explainer.target, AmountTarget) else "score"
+    indices = order[[int(quantile * len(rows)) for quantile in EXAMPLE_QUANTILES.values()]]
+    return indices, [f"synthetic row, {level} {noun}" for level in EXAMPLE_QUANTILES]
+
+
 def _select_examples(splits: DatasetSplits, rows: EncodedDataset) -> tuple[np.ndarray, list[str]]:
-    """Return the index and the name of the first of `rows` in each of the first strata."""
-    stratum_ids, indices = np.unique(rows.stratum_ids, return_index=True)
-    indices = indices[stratum_ids < BINARY_TARGET.count_strata(MAX_EXAMPLE_GROUP_COUNT)]
+    """Return the index and the name of the first of `rows` in each of the first strata.
+
+    Several classes would have too many strata, so each class has one example.
+    """
+    target, metadata = rows.target, splits.metadata
+    keys, indices = np.unique(
+        rows.labels if target.score_shape else rows.stratum_ids, return_index=True
+    )
+    indices = indices[keys < target.count_strata(MAX_EXAMPLE_GROUP_COUNT)]
+    if rows.amounts is None:
+        labels = [metadata.label_names[label] for label in rows.labels[indices]]
+    else:
+        labels = [f"true amount {format_amount(amount)}" for amount in rows.amounts[indices]]
     return indices, [
-        f"{splits.metadata.group_names[group]}, {splits.metadata.label_names[label]}"
-        for group, label in zip(rows.sensitive_features[indices], rows.labels[indices], strict=True)
+        f"{metadata.group_names[group]}, {label}"
+        for group, label in zip(rows.sensitive_features[indices], labels, strict=True)
     ]

@@ -21,10 +21,11 @@ from fairveil.models.nn.array_network import NEGATIVE_SLOPE
 
 @dataclass(frozen=True)
 class PackedLayers:
-    """Linear layers that each follow a LeakyReLU, and that end in one output."""
+    """Linear layers that each follow a LeakyReLU."""
 
     parameters: np.ndarray  # each layer's [output, bias and inputs], padded to whole tiles
     shapes: np.ndarray  # [layer, 2]: the numbers of padded outputs and of inputs
+    output_count: int
 
     @classmethod
     def from_parameters(cls, layers: Sequence[Sequence[np.ndarray]]) -> Self:
@@ -36,15 +37,19 @@ class PackedLayers:
         return cls(
             np.concatenate([matrix.ravel() for matrix in matrices], dtype=np.float32),
             np.array([(len(matrix), matrix.shape[1] - 1) for matrix in matrices], np.int64),
+            len(layers[-1][1]),
         )
 
     def compute_outputs(self, x: np.ndarray) -> np.ndarray:
-        """Return the outputs [1, row] for the inputs `x` [input, row]."""
-        return _apply_layers(np.ascontiguousarray(x), self.parameters, self.shapes)
+        """Return the outputs [output, row] for the inputs `x` [input, row]."""
+        x = np.ascontiguousarray(x)
+        return _apply_layers(x, self.parameters, self.shapes, self.output_count)
 
 
-@compile_cached("f4[:, ::1](f4[:, ::1], f4[::1], i8[:, ::1])")
-def _apply_layers(x: np.ndarray, parameters: np.ndarray, shapes: np.ndarray) -> np.ndarray:
+@compile_cached("f4[:, ::1](f4[:, ::1], f4[::1], i8[:, ::1], i8)")
+def _apply_layers(
+    x: np.ndarray, parameters: np.ndarray, shapes: np.ndarray, output_count: int
+) -> np.ndarray:
     """Pass `WIDE_LANE_COUNT` rows at a time through all the layers, within the L1 cache.
 
     The workspace has two buffers [unit, lane], and then the parameters. Unit 0 is the constant 1.
@@ -54,7 +59,7 @@ def _apply_layers(x: np.ndarray, parameters: np.ndarray, shapes: np.ndarray) -> 
     padded = np.ones(2 * buffer_size + len(parameters) + 16, np.float32)
     workspace = padded[(64 - np.int64(padded.ctypes.data) % 64) // 4 :]  # aligned to a cache line
     workspace[2 * buffer_size :][: len(parameters)] = parameters
-    memory, out = get_pointer(workspace, ()), np.empty((1, x.shape[1]), np.float32)
+    memory, out = get_pointer(workspace, ()), np.empty((output_count, x.shape[1]), np.float32)
     for start in range(0, x.shape[1], lanes):
         count = min(lanes, x.shape[1] - start)
         for unit in range(len(x)):
@@ -74,8 +79,9 @@ def _apply_layers(x: np.ndarray, parameters: np.ndarray, shapes: np.ndarray) -> 
                 store_tile(tile, memory, target + (1 + unit) * lanes, lanes)
                 offset += TILE_HEIGHT * stride
             source, target = target, source
-        for lane in range(count):
-            out[0, start + lane] = workspace[source + lanes + lane]
+        for unit in range(output_count):
+            for lane in range(count):
+                out[unit, start + lane] = workspace[source + (1 + unit) * lanes + lane]
     return out
 
 

@@ -4,6 +4,9 @@ A built-in model is a function of a few channels, each of which is a sum of one 
 column. A hybrid then costs one addition and that function. A network's channels are the outputs of
 its first layer, so its hybrids are exact. Boosted trees' channels are their logits, and the terms
 are the logits' Shapley values, so their hybrids are exact only where no columns interact.
+
+With several classes, all the hybrids of a row are scored for one class, which `classes` gives. It
+is None for two labels and for an amount, which have one score.
 """
 
 from collections.abc import Callable
@@ -15,6 +18,7 @@ import numpy as np
 
 from fairveil.models.data import MIN_THRESHOLD, Predictor
 from fairveil.models.fairness.decision_rule import DecisionRule, ThresholdedPredictor
+from fairveil.models.fairness.shifts import LinearTerms, ShiftedPredictor, apply_shifts
 from fairveil.models.nn.array_network import NEGATIVE_SLOPE, ArrayNetwork
 
 if TYPE_CHECKING:  # it imports Numba, which a saved network does not need
@@ -60,6 +64,7 @@ class PredictedBatch:
     column_ids: np.ndarray
     features: np.ndarray
     groups: np.ndarray | None
+    classes: np.ndarray | None = None
 
     def compute_differences(
         self, row_ids: np.ndarray, columns: np.ndarray, samples: Samples
@@ -80,9 +85,13 @@ class PredictedBatch:
         for batch in list_batches(len(row_ids), PREDICTED_VALUE_COUNT // others.size):
             ids, is_flipped = row_ids[batch], self.column_ids == flipped_columns[batch, None]
             hybrids = np.where(masks ^ is_flipped[:, None], self.features[ids, None], others)
-            groups = None if self.groups is None else self.groups[ids].repeat(len(others))
+            groups, classes = (
+                None if values is None else values[ids].repeat(len(others))
+                for values in (self.groups, self.classes)
+            )
             rows = hybrids.reshape(-1, others.shape[1])
-            scores[batch] = predict_scores(self.predictor, rows, groups).reshape(len(ids), -1)
+            flat_scores = predict_scores(self.predictor, rows, groups, classes)
+            scores[batch] = flat_scores.reshape(len(ids), -1)
         return scores
 
 
@@ -116,7 +125,8 @@ class AdditiveForm(NamedTuple):
 
     compute_terms: Callable[[np.ndarray], np.ndarray]  # features to [channel, column, row]
     offsets: np.ndarray  # [channel]
-    compute_scores: Callable[[np.ndarray], np.ndarray]  # [channel, row] to scores, before clipping
+    # From [channel, row] to the scores before clipping, as [row] or [class, row].
+    compute_scores: Callable[[np.ndarray], np.ndarray]
     flip_columns: Callable[..., np.ndarray] = flip_columns
 
 
@@ -128,6 +138,7 @@ class AdditiveBatch:
     rule: DecisionRule
     background_terms: np.ndarray
     terms: np.ndarray
+    classes: np.ndarray | None = None
 
     def compute_differences(
         self, row_ids: np.ndarray, columns: np.ndarray, samples: Samples
@@ -142,18 +153,19 @@ class AdditiveBatch:
             terms = self._row_terms.take(distinct_ids[rows], axis=1)
             sums = terms @ masks  # [channel, row, sample]
             sums += constants[:, None]
-            unflipped = self._score_sums(sums)
+            unflipped = self._score_sums(sums, distinct_ids[rows])
             pairs = np.flatnonzero((positions >= rows.start) & (positions < rows.stop))
             for batch in list_batches(len(pairs), pair_count):
                 ids, flipped = positions[pairs[batch]] - rows.start, columns[pairs[batch]]
                 hybrids = self.form.flip_columns(sums, terms, others, signs, ids, flipped)
-                changes = self._score_sums(hybrids) - unflipped[ids]
+                changes = self._score_sums(hybrids, row_ids[pairs[batch]]) - unflipped[ids]
                 differences[pairs[batch]] = signs[flipped] * changes
         return differences
 
     def screen_columns(self) -> np.ndarray:
         """Return each column's effect on the raw score, halfway from the background's mean."""
-        channel_count, column_count, row_count = self.terms.shape
+        _, column_count, row_count = self.terms.shape
+        row_ids = np.arange(row_count)
         means = self.background_terms.mean(axis=2, keepdims=True)
         centers = (self.terms.sum(axis=1) + means.sum(axis=1)) / 2 + self.form.offsets[:, None]
         scores = np.empty((column_count, row_count), np.float32)
@@ -161,20 +173,28 @@ class AdditiveBatch:
             points = self.terms[:, batch] - means[:, batch]
             points /= 2
             points += centers[:, None]
-            flat = points.reshape(channel_count, -1)
-            scores[batch] = self.form.compute_scores(flat).reshape(points.shape[1:])
-        return 2 * (scores - self.form.compute_scores(centers)).T
+            scores[batch] = self._compute_raw_scores(points, row_ids)
+        return 2 * (scores - self._compute_raw_scores(centers, row_ids)).T
 
     @cached_property
     def _row_terms(self) -> np.ndarray:
         return np.ascontiguousarray(self.terms.transpose(0, 2, 1))
 
-    def _score_sums(self, sums: np.ndarray) -> np.ndarray:
+    def _score_sums(self, sums: np.ndarray, row_ids: np.ndarray) -> np.ndarray:
+        """Return the scores of `sums` [channel, row, sample], whose rows are `row_ids`."""
+        return self.rule.calibrate(self._compute_raw_scores(sums, row_ids[:, None]).clip(0, 1))
+
+    def _compute_raw_scores(self, sums: np.ndarray, row_ids: np.ndarray) -> np.ndarray:
+        """Return the raw scores of `sums` [channel, ...]. `row_ids` broadcasts to their shape."""
         raw = self.form.compute_scores(sums.reshape(len(sums), -1))
-        return self.rule.calibrate(raw.clip(0, 1)).reshape(sums.shape[1:])
+        if self.classes is not None:
+            classes = np.broadcast_to(self.classes[row_ids], sums.shape[1:])
+            raw = raw[classes.ravel(), np.arange(classes.size)]
+        return raw.reshape(sums.shape[1:])
 
 
-BatchFactory = Callable[[np.ndarray, np.ndarray | None], HybridBatch]  # from features and groups
+# Its arguments are the rows' features, groups and classes.
+BatchFactory = Callable[[np.ndarray, np.ndarray | None, np.ndarray | None], HybridBatch]
 
 
 def create_batch_factory(
@@ -194,15 +214,25 @@ def create_batch_factory(
             PredictedBatch, ThresholdedPredictor(predictor, rule), background, column_ids
         )
     background_terms = form.compute_terms(background)
-    return lambda rows, _: AdditiveBatch(form, rule, background_terms, form.compute_terms(rows))
+    return lambda rows, _, classes: AdditiveBatch(
+        form, rule, background_terms, form.compute_terms(rows), classes
+    )
 
 
 def predict_scores(
-    predictor: Predictor, features: np.ndarray, groups: np.ndarray | None
+    predictor: Predictor,
+    features: np.ndarray,
+    groups: np.ndarray | None,
+    classes: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Return the scores of `predictor`, or its decisions as 0 and 1 if it has no scores."""
+    """Return each row's score, for its class in `classes` if there are several.
+
+    A `predictor` without scores gives 1 where it decides for that label or class, and else 0.
+    """
     decisions, scores = predictor.predict(features, groups)
-    return decisions.astype(float) if scores is None else scores
+    if scores is None:
+        return (decisions if classes is None else decisions == classes).astype(float)
+    return scores if classes is None else scores[np.arange(len(scores)), classes]
 
 
 def list_batches(count: int, batch_size: int) -> list[slice]:
@@ -216,26 +246,73 @@ def _decompose_predictor(
     """Return the additive form of a built-in `predictor`, or None for a plug-in."""
     if isinstance(predictor, ArrayNetwork):
         return _decompose_network(predictor, column_ids)
+    if isinstance(predictor, ShiftedPredictor):
+        return _decompose_shifted(predictor, background, column_ids)
     from fairveil.models.boosting.adjusted import AdjustedPredictor  # Numba is slow to import
     from fairveil.models.boosting.trees import TreeEnsemble
 
     if isinstance(predictor, TreeEnsemble):
         logits = _decompose_logits(predictor, background, column_ids)
-        return AdditiveForm(*logits, lambda sums: _compute_sigmoid(sums[1] - sums[0]))
+        return AdditiveForm(*logits, _convert_tree_logits)
     if not isinstance(predictor, AdjustedPredictor):
         return None
     if (base := _decompose_predictor(predictor.base, background, column_ids)) is None:
         return None
-    compute_group_terms, offsets = _decompose_logits(predictor.group_model, background, column_ids)
+    return _append_channels(
+        base,
+        *_decompose_logits(predictor.group_model, background, column_ids),
+        lambda scores, logits: predictor.adjust_scores(scores, _compute_softmax(logits).T),
+    )
+
+
+def _decompose_shifted(
+    predictor: ShiftedPredictor, background: np.ndarray, column_ids: np.ndarray
+) -> AdditiveForm | None:
+    """Return the base model's form, with further channels from which the shifts follow."""
+    if (base := _decompose_predictor(predictor.base, background, column_ids)) is None:
+        return None
+    terms, coefficients, knots = predictor.terms, predictor.coefficients, predictor.knots
+    if isinstance(terms, LinearTerms):
+        weight, bias = coefficients[:, :-1].astype(np.float32), coefficients[:, -1]
+        return _append_channels(
+            base,
+            partial(_compute_linear_terms, weight, column_ids),
+            bias.astype(np.float32),
+            lambda scores, shifts: apply_shifts(scores, shifts.T, knots),
+        )
+    from fairveil.models.boosting.adjusted import (
+        TreeTerms,
+        compute_terms,
+    )  # Numba is slow to import
+
+    if not isinstance(terms, TreeTerms):
+        return None
+
+    def adjust_scores(scores: np.ndarray, logits: np.ndarray) -> np.ndarray:
+        shifts = compute_terms(scores, _compute_softmax(logits).T) @ coefficients.T
+        return apply_shifts(scores, shifts, knots)
+
+    group_logits = _decompose_logits(terms.group_model, background, column_ids)
+    return _append_channels(base, *group_logits, adjust_scores)
+
+
+def _append_channels(
+    base: AdditiveForm,
+    compute_terms: Callable[[np.ndarray], np.ndarray],
+    offsets: np.ndarray,
+    adjust_scores: Callable[[np.ndarray, np.ndarray], np.ndarray],
+) -> AdditiveForm:
+    """Return the form of a model that adjusts the scores of `base` by further channels.
+
+    `adjust_scores` takes those scores, as `Predictions` has them, and the new [channel, row].
+    """
 
     def compute_scores(sums: np.ndarray) -> np.ndarray:
-        own, logits = sums[: len(base.offsets)], sums[len(base.offsets) :]
-        odds = np.exp(logits - logits.max(axis=0))
-        scores = base.compute_scores(own).clip(0, 1)
-        return predictor.adjust_scores(scores, (odds / odds.sum(axis=0)).T)
+        own, appended = sums[: len(base.offsets)], sums[len(base.offsets) :]
+        return adjust_scores(base.compute_scores(own).clip(0, 1).T, appended).T
 
     return AdditiveForm(
-        lambda rows: np.concatenate([base.compute_terms(rows), compute_group_terms(rows)]),
+        lambda rows: np.concatenate([base.compute_terms(rows), compute_terms(rows)]),
         np.concatenate([base.offsets, offsets]),
         compute_scores,
     )
@@ -260,15 +337,6 @@ def _decompose_network(network: ArrayNetwork, column_ids: np.ndarray) -> Additiv
     (_, first), *layers = _list_layers(network, "encoder", "classifier")
     inputs = [first, *(parameters for _, parameters in _list_layers(network, "shift"))]
     weight, bias = map(np.concatenate, zip(*inputs, strict=True))
-    bounds = np.searchsorted(column_ids, np.arange(column_ids[-1] + 2))
-
-    def compute_terms(features: np.ndarray) -> np.ndarray:
-        terms = np.empty((len(weight), len(bounds) - 1, len(features)), np.float32)
-        for column, block in enumerate(map(slice, bounds, bounds[1:])):
-            multiply = np.multiply if block.stop - block.start == 1 else np.matmul
-            multiply(weight[:, block], features[:, block].T, out=terms[:, column])
-        return terms
-
     apply_layers: Callable[[np.ndarray], np.ndarray] = partial(_apply_layers, layers)
     flip = flip_columns
     if _is_deep_perceptron(layers):
@@ -279,6 +347,8 @@ def _decompose_network(network: ArrayNetwork, column_ids: np.ndarray) -> Additiv
 
     def compute_scores(sums: np.ndarray) -> np.ndarray:
         x, shift = apply_layers(sums[: len(first[1])]), sums[len(first[1]) :]
+        if len(x) > 2:
+            return _compute_softmax(x)
         if len(x) == 2:
             return (1 + x[1] - x[0]) / 2
         if len(shift):
@@ -286,13 +356,26 @@ def _decompose_network(network: ArrayNetwork, column_ids: np.ndarray) -> Additiv
             x = x - np.log(thresholds / (1 - thresholds))
         return _compute_sigmoid(x[0])
 
+    compute_terms = partial(_compute_linear_terms, weight, column_ids)
     return AdditiveForm(compute_terms, bias, compute_scores, flip)
 
 
+def _compute_linear_terms(
+    weight: np.ndarray, column_ids: np.ndarray, features: np.ndarray
+) -> np.ndarray:
+    """Return each column's part of `weight` times `features`, as [channel, column, row]."""
+    bounds = np.searchsorted(column_ids, np.arange(column_ids[-1] + 2))
+    terms = np.empty((len(weight), len(bounds) - 1, len(features)), np.float32)
+    for column, block in enumerate(map(slice, bounds, bounds[1:])):
+        multiply = np.multiply if block.stop - block.start == 1 else np.matmul
+        multiply(weight[:, block], features[:, block].T, out=terms[:, column])
+    return terms
+
+
 def _is_deep_perceptron(layers: list[_Layer]) -> bool:
-    """Tell whether `layers` are pairs of a LeakyReLU and a linear layer, and have one output."""
+    """Tell whether `layers` are several pairs of a LeakyReLU and a linear layer."""
     names, depth = [name for name, _ in layers], len(layers) // 2
-    return depth > 1 and names == ["leaky_relu", "linear"] * depth and len(layers[-1][1][1]) == 1
+    return depth > 1 and names == ["leaky_relu", "linear"] * depth
 
 
 def _apply_layers(layers: list[_Layer], x: np.ndarray) -> np.ndarray:
@@ -312,6 +395,18 @@ def _list_layers(network: ArrayNetwork, *parts: str) -> list[_Layer]:
         for index, name in enumerate(network.layer_names.get(part, []))
         for parameters in [network.get_parameters(part, index) if name == "linear" else ()]
     ]
+
+
+def _convert_tree_logits(logits: np.ndarray) -> np.ndarray:
+    """Return the scores of an ensemble's `logits` [class, row]. A single one is an amount's."""
+    if len(logits) == 1:
+        return logits[0]
+    return _compute_sigmoid(logits[1] - logits[0]) if len(logits) == 2 else _compute_softmax(logits)
+
+
+def _compute_softmax(logits: np.ndarray) -> np.ndarray:
+    odds = np.exp(logits - logits.max(axis=0))
+    return odds / odds.sum(axis=0)
 
 
 def _compute_sigmoid(logits: np.ndarray) -> np.ndarray:

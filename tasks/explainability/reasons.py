@@ -1,4 +1,7 @@
-"""Each row's main reasons: the columns that moved its score most toward its decision."""
+"""Each row's main reasons: the columns that moved its score most toward its decision.
+
+An amount's reasons are the columns that moved it most in either direction.
+"""
 
 import numpy as np
 import pandas as pd
@@ -7,12 +10,15 @@ from fairveil.core.errors import UserError
 from fairveil.core.parsing.columns import select_columns
 from fairveil.core.parsing.values import factorize_values
 from fairveil.core.system.threads import map_in_threads
+from fairveil.models.target import AmountTarget
 from fairveil.tasks.artifacts.saved_model import SavedModel
 from fairveil.tasks.explainability.hybrids import list_batches
-from fairveil.tasks.explainability.shapley import STAGE_SAMPLE_COUNTS, ShapleyExplainer
+from fairveil.tasks.explainability.shapley import STAGE_SAMPLE_COUNTS, Ranking, ShapleyExplainer
 from fairveil.tasks.explainability.value_labels import format_value_label
 
 NO_REASON = "none: a typical row gets this decision too"
+NO_AMOUNT_REASON = "none: a typical row gets this prediction too"
+DIRECTION_SUFFIXES = (" (lowers the prediction)", " (raises the prediction)")
 
 
 def list_reasons(
@@ -25,7 +31,8 @@ def list_reasons(
 ) -> pd.DataFrame:
     """Return each row's `count` main reasons as `column = value`, in `reason_1` and so on.
 
-    A reason after the first is missing if no further column supports the row's decision.
+    A reason after the first is missing if no further column supports the row's decision. An
+    amount's reasons end with their direction.
     """
     if model.image_encoder:
         raise UserError(
@@ -33,7 +40,7 @@ def list_reasons(
         )
     names, explainer = model.metadata.input_columns, ShapleyExplainer(model)
 
-    def rank_batch(batch: slice) -> np.ndarray:
+    def rank_batch(batch: slice) -> Ranking:
         batch_groups = None if groups is None else groups[batch]
         return explainer.rank_columns(features[batch], batch_groups, decisions[batch], count)
 
@@ -44,15 +51,22 @@ def list_reasons(
         ranked = list(map(rank_batch, batches[:1]))  # fills the explainer's caches
         hybrid_count = len(table) * STAGE_SAMPLE_COUNTS[0]
         ranked += map_in_threads(rank_batch, batches[1:], row_count=hybrid_count)
-    column_ids = np.concatenate([np.empty((0, count), np.int16), *ranked], dtype=np.int16)
+    empty = Ranking(np.empty((0, count), np.int16), np.empty((0, count), bool))
+    column_ids = np.concatenate([part.columns for part in (empty, *ranked)], dtype=np.int16)
     texts, text_ids = list[str](), np.full(column_ids.shape, -1)
     for index, values in enumerate(select_columns(table, names, "the table")):
         positions = np.flatnonzero(column_ids == index)
         codes, distinct_texts = factorize_values(values.iloc[positions // count])
         text_ids.flat[positions] = len(texts) + 1 + codes.astype(int)
         texts += [format_value_label(names[index], value) for value in [None, *distinct_texts]]
+    no_reason = NO_REASON
+    if isinstance(explainer.target, AmountTarget):
+        is_positive = np.concatenate([part.is_positive for part in (empty, *ranked)])
+        text_ids[is_positive & (column_ids >= 0)] += len(texts)
+        texts = [text + suffix for suffix in DIRECTION_SUFFIXES for text in texts]
+        no_reason = NO_AMOUNT_REASON
     text_ids[column_ids[:, 0] < 0, 0] = len(texts)
-    distinct = pd.array([*texts, NO_REASON], "str")
+    distinct = pd.array([*texts, no_reason], "str")
     return pd.DataFrame(
         {
             f"reason_{rank}": distinct.take(ids, allow_fill=True)

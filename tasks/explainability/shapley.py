@@ -4,14 +4,21 @@ Take a background row, and a probability q that is uniform in [0, 1]. Take each 
 explained row with probability q, and otherwise from the background row. A column's Shapley value is
 the expected difference that its own source then makes to the score (Owen, 1972). All rows share the
 same samples of these hybrids, so a row's result does not depend on the other rows.
+
+With several classes, the explained score is that of the row's predicted class. For an amount it is
+the prediction, in the amount's own unit.
 """
 
-from functools import cached_property
-from itertools import pairwise
+from dataclasses import replace
+from functools import cache, cached_property, partial
+from itertools import pairwise, repeat
 from typing import NamedTuple
 
 import numpy as np
 
+from fairveil.models.data import Predictor
+from fairveil.models.fairness.shifts import ShiftedPredictor
+from fairveil.models.target import AmountTarget
 from fairveil.tasks.artifacts.saved_model import SavedModel
 from fairveil.tasks.explainability.background import get_background
 from fairveil.tasks.explainability.hybrids import (
@@ -45,6 +52,13 @@ class _Pilot(NamedTuple):
     importances: np.ndarray  # each column's mean absolute contribution
 
 
+class Ranking(NamedTuple):
+    """Each row's main columns. Both arrays are [row, rank]."""
+
+    columns: np.ndarray  # padded with -1
+    is_positive: np.ndarray  # whether the column raises the score
+
+
 class ShapleyExplainer:
     """The contributions of a table's columns to the scores of `model`.
 
@@ -56,13 +70,21 @@ class ShapleyExplainer:
         sizes = [len(column.feature_names) for column in model.metadata.inputs.columns]
         self.column_count, self._column_ids = len(sizes), np.repeat(np.arange(len(sizes)), sizes)
         self.batch_size = int(np.clip(MAX_BATCH_PAIR_COUNT // len(sizes), 1, MAX_BATCH_SIZE))
+        self.target = target = model.metadata.inputs.target
+        # Scores are fractions of this range. Only the results are converted to its unit.
+        self._low, high = (target.low, target.high) if isinstance(target, AmountTarget) else (0, 1)
+        self.score_range = high - self._low
 
-    def compute_base_scores(self, groups: np.ndarray) -> np.ndarray:
-        """Return the background's mean score, as a member of each of `groups`."""
-        distinct, positions = np.unique(groups, return_inverse=True)
-        rows, predictor = self.background, self.model.predictor
-        means = [predict_scores(predictor, rows, np.full(len(rows), g)).mean() for g in distinct]
-        return np.array(means)[positions]
+    def predict_classes(self, features: np.ndarray, groups: np.ndarray | None) -> np.ndarray | None:
+        """Return the class whose score is explained for each row, or None if there is one score."""
+        if not self.target.score_shape:
+            return None
+        return self.model.predictor.predict(features, groups).decisions
+
+    def compute_base_scores(self, features: np.ndarray, groups: np.ndarray) -> np.ndarray:
+        """Return the background's mean score, from which each row's contributions count."""
+        means = self._average_background(groups, self.predict_classes(features, groups))
+        return self._low + self.score_range * means
 
     def compute_values(self, features: np.ndarray, groups: np.ndarray) -> np.ndarray:
         """Return precise contributions [row, column] for a few rows.
@@ -75,10 +97,11 @@ class ShapleyExplainer:
             self._create_factory(is_exact=True), features, groups, samples
         )
         values, variances = differences.mean(axis=2, dtype=float), differences.var(axis=2)
-        scores = predict_scores(self.model.predictor, features, groups)
-        residuals = scores - self.compute_base_scores(groups) - values.sum(axis=1)
+        classes = self.predict_classes(features, groups)
+        scores = predict_scores(self.model.predictor, features, groups, classes)
+        residuals = scores - self._average_background(groups, classes) - values.sum(axis=1)
         values += residuals[:, None] * variances / variances.sum(axis=1, keepdims=True).clip(1e-30)
-        return _drop_rounding_errors(values)
+        return self.score_range * _drop_rounding_errors(values)
 
     def estimate_values(self, features: np.ndarray, groups: np.ndarray) -> np.ndarray:
         """Return coarser contributions [row, column], for averages over many rows."""
@@ -88,20 +111,22 @@ class ShapleyExplainer:
             values[batch] = self._compute_all_differences(
                 self._factory, features[batch], groups[batch], samples
             ).mean(axis=2)
-        return _drop_rounding_errors(values)
+        return self.score_range * _drop_rounding_errors(values)
 
     def rank_columns(
         self, features: np.ndarray, groups: np.ndarray | None, decisions: np.ndarray, count: int
-    ) -> np.ndarray:
-        """Return the `count` columns that support each row's decision most, as [row, rank].
+    ) -> Ranking:
+        """Return the `count` columns that support each row's decision most.
 
-        A row with fewer supporting columns is padded with -1. Each stage takes further samples only
-        for the columns whose rank is still in doubt. Pass at most `batch_size` rows.
+        For an amount, they are those that move it most in either direction. Each stage takes
+        further samples only for the columns whose rank is still in doubt. Pass at most
+        `batch_size` rows.
         """
-        batch, signs = self._factory(features, groups), np.where(decisions, 1, -1)[:, None]
+        batch = self._factory(features, groups, decisions if self.target.score_shape else None)
+        compute_support = partial(self._compute_support, decisions)
         columns = np.tile(np.arange(self.column_count), (len(features), 1))
         if (rough := batch.screen_columns()) is not None:
-            priorities = signs * rough + SCREENING_MARGIN * self._pilot.importances
+            priorities = compute_support(rough) + SCREENING_MARGIN * self._pilot.importances
             columns = np.argsort(-priorities, axis=1)[:, : count + EXTRA_CANDIDATE_COUNT]
         totals, squares, sizes = np.zeros((3, *columns.shape))
         is_active = np.ones(columns.shape, bool)
@@ -119,11 +144,32 @@ class ShapleyExplainer:
             sizes[is_active] = stop
             errors = np.sqrt((squares - totals**2 / sizes).clip(0)) / sizes
             rank_count = 1 if start else count  # the last stage is only for the first reason
-            is_active = _find_unsettled(signs * totals / sizes, errors, rank_count)
-        support = signs * totals / sizes.clip(1)
+            is_active = _find_unsettled(compute_support(totals / sizes), errors, rank_count)
+        support = compute_support(totals / sizes.clip(1))
         order = np.argsort(-support, axis=1, kind="stable")[:, :count]
         ranked = np.take_along_axis(np.where(support > MIN_CONTRIBUTION, columns, -1), order, 1)
-        return np.pad(ranked, [(0, 0), (0, count - ranked.shape[1])], constant_values=-1)
+        is_positive = np.take_along_axis(totals > 0, order, 1)
+        padding = [(0, 0), (0, count - ranked.shape[1])]
+        return Ranking(np.pad(ranked, padding, constant_values=-1), np.pad(is_positive, padding))
+
+    def _compute_support(self, decisions: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Return how far the contributions `values` [row, column] account for `decisions`."""
+        if isinstance(self.target, AmountTarget):
+            return np.abs(values)
+        return values if self.target.score_shape else np.where(decisions, 1, -1)[:, None] * values
+
+    def _average_background(self, groups: np.ndarray, classes: np.ndarray | None) -> np.ndarray:
+        """Return the background's mean score as a member of each of `groups`, for its class."""
+        rows, predictor = self.background, self.model.predictor
+
+        @cache
+        def compute_mean(group: int, class_index: int | None) -> float:
+            row_classes = None if class_index is None else np.full(len(rows), class_index)
+            return predict_scores(predictor, rows, np.full(len(rows), group), row_classes).mean()
+
+        return np.array(
+            list(map(compute_mean, groups, repeat(None) if classes is None else classes))
+        )
 
     @cached_property
     def _factory(self) -> BatchFactory:
@@ -143,8 +189,8 @@ class ShapleyExplainer:
 
     def _create_factory(self, *, is_exact: bool) -> BatchFactory:
         predictor, rule = self.model.raw_predictor, self.model.metadata.rule
-        if self.model.metadata.layers and hasattr(predictor, "to_arrays"):
-            predictor = predictor.to_arrays()
+        if self.model.metadata.layers:
+            predictor = _convert_to_arrays(predictor)
         return create_batch_factory(
             predictor, rule, self.background, self._column_ids, is_exact=is_exact
         )
@@ -154,7 +200,8 @@ class ShapleyExplainer:
     ) -> np.ndarray:
         """Return the differences of every row and column, as [row, column, sample]."""
         row_ids, columns = np.indices((len(features), self.column_count)).reshape(2, -1)
-        differences = factory(features, groups).compute_differences(row_ids, columns, samples)
+        batch = factory(features, groups, self.predict_classes(features, groups))
+        differences = batch.compute_differences(row_ids, columns, samples)
         return differences.reshape(len(features), self.column_count, -1)
 
 
@@ -167,6 +214,13 @@ def draw_samples(column_count: int, background_count: int, sample_count: int) ->
     probabilities = rng.permutation(np.arange(pair_count) + 0.5) / pair_count
     masks = rng.random((column_count, pair_count)) < probabilities
     return Samples(np.hstack([masks, ~masks]), np.tile(np.arange(pair_count) % background_count, 2))
+
+
+def _convert_to_arrays(predictor: Predictor) -> Predictor:
+    """Return `predictor` with its PyTorch network, if it has one, as an `ArrayNetwork`."""
+    if isinstance(predictor, ShiftedPredictor):
+        return replace(predictor, base=_convert_to_arrays(predictor.base))
+    return predictor.to_arrays() if hasattr(predictor, "to_arrays") else predictor
 
 
 def _order_by_herding(values: np.ndarray) -> np.ndarray:

@@ -20,15 +20,16 @@ def describe_main_inputs(explanation: Explanation) -> str:
         return _describe_main_region(list(explanation.averages.values()))
     if (importances := explanation.importances) is None:
         return ""
+    noun = "prediction" if explanation.task == "regression" else "score"
     if not importances.any():
-        return "No column changes its score: it gives every row the same one."
+        return f"No column changes its {noun}: it gives every row the same one."
     *others, last = (
         f"“{explanation.columns[index]}”"
         for index in rank_importances(importances)[:MAX_NAMED_COUNT]
         if importances[index] >= MIN_RELATIVE_IMPORTANCE * importances.max()
     )
     names = f"{', '.join(others)} and {last}, in that order" if others else last
-    return f"Its scores depend most on {names}."
+    return f"Its {noun}s depend most on {names}."
 
 
 def rank_importances(importances: np.ndarray) -> np.ndarray:

@@ -13,6 +13,12 @@ def format_value_label(name: str, value: str | None) -> str:
     return f"{name} is missing" if value is None else f"{name} = {value.removesuffix('T00:00:00')}"
 
 
+def format_amount(amount: float, digit_count: int = 4) -> str:
+    """Format `amount` to `digit_count` significant digits, or all those before the point."""
+    is_whole = 10 ** (digit_count - 1) <= abs(amount) < 1e12
+    return f"{amount:,.0f}" if is_whole else f"{amount:z.{digit_count}g}"
+
+
 def decode_value_labels(
     schema: Schema, features: np.ndarray, *, is_synthetic: bool = False
 ) -> list[str]:

@@ -103,7 +103,7 @@ def enumerate_values(model, rows, background):
 def compute_agreement(model, rows, expected):
     """Return the fraction of first reasons that are among the top two of `expected`, by sign."""
     decisions = model.predictor.predict(rows).decisions
-    first = ShapleyExplainer(model).rank_columns(rows, None, decisions, 2)[:, 0]
+    first = ShapleyExplainer(model).rank_columns(rows, None, decisions, 2).columns[:, 0]
     support = expected * np.where(decisions, 1, -1)[:, None]
     own = support[np.arange(len(rows)), first]
     return np.mean((first >= 0) & (own > 0) & (own >= np.sort(support)[:, -2]))
@@ -142,7 +142,7 @@ def test_a_networks_additive_form_equals_its_predictions(sizes, has_shift):
     pairs = np.indices((37, 4)).reshape(2, -1)[:, 3::5]
     actual, expected = (
         create_batch_factory(predictor, rule, background, np.array([0, 1, 1, 1, 2, 3]))(
-            rows, None
+            rows, None, None
         ).compute_differences(*pairs, draw_samples(4, 37, 10))
         for predictor in (network.to_arrays(), network)  # the second is only asked to predict
     )
@@ -166,11 +166,11 @@ def test_reasons_of_a_wide_table_are_found_by_screening_and_refinement(trees):
         lambda x: model.predictor.predict(x).scores, rows, background, np.arange(-25, 5).clip(0)
     )
     decisions, explainer = model.predictor.predict(rows).decisions, ShapleyExplainer(model)
-    ranked = explainer.rank_columns(rows, None, decisions, 3)
+    ranked = explainer.rank_columns(rows, None, decisions, 3).columns
     assert np.mean(ranked[:, 0] == 25 + (expected * (2 * decisions[:, None] - 1)).argmax(1)) > 0.95
     assert set(ranked.ravel()) <= {-1, *range(25, 30)}
     np.testing.assert_array_equal(
-        explainer.rank_columns(rows[7:9], None, decisions[7:9], 3), ranked[7:9]
+        explainer.rank_columns(rows[7:9], None, decisions[7:9], 3).columns, ranked[7:9]
     )
 
 
