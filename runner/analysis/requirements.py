@@ -19,7 +19,7 @@ from fairveil.runner.storage.records import ConfigurationRecord, TrialStatus
 from fairveil.tasks.output import ConstraintStatus
 
 DEFAULT_ACCEPTABLE_GAP = 0.05
-MAX_PLAUSIBLE_SCORE = 0.99  # of the AUC, or of R²
+MAX_PLAUSIBLE_SCORE = 0.99  # of the AUC, or of the lower end of R²'s interval
 MAX_RATE_ERROR = 0.01  # the largest deviation of the test positive rate from `selection_rate`
 NO_RECOMMENDATION = "No configuration can be recommended."
 
@@ -76,7 +76,7 @@ def list_test_warnings(trial: pd.Series, goal: FairnessGoal) -> Iterator[str]:
     rate = trial.get("positive_rate", goal.selection_rate)
     if goal.selection_rate and abs(rate - goal.selection_rate) > MAX_RATE_ERROR:
         yield f"It selects {rate:.1%} of the test rows, where {goal.selection_rate:.1%} was set."
-    if trial.get("auc", trial.get("r2", 0)) > MAX_PLAUSIBLE_SCORE:
+    if trial.get("auc", trial.get("r2_low", 0)) > MAX_PLAUSIBLE_SCORE:
         yield "It is nearly perfect, so a column may leak the target. `fairveil check` names one."
 
 

@@ -13,8 +13,8 @@ class MulticlassWording(TaskWording[MulticlassTarget]):
     axis_names = {
         "accuracy": "accuracy",
         "balanced_accuracy": "balanced accuracy",
-        "dp_gap": "widest gap in a class's rate (dp_gap)",
-        "tpr_gap": "widest gap in a class's recall (tpr_gap)",
+        "dp_gap": "gap in class rates (dp_gap)",
+        "tpr_gap": "gap in class recalls (tpr_gap)",
     }
     definitions = dict.fromkeys(BINARY_TERMS) | {
         "validation rows": "held out from training, to choose models",

@@ -63,6 +63,8 @@ def test_saved_study_gives_the_same_trials(study):
         ("method.batch_size=4", "method.batch_size.*64"),
         ("data.dataset=adult", "either `path` or `dataset`"),
         ("grid={seed: [1, 2]}", "must start with"),
+        ("grid={data.task: [binary, regression]}", "data.task.*one study for each"),
+        ("search={space: {data.task: [multiclass]}, algorithm: optuna}", "one study for each"),
         ("repeats=100000", "limit"),
         ("method.delta=1e-6", "requires method.epsilon"),
         ("method={kind: laftr, epsilon: 1}", "logistic cannot be trained under method.epsilon"),

@@ -173,6 +173,17 @@ def test_summary_names_the_amount_of_the_ks_distance_and_each_mean(tmp_path):
     assert "clipped" not in facts["Error"]
 
 
+def test_private_amount_is_chosen_by_released_figures_and_says_what_they_cover(tmp_path):
+    method = {"kind": "encrypted", "encryption": "none", "epsilon": 4, "epochs": 2}
+    data = {"bounds": {"wage": [20_000, 70_000]}}
+    results = run_study("regression", tmp_path, 10_000, data, method=method, acceptable_gap=0.5)
+    facts, card = get_facts(results), tmp_path / "models/trial-0000/model-card.txt"
+    assert list_recommendations(results)[0].publishing_cost.epsilon == pytest.approx(4, abs=0.01)
+    assert "measured at 16 amounts" in facts["Fairness"]
+    assert re.search("clipped to .* 20,000 to 70,000", facts["Error"])
+    assert "those of the clipped amounts" in card.read_text()
+
+
 @pytest.mark.browser
 def test_sixteen_classes_with_awkward_names_have_a_page_and_valid_metric_names(page, tmp_path):
     table = generate_workers(2400)
