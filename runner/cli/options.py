@@ -13,6 +13,10 @@ from fairveil.runner.reporting.console import create_console
 
 console = create_console()
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what is already in --out.")]
+TaskOption = Annotated[
+    Literal["binary", "multiclass", "regression"] | None,
+    typer.Option(help="What is predicted: two labels, classes or an amount. Inferred by default."),
+]
 PublicKeyPath = Annotated[
     Path, typer.Argument(metavar="public.key", help="The key holder's public key.")
 ]

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from fairveil.runner.cli.options import Overwrite, console, validate_output_path
+from fairveil.runner.cli.options import Overwrite, TaskOption, console, validate_output_path
 
 StudyPath = Annotated[Path, typer.Argument(metavar="STUDY.yaml")]
 Overrides = Annotated[
@@ -28,6 +28,7 @@ def init(
         ),
     ] = None,
     out: Annotated[Path, typer.Option(help="The study file to write.")] = Path("study.yaml"),
+    task: TaskOption = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Inspect a table, and write a commented study file for it."""
@@ -35,7 +36,7 @@ def init(
 
     from fairveil.runner.preflight.drafting import draft_study
 
-    text = draft_study(table, out, overrides or [])
+    text = draft_study(table, out, overrides or [], task)
     out.parent.mkdir(parents=True, exist_ok=True)
     out.write_text(text, encoding="utf-8")
     console.print(text)

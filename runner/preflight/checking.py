@@ -10,16 +10,20 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from fairveil.core.errors import format_names
 from fairveil.models.disclosure import DisclosurePolicy
 from fairveil.models.fairness.bounds import validate_strata
 from fairveil.models.goals import PrivacyGoal
+from fairveil.models.target import AmountTarget
 from fairveil.runner.config.study import Study
 from fairveil.runner.preflight.forecast import STARTUP_SECONDS, estimate_trial_cost
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.evaluation.inspection import describe_subjects, inspect_columns
 from fairveil.tasks.splits.encoded import DatasetSplits, create_splits, fit_training_schema
 from fairveil.tasks.splits.partition import Partition, partition_rows
-from fairveil.tasks.splits.table import LabeledTable, load_labeled_table
+from fairveil.tasks.splits.table import DatasetMetadata, LabeledTable, load_labeled_table
+
+_LABEL_HEADERS = {"binary": "positive", "multiclass": "classes", "regression": "mean (median)"}
 
 
 def check_study(study: Study, console: Console) -> None:
@@ -32,6 +36,7 @@ def check_study(study: Study, console: Console) -> None:
             splits_by_data[key] = _check_data(study, data, console, tables)
         if splits := splits_by_data[key]:
             method.validate_for_tables()
+            method.validate_task(splits.metadata.task)
             method.config.validate_shape(len(splits.train), splits.schema.feature_count)
             validate_strata(
                 splits.train, method.fairness, splits.metadata.attributes, splits.metadata.name
@@ -107,8 +112,7 @@ def _check_data(
     partition, metadata = partition_rows(table, data, study.file.seed), table.metadata
     console.print(
         f"{metadata.name}: {len(partition.train):,} training, {len(partition.validation):,} "
-        f"validation and {len(partition.test):,} test rows. The positive label is "
-        f"{metadata.label_names[1]!r}, and the other is {metadata.label_names[0]!r}."
+        f"validation and {len(partition.test):,} test rows. {_describe_target(table)}"
     )
     if table.incomplete_row_count:
         console.print(f"Left out {table.incomplete_row_count:,} row(s) with no label or no group.")
@@ -118,7 +122,7 @@ def _check_data(
         console.print(line)
     _print_table(
         console,
-        [metadata.sensitive, "rows", "test rows", "positive"],
+        [metadata.sensitive, "rows", "test rows", _LABEL_HEADERS[metadata.task]],
         _describe_groups(table, partition),
     )
     if table.image_files:
@@ -126,6 +130,8 @@ def _check_data(
     schema = fit_training_schema(table, partition)
     schema.validate_table(table.inputs, metadata.name)
     splits = create_splits(table, partition, schema, np.empty((len(table), 0)))  # only sizes matter
+    if isinstance(target := schema.target, AmountTarget):
+        console.print(_describe_range(target, table.labels[partition.train]))
     reports = inspect_columns(table, partition, splits.schema)
     rows = [
         [
@@ -142,8 +148,38 @@ def _check_data(
     return splits
 
 
+def _describe_target(table: LabeledTable) -> str:
+    name, labels = table.metadata.target, table.metadata.label_names
+    if table.metadata.task == "binary":
+        return f"The positive label is {labels[1]!r}, and the other is {labels[0]!r}."
+    if not labels:
+        return f"The target {name!r} is an amount."
+    return f"The target {name!r} has {len(labels)} classes: {format_names(labels, len(labels))}."
+
+
+def _describe_range(target: AmountTarget, amounts: np.ndarray) -> str:
+    """Return sentences on the range of `target`, and on the training `amounts` outside it."""
+    text = f"The model is fitted to amounts from {target.low:,.10g} to {target.high:,.10g}."
+    if clipped_count := np.count_nonzero((amounts < target.low) | (amounts > target.high)):
+        text += (
+            f" {clipped_count:,} training row(s) lie outside that range, and are clipped to it for "
+            "training. To change the range, declare it in data.bounds."
+        )
+    return text
+
+
+def _summarize_labels(labels: np.ndarray, metadata: DatasetMetadata) -> str:
+    """Return the base rate, each class's fraction, or the mean and the median of `labels`."""
+    if metadata.task == "binary":
+        return f"{labels.mean():.1%}"
+    if metadata.task == "regression":
+        return f"{labels.mean():,.6g} ({np.median(labels):,.6g})"
+    names = enumerate(metadata.label_names)
+    return ", ".join(f"{name}: {np.mean(labels == index):.1%}" for index, name in names)
+
+
 def _describe_groups(table: LabeledTable, partition: Partition) -> list[list[str]]:
-    """Return a table row with each group's sizes and base rate. No test label is read."""
+    """Return a table row with each group's sizes and training labels. No test label is read."""
     names, groups = table.metadata.group_names, table.sensitive_features
     sizes, test_sizes = (
         np.bincount(part, minlength=len(names)) for part in (groups, groups[partition.test])
@@ -154,7 +190,7 @@ def _describe_groups(table: LabeledTable, partition: Partition) -> list[list[str
             name,
             f"{sizes[index]:,}",
             f"{test_sizes[index]:,}",
-            f"{labels[groups == index].mean():.1%}",
+            _summarize_labels(labels[groups == index], table.metadata),
         ]
         for index, name in enumerate(names)
     ]

@@ -10,41 +10,35 @@ from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from fairveil.core.errors import UserError, format_names
-from fairveil.core.parsing.column_names import split_words
-from fairveil.core.parsing.labels import CONVENTIONAL_LABELS
-from fairveil.core.parsing.values import (
-    normalize_label,
-    normalize_labels,
-    parse_numeric,
-)
-from fairveil.models.data import MAX_GROUP_COUNT
+from fairveil.core.parsing.values import normalize_label
+from fairveil.models.goals import Task
 from fairveil.runner.config.study import create_study
 from fairveil.runner.config.yaml_files import format_yaml, parse_overrides
+from fairveil.runner.preflight.guessing import guess_data_keys
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.datasets.loading import load_source
 from fairveil.tasks.evaluation.inspection import ColumnReport, inspect_columns, is_subject_column
 from fairveil.tasks.splits.encoded import fit_training_schema
 from fairveil.tasks.splits.partition import partition_rows
-from fairveil.tasks.splits.roles import MIN_LABEL_COUNT, evaluate_expression
 from fairveil.tasks.splits.table import LabeledTable, extract_labels_and_groups
 
-TARGET_WORDS = "target label outcome result approved accepted granted decision default class y"
-SENSITIVE_WORDS = "sex gender race ethnicity group age"
-PROTECTED_WORDS = (
-    f"{SENSITIVE_WORDS} male female woman man disability disabled religion nationality citizen "
-    "citizenship origin foreign marital married pregnant pregnancy orientation veteran hispanic "
-    "latino black white asian minority ethnic caste"
-)
-POSITIVE_WORDS = "approved accepted granted good ja oui si sim"
 HEADER_COMMENT = "Check it with `fairveil check`, then run it with `fairveil run`."
 GUESS_COMMENT = "a guess: check it"
-METHOD_TEMPLATE = """
+BASELINE_NOTE = "baseline_score: a_column  # your existing model's scores: audited, and not an input"
+METHOD_HEADER = """
 method:
   kind: laftr  # or encrypted: trained on CKKS-encrypted rows
+"""
+FAIRNESS_TEMPLATES: dict[Task, str] = {
+    "binary": """\
   fairness: parity  # equal rates of positive decisions; or opportunity, or odds
   # selection_rate: 0.1  # the share that gets a positive decision, in place of a threshold
   # min_ratio: 0.8  # the four-fifths rule, which suits a rare decision better than a gap does
-
+""",
+    "multiclass": "  fairness: parity  # equal rates of each class; or opportunity: equal recalls\n",
+    "regression": "  fairness: parity  # equal distributions of the predicted amounts\n",
+}
+GRID_TEMPLATE = """
 # Each item is a grid, and the study runs them all.
 grid:
   - {method.kind: [logistic, boosting]}  # the baseline, and the most accurate plaintext model
@@ -59,18 +53,21 @@ explain: true
 """
 
 
-def draft_study(table: Path, output_path: Path, overrides: Sequence[str]) -> str:
+def draft_study(table: Path, output_path: Path, overrides: Sequence[str], task: str | None = None) -> str:
     """Return the text of a study file for `table`, with paths relative to `output_path`.
 
-    The KEY=VALUE `overrides` replace the guessed `data` keys.
+    The KEY=VALUE `overrides` replace the guessed `data` keys, and `task` sets `data.task`.
     """
     changes = parse_overrides(overrides)
+    if task and changes.setdefault("data.task", task) != task:
+        raise UserError(f"--task is {task}, and data.task is {changes['data.task']}. Remove one.")
     if invalid := [key for key in changes if not key.startswith("data.")]:
         raise UserError(f"init takes only `data.` keys. Set {format_names(invalid)} in the file.")
     raw = {"name": "draft", "data": {"path": str(table)}, "method": {"kind": "logistic"}}
     data = create_study(raw, changes, Path.cwd()).configurations[0].data
     source = load_source(data)
-    guessed = _guess_target_and_sensitive(source.table, data, table.name)
+    declared_task = data.task if changes.get("data.task") else None
+    guessed = guess_data_keys(source.table, data, declared_task, table.name)
     data = data.model_copy(update=guessed)
     if not data.subject_id and (name := _guess_subject_column(source.table, data)):
         guessed["subject_id"] = (name,)
@@ -90,13 +87,11 @@ def draft_study(table: Path, output_path: Path, overrides: Sequence[str]) -> str
         for key, path in data
         if isinstance(path, Path)
     }
-    negative, positive = labeled.metadata.label_names
-    if not isinstance(data.positive, tuple):
-        keys["positive"] = positive
+    if data.task == "binary" and not isinstance(data.positive, tuple):
+        keys["positive"] = labeled.metadata.label_names[1]
     comments = {
         "path": "relative to this file",
-        "target": "a column of labels, or a threshold: income > 50000",
-        "positive": f"the other label is {negative!r}",
+        **_describe_target_keys(labeled),
         "sensitive": "a column, a threshold (age >= 30), or a list of them to cross",
     }
     if "subject_id" in guessed:
@@ -115,14 +110,30 @@ def draft_study(table: Path, output_path: Path, overrides: Sequence[str]) -> str
     study.yaml_set_comment_before_after_key("data", before="\n")
     notes = [
         "categorical: [a_column]  # whose numbers are codes, not amounts",
-        "baseline_score: a_column  # your existing model's scores: audited, and not an input",
+        *([BASELINE_NOTE] if data.task == "binary" else []),
         *(
             f"{report.name!r}: {report.advice}"
             for report in reports
             if report.advice and not report.should_drop
         ),
     ]
-    return format_yaml(study) + "".join(f"  # {note}\n" for note in notes) + METHOD_TEMPLATE
+    method = METHOD_HEADER + FAIRNESS_TEMPLATES[data.task] + GRID_TEMPLATE
+    return format_yaml(study) + "".join(f"  # {note}\n" for note in notes) + method
+
+
+def _describe_target_keys(table: LabeledTable) -> dict[str, str]:
+    """Return the comment of `target`, and that of `positive` or of `task`."""
+    names = table.metadata.label_names
+    if table.metadata.task == "binary":
+        return {
+            "target": "a column of labels, or a threshold: income > 50000",
+            "positive": f"the other label is {names[0]!r}",
+        }
+    amounts = f"an amount, from {table.labels.min():,.10g} to {table.labels.max():,.10g}"
+    return {
+        "target": "the column to predict",
+        "task": f"{len(names)} classes: {format_names(names)}" if names else amounts,
+    }
 
 
 def _guess_subject_column(table: pd.DataFrame, data: DataConfig) -> str | None:
@@ -179,89 +190,3 @@ def _quote_text(value: Any) -> Any:
     )
     collection.fa.set_flow_style()
     return collection
-
-
-def _guess_target_and_sensitive(
-    table: pd.DataFrame, data: DataConfig, source: str
-) -> dict[str, Any]:
-    """Guess those of `sensitive`, `target` and `positive` that `data` does not set.
-
-    The guesses come from the columns' names, or else from their values.
-    """
-    labels = {
-        str(name): set(map(normalize_label, counts.index))
-        for name, values in table.items()
-        if 2 <= len(counts := values.value_counts()) <= 4 * MAX_GROUP_COUNT
-        and counts.iloc[1:].sum() >= MIN_LABEL_COUNT
-    }
-    guessed: dict[str, Any] = {}
-    sensitive = data.sensitive
-    if sensitive is None:
-        for name in _filter_by_words(
-            SENSITIVE_WORDS, [column for column in table if column != data.target]
-        ):
-            if 2 <= len(labels.get(name, ())) <= 8:
-                sensitive = guessed["sensitive"] = name
-                break
-            if normalize_label(name) == "age" and (parse_numeric(table[name]) < 30).any():
-                sensitive = guessed["sensitive"] = f"{name} >= 30"
-                break
-    labels = {name: column_labels for name, column_labels in labels.items() if name != sensitive}
-    if data.target is None and (candidates := _list_target_candidates(labels, data)):
-        guessed["target"] = candidates[0]
-    target = data.target or guessed.get("target")
-    if not (target and sensitive):
-        key, description = ("sensitive", "sensitive attribute") if target else ("target", "target")
-        raise UserError(
-            f"{source}: cannot tell the {description}. Add data.{key}=COLUMN, or a "
-            f"threshold such as 'data.{key}=COLUMN >= 30'. It has "
-            f"{format_names(table.columns, 30)}."
-        )
-    expression = evaluate_expression(table, target, f"{source}, data.target")
-    counts = normalize_labels(expression.values.dropna()).value_counts()
-    if (
-        data.positive is None
-        and len(counts) == 2
-        and not expression.satisfied_label
-        and set(counts.index) not in CONVENTIONAL_LABELS
-    ):
-        rarest_first = list(counts.index[::-1])
-        likely = [*_filter_by_words(POSITIVE_WORDS, rarest_first), *rarest_first]
-        guessed["positive"] = next(iter(likely), None)
-    return guessed
-
-
-def _list_target_candidates(labels: dict[str, set[str]], data: DataConfig) -> list[str]:
-    """List the columns that may be the target, the most likely first.
-
-    `labels` maps each column's name to its normalized values.
-    """
-    protected = set(_filter_by_words(PROTECTED_WORDS, list(labels)))
-    names = [
-        name
-        for name in reversed(labels)
-        if 2 <= len(labels[name]) <= MAX_GROUP_COUNT and name not in protected
-    ]
-    positives = data.positive if isinstance(data.positive, tuple) else [data.positive]
-    positive_labels = set(map(normalize_label, positives))
-    matching = [
-        name for name in names if data.positive is not None and positive_labels < labels[name]
-    ]
-    binary = [name for name in matching or names if len(labels[name]) == 2]
-    return [
-        *_filter_by_words(TARGET_WORDS, binary),
-        *_filter_by_words(TARGET_WORDS, matching or names),
-        *binary,
-        *matching,
-    ]
-
-
-def _filter_by_words(words: str, names: Sequence[str]) -> list[str]:
-    """Return the `names` that contain one of `words` and no "not", in the order of `words`."""
-    tokens = {name: split_words(name) for name in names}
-    return [
-        name
-        for word in words.split()
-        for name in names
-        if word in tokens[name] and "not" not in tokens[name]
-    ]

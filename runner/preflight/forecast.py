@@ -29,9 +29,9 @@ def estimate_trial_cost(
     config: MethodConfig, splits: DatasetSplits, core_count: int, *, explain: bool
 ) -> TrialCost:
     row_count, width = len(splits.train), splits.schema.feature_count + 1
-    seconds = config.estimate_fit_seconds(row_count, width) + explain * min(
-        3, len(splits.test) / 2000
-    )
+    class_factor = splits.schema.target.class_count / 2  # 1 for two labels and for an amount
+    seconds = class_factor * config.estimate_fit_seconds(row_count, width)
+    seconds += min(3, len(splits.test) / 2000) if explain else 0
     table_bytes = 4 * width * (row_count + len(splits.validation) + len(splits.test))
     driver_bytes, trial_bytes = DRIVER_BYTES + 2 * table_bytes, PROCESS_BYTES + 4 * table_bytes
     options = config.get_encryption_options(row_count, width - 1)
@@ -51,7 +51,7 @@ def estimate_trial_cost(
     setup_seconds = 3 + 5e-3 * ciphertext_count + plan.estimate_setup_seconds()
     worker_bytes = plan.worker_count * (WORKER_OVERHEAD_BYTES + plan.memory_bytes)
     return TrialCost(
-        seconds + options.epoch_count * epoch_seconds,
+        seconds + class_factor * options.epoch_count * epoch_seconds,
         driver_bytes + trial_bytes + worker_bytes,
         setup_seconds,
     )

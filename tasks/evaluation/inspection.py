@@ -14,6 +14,7 @@ from fairveil.core.errors import format_names
 from fairveil.core.parsing.column_names import is_subject_name
 from fairveil.core.parsing.values import get_leading_texts, parse_numeric
 from fairveil.models.data import MAX_GROUP_COUNT
+from fairveil.models.goals import Task
 from fairveil.models.preprocessing.derivation import is_row_identifier
 from fairveil.models.preprocessing.schema import (
     CategoricalColumn,
@@ -29,6 +30,8 @@ from fairveil.tasks.splits.table import LabeledTable
 LEAKAGE_ERROR_FRACTION = 0.1
 SUSPECT_ERROR_FRACTION = 0.3  # the same limit, in a table that is known to have leaking columns
 MIN_EXCEPTION_COUNT = 5
+# The same two limits for an amount, as the unexplained fraction of the variance of its ranks.
+LEAKAGE_VARIANCE_FRACTION, SUSPECT_VARIANCE_FRACTION = 0.02, 0.08
 LEAKAGE_SAMPLE_SIZE = 20_000
 LEAKAGE_ADVICE = "it leaks the target. Drop it, unless it is known before the decision"
 SUSPECT_ADVICE = "it alone predicts most labels. Check that it is known before the decision"
@@ -66,19 +69,23 @@ def detect_leakage(table: LabeledTable, partition: Partition, schema: Schema) ->
     """Return advice for each column that nearly determines the label or the group, by name."""
     indices, advice = partition.train[:LEAKAGE_SAMPLE_SIZE], {}
     training = table.inputs.iloc[indices]
-    labels = table.labels[indices]
+    labels, task = table.labels[indices], table.metadata.task
     groups = table.sensitive_features[indices]
     columns = (column for column in schema.columns if not isinstance(column, ScoreColumn))
     binned = {column.name: _bin_values(training[column.name], column) for column in columns}
     for name, (bins, is_ordered) in binned.items():
-        if _determines_classes(bins, is_ordered, labels) or _is_present_for_one_label(
-            training[name], labels
-        ):
+        if _leaks_target(training[name], bins, is_ordered, labels, task):
             advice[name] = LEAKAGE_ADVICE
         elif name not in table.metadata.sensitive_columns and _copies_groups(
             bins, is_ordered, groups
         ):
             advice[name] = COPY_ADVICE
+        elif task == "regression" and (
+            _compute_unexplained_fraction(bins, is_ordered, labels) <= SUSPECT_VARIANCE_FRACTION
+        ):
+            advice[name] = SUSPECT_ADVICE
+    if task != "binary":
+        return advice
     leaking = [name for name in advice if advice[name] == LEAKAGE_ADVICE]
     events = [mask for name in leaking for mask in _list_events(training[name], binned[name][0])]
     for name, (bins, is_ordered) in binned.items():
@@ -185,6 +192,53 @@ def _bin_values(values: pd.Series, column: Column) -> tuple[np.ndarray, bool]:
     return bins, len(distinct) > min(MAX_GROUP_COUNT, len(values) / 20)
 
 
+def _leaks_target(
+    values: pd.Series, bins: np.ndarray, is_ordered: bool, labels: np.ndarray, task: Task
+) -> bool:
+    """Return whether a column nearly determines `labels`, or is nearly determined by them.
+
+    For several classes, it is enough that the column tells one class from the others.
+    """
+    if task == "binary":
+        return _determines_classes(bins, is_ordered, labels) or _is_present_for_one_label(
+            values, labels
+        )
+    if task == "multiclass":
+        one_against_rest = ((labels == label).astype(int) for label in np.unique(labels))
+        return _copies_groups(bins, is_ordered, labels) or any(
+            _leaks_target(values, bins, is_ordered, is_member, "binary")
+            for is_member in one_against_rest
+        )
+    if _compute_unexplained_fraction(bins, is_ordered, labels) <= LEAKAGE_VARIANCE_FRACTION:
+        return True
+    # The column's categories, or whether it is filled, may be intervals of the amount.
+    classes = (bins > 0).astype(int) if is_ordered else bins
+    ranks = 1 + np.unique(labels, return_inverse=True)[1]
+    return _has_two_common_values(classes) and _copies_groups(ranks, True, classes)
+
+
+def _compute_unexplained_fraction(bins: np.ndarray, is_ordered: bool, amounts: np.ndarray) -> float:
+    """Return the fraction of the variance of the ranks of `amounts` that `bins` do not explain.
+
+    Ordered bins are compared by Spearman's correlation, among the rows that have a value.
+    """
+    rows = pd.DataFrame({"bin": bins, "amount": amounts})
+    rows = rows[bins > 0] if is_ordered else rows
+    if len(rows) < max(MIN_PURE_COUNT, MIN_PURE_FRACTION * len(bins)) or rows.nunique().min() < 2:
+        return 1
+    ranks = rows.rank()
+    if is_ordered:
+        return float(1 - ranks["bin"].corr(ranks["amount"]) ** 2)
+    by_bin = ranks.groupby("bin")["amount"]
+    residuals = ranks["amount"] - by_bin.transform("mean")
+    degrees_of_freedom = max(1, len(ranks) - by_bin.ngroups)
+    return float((residuals**2).sum() / degrees_of_freedom / np.var(ranks["amount"], ddof=1))
+
+
+def _has_two_common_values(bins: np.ndarray) -> bool:
+    return bool(np.sum(np.bincount(bins) >= MIN_PURE_COUNT) > 1)
+
+
 def _determines_classes(
     bins: np.ndarray,
     is_ordered: bool,
@@ -221,8 +275,7 @@ def _copies_groups(bins: np.ndarray, is_ordered: bool, groups: np.ndarray) -> bo
         levels = np.linspace(0, 1, min(4 * MAX_GROUP_COUNT, len(bins) // MIN_PURE_COUNT) + 1)
         intervals = np.searchsorted(np.unique(np.quantile(bins, levels)), bins)
         return _determines_classes(intervals, False, groups)
-    has_two_values = np.sum(np.bincount(bins) >= MIN_PURE_COUNT) > 1
-    return bool(has_two_values) and _determines_classes(groups, False, bins)
+    return _has_two_common_values(bins) and _determines_classes(groups, False, bins)
 
 
 def _is_present_for_one_label(values: pd.Series, labels: np.ndarray) -> bool:
