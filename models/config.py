@@ -35,12 +35,12 @@ SegmentCount = Annotated[Count, Field(le=MAX_DECLARED_SEGMENT_COUNT)]
 AUTO: Any = None
 DEFAULT_KEY_HOLDER_EPSILON = 8.0
 DEFAULT_VALIDATION_SHARE = 0.25  # under `max_gap`, which is only as good as its estimate of the gap
-_TARGET_DESCRIPTIONS = {
+TARGET_DESCRIPTIONS = {
     "binary": "two labels",
     "multiclass": "several classes",
     "regression": "amounts",
 }
-_CRITERIA = {"multiclass": ("parity", "opportunity"), "regression": ("parity",)}
+TASK_CRITERIA = {"multiclass": ("parity", "opportunity"), "regression": ("parity",)}
 
 
 @dataclass(frozen=True)
@@ -110,9 +110,9 @@ class MethodConfig:
 
     def validate_task(self, task: Task) -> None:
         """Raise `UserError` if the method cannot fit `task`, or a key has no meaning for it."""
-        target = _TARGET_DESCRIPTIONS[task]
+        target = TARGET_DESCRIPTIONS[task]
         if task not in self.TASKS:
-            supported = " or ".join(v for k, v in _TARGET_DESCRIPTIONS.items() if k in self.TASKS)
+            supported = " or ".join(v for k, v in TARGET_DESCRIPTIONS.items() if k in self.TASKS)
             raise UserError(f"the target has {target}, and this method needs {supported}.")
         if task == "binary":
             return
@@ -128,7 +128,7 @@ class MethodConfig:
                 f"{format_setting(f'method.{key}')} is about a positive decision, and the target "
                 f"has {target}, so there is none. {hint}."
             )
-        if goal.measured_criterion not in (criteria := _CRITERIA[task]):
+        if goal.measured_criterion not in (criteria := TASK_CRITERIA[task]):
             raise UserError(
                 f"{format_setting('method.fairness')} is {goal.criterion!r}, which is not defined "
                 f"where the target has {target}. Set it to {' or '.join(map(repr, criteria))}."

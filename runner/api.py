@@ -13,7 +13,7 @@ from fairveil.core.parsing.normalization import convert_to_pandas
 from fairveil.core.parsing.options import ParserOptions
 from fairveil.core.settings import Label, validate_settings
 from fairveil.models.ckks.errors import MalformedDataError
-from fairveil.models.goals import Criterion
+from fairveil.models.goals import Criterion, Task
 from fairveil.runner.analysis.wording import PositiveEffect
 from fairveil.runner.config.study import Study, create_study, read_study_file
 from fairveil.runner.config.yaml_files import convert_to_plain
@@ -118,7 +118,9 @@ def predict(
 
     Returns:
         A frame with the index of `table` and the columns `prediction`, which has the type of the
-        training labels, `score`, and any `reason_*` columns.
+        training labels, `score`, and any `reason_*` columns. With several classes, `score` is the
+        predicted class's probability, and each class has a column such as `score_low`. For an
+        amount, `prediction` is a number, and there is no `score`.
 
     Raises:
         StudyError: If the model cannot be loaded, or a column is missing or invalid.
@@ -141,6 +143,7 @@ def audit(
     prediction: str | None = None,
     score: str | None = None,
     target: str | None = None,
+    task: Task | None = None,
     positive: Label | Sequence[Label] | None = None,
     positive_is: PositiveEffect | None = None,
     threshold: float | None = None,
@@ -157,16 +160,21 @@ def audit(
     overwrite: bool = False,
     mlflow: str | None = None,
 ) -> AuditResult:
-    """Measure any model from a table of its decisions or scores, and check bounds on it.
+    """Measure any model from a table of its predictions or scores, and check bounds on it.
 
     This is `fairveil audit`, and messages spell each argument as its option. See docs/audits.md.
 
     Args:
         table: The rows, or the path of a file that holds them.
         sensitive: The column of groups, or several columns to cross.
-        prediction: The column of decisions, or a threshold such as "risk >= 7".
-        score: The column of scores, where higher is positive.
-        target: The column of true labels. It may be None, or empty where outcomes are pending.
+        prediction: The column of decisions, predicted classes or predicted amounts, or a threshold
+            such as "risk >= 7".
+        score: The column of scores, where higher is positive. For several classes, the prefix of
+            their columns of probabilities, such as "score" for `score_low` and `score_high`.
+        target: The column of true labels or amounts. It may be None, or empty where outcomes are
+            pending.
+        task: "binary", "multiclass" or "regression". If None, it is inferred from the columns, and
+            is "binary" where they leave any doubt.
         positive: The positive label or labels. Without `target`, the positive decision.
         positive_is: What a positive decision is for whoever gets it: "harmful" or "favorable". If
             None, the worst-off group is named for both cases.
@@ -203,6 +211,7 @@ def audit(
         prediction=prediction,
         score=score,
         target=target,
+        task=task,
         positive=positive,
         threshold=threshold,
         selection_rate=selection_rate,

@@ -34,9 +34,9 @@ def predict_table(
     reason_count: int = 0,
     warn: Callable[[str], None] = warnings.warn,
 ) -> pd.DataFrame:
-    """Return the columns `prediction` and `score` for each row of a normalized `table`.
+    """Return the columns of `SavedModel.format_predictions` for each row of a normalized `table`.
 
-    `prediction` is the label as text or, with `typed`, in its own type.
+    A predicted label or class is text or, with `typed`, has its own type.
     """
     features, metadata = model.encode(table, source), model.metadata
     if not metadata.image_column:  # a table of images has no column for a feature

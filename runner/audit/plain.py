@@ -1,7 +1,7 @@
 """Audit a plaintext table: over all rows, by period, and by the values that were merged."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +11,6 @@ import pandas as pd
 from fairveil.core.errors import UserError, format_names
 from fairveil.core.parsing.options import ParserOptions
 from fairveil.core.parsing.values import normalize_label
-from fairveil.models.fairness.attributes import Attribute
 from fairveil.models.fairness.bounds import Bound, resolve_bounds
 from fairveil.models.fairness.checks import WeightedCounts
 from fairveil.models.fairness.criteria import GAP_NAMES
@@ -23,10 +22,11 @@ from fairveil.runner.audit.result import (
     validate_audit_directory,
     write_audit,
 )
-from fairveil.runner.audit.rows import PENDING, AuditRows, AuditTable, read_audit_table
+from fairveil.runner.audit.rows import AuditRows, AuditTable, read_audit_table
 from fairveil.runner.audit.settings import BoundOptions, TableOptions
 from fairveil.runner.audit.verdicts import check_bounds
 from fairveil.runner.reporting.audit_report import AuditPage, format_with_interval
+from fairveil.tasks.output import Evaluation
 
 MAX_UNMERGED_COUNT = 100
 # The unmerged gap is clearly wider if its whole interval exceeds the merged gap by this much.
@@ -38,6 +38,9 @@ _PERIOD_FIGURES = (
     "precision",
     "auc",
     "calibration_error",
+    "rmse",
+    "mae",
+    "r2",
 )
 
 
@@ -52,6 +55,7 @@ def run_audit(
 ) -> AuditResult:
     """Audit the frame or the file `data`, and write the outputs to any `directory`."""
     criterion = bound_options.fairness
+    bound_options.validate_task(options.task or "binary")
     if criterion != "parity" and not options.target:
         raise UserError(
             f"--fairness {criterion} compares rows by their true labels. Name those in --target, "
@@ -61,14 +65,15 @@ def run_audit(
         inputs = [data] if isinstance(data, Path) else []
         validate_audit_directory(directory, inputs, overwrite=overwrite)
     table = read_audit_table(data, options, parser_options)
+    bound_options.validate_task(table.rows.target.task)
     bounds, rows = _resolve_table_bounds(bound_options, options, table), table.rows
-    counts = count_decisions(rows)
+    counts, evaluation = count_decisions(rows), evaluate_rows(rows, criterion)
     page = AuditPage(
-        evaluations={str(options.prediction or options.score): evaluate_rows(rows, criterion)},
+        evaluations={str(options.prediction or options.score): evaluation},
         subject=table.subject,
         privacy="The figures are exact, and have no privacy guarantee.",
         attributes=rows.attributes,
-        gaps=measure_gaps(counts, rows.attributes),
+        gaps=_collect_gaps(rows, counts, evaluation),
         counts=counts,
         names=table.names,
         positive_effect=bound_options.positive_is,
@@ -90,6 +95,14 @@ def run_audit(
     if directory:
         write_audit(result, directory)
     return result
+
+
+def _collect_gaps(
+    rows: AuditRows, counts: WeightedCounts, evaluation: Evaluation
+) -> dict[str, float]:
+    """Return each attribute's gaps, and for an amount also its `mean_gap`."""
+    mean_gaps = {name: v for name, v in evaluation.metrics.items() if name.startswith("mean_gap")}
+    return measure_gaps(counts, rows.attributes, rows.metrics) | mean_gaps
 
 
 def _resolve_table_bounds(
@@ -119,7 +132,7 @@ def _resolve_table_bounds(
         return renamed
 
     goal = replace(goal, max_gap=rename_keys(goal.max_gap), min_ratio=rename_keys(goal.min_ratio))
-    return resolve_bounds(goal, attributes)
+    return resolve_bounds(goal, attributes, table.rows.metrics)
 
 
 def _add_unmerged_groups(page: AuditPage, rows: AuditRows, criterion: Criterion) -> AuditPage:
@@ -127,8 +140,8 @@ def _add_unmerged_groups(page: AuditPage, rows: AuditRows, criterion: Criterion)
     if (value_count := len(rows.attributes[0].values)) > MAX_UNMERGED_COUNT:
         warning = f"--groups merges {value_count:,} values, which are too many to report apart."
         return replace(page, warnings=[*page.warnings, warning])
-    gaps, warnings = measure_gaps(count_decisions(rows), rows.attributes), list(page.warnings)
-    metric = GAP_NAMES[criterion]
+    gaps = measure_gaps(count_decisions(rows), rows.attributes, rows.metrics)
+    metric, warnings = GAP_NAMES[criterion], list(page.warnings)
     for attribute in page.attributes:
         name = attribute.name_metric(metric)
         if gaps.get(attribute.name_metric(f"{metric}_low"), 0) > page.gaps[name] + MIN_HIDDEN_GAP:
@@ -144,10 +157,10 @@ def _add_periods(
 ) -> AuditPage:
     """Add each period's figures, and a warning for each cause that leaves some undefined."""
     periods, groups, names_by_cause = [], [], defaultdict[str, list[str]](list)
-    has_labels = not np.isnan(page.overall.metrics["accuracy"])
+    has_labels = any(subset.is_labeled.any() for subset in rows.values())
     for name, subset in rows.items():
         evaluation = evaluate_rows(subset, "parity")
-        labeled_count = np.count_nonzero(subset.labels != PENDING)
+        labeled_count = np.count_nonzero(subset.is_labeled)
         periods.append(
             {"period": name, "rows": len(subset), "labeled_rows": labeled_count}
             | {
@@ -156,10 +169,10 @@ def _add_periods(
                 for column in (figure, f"{figure}_low", f"{figure}_high")
                 if column in evaluation.metrics
             }
-            | measure_gaps(counts[name], page.attributes)
+            | _collect_gaps(subset, counts[name], evaluation)
         )
         groups += [{"period": name} | row for row in evaluation.list_group_rows()]
-        for cause in _list_period_problems(counts[name].weights, page.attributes):
+        for cause in _list_period_problems(counts[name].weights, subset):
             names_by_cause[cause].append(name)
         if has_labels and not labeled_count:
             names_by_cause["no outcome is known, so only the decisions are measured"].append(name)
@@ -175,12 +188,12 @@ def _add_periods(
     )
 
 
-def _list_period_problems(weights: np.ndarray, attributes: Sequence[Attribute]) -> Iterator[str]:
+def _list_period_problems(weights: np.ndarray, rows: AuditRows) -> Iterator[str]:
     """Yield each cause for which a period's gaps are undefined, or omit a group."""
     if not weights.any():
         yield "every weight is 0, so nothing can be measured"
         return
-    for attribute in attributes:
+    for attribute in rows.attributes:
         is_present = attribute.sum_counts(weights).any(axis=(1, 2))
         if is_present.sum() == 1:
             group = attribute.values[is_present.argmax()]
@@ -190,5 +203,5 @@ def _list_period_problems(weights: np.ndarray, attributes: Sequence[Attribute]) 
         elif not (is_present.all() or attribute.is_part):
             absent = np.compress(~is_present, attribute.values)
             yield f"there are no rows of {format_names(absent)}, so the gaps compare the others"
-    if not weights[..., 1].any():
+    if rows.target.task == "binary" and not weights[..., 1].any():
         yield "there are no positive decisions, so selection_rate_ratio is undefined"

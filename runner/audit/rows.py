@@ -12,11 +12,24 @@ from fairveil.core.parsing.columns import find_column
 from fairveil.core.parsing.normalization import normalize_frame
 from fairveil.core.parsing.options import ParserOptions
 from fairveil.core.parsing.values import factorize_labels, normalize_label
+from fairveil.models.data import Predictions
 from fairveil.models.fairness.attributes import Attribute, list_attributes
+from fairveil.models.fairness.metrics.base import TaskMetrics
+from fairveil.models.fairness.metrics.lookup import get_task_metrics
+from fairveil.models.goals import Task
+from fairveil.models.target import BINARY_TARGET, Target
 from fairveil.runner.analysis.wording import TargetNames, shorten_name
 from fairveil.runner.audit.decisions import read_unlabeled_decisions, select_top_scores
 from fairveil.runner.audit.periods import Periods, read_periods
 from fairveil.runner.audit.settings import TableOptions
+from fairveil.runner.audit.targets import (
+    TASK_HINT,
+    ModelOutputs,
+    evaluate_outputs,
+    has_third_label,
+    infer_audit_task,
+    read_task_outputs,
+)
 from fairveil.tasks.expressions import THRESHOLD_PATTERN, list_expression_columns
 from fairveil.tasks.io.column_settings import list_group_settings, list_thresholds
 from fairveil.tasks.io.tables import read_table_file
@@ -30,8 +43,6 @@ from fairveil.tasks.splits.roles import (
     merge_groups,
 )
 
-PENDING = -1  # the label of a row whose outcome is not known
-
 
 @dataclass(frozen=True)
 class AuditRows:
@@ -39,7 +50,9 @@ class AuditRows:
 
     attributes: tuple[Attribute, ...]
     group_ids: np.ndarray
-    labels: np.ndarray  # 0, 1 or `PENDING`
+    target: Target
+    labels: np.ndarray  # class indices or amounts; any valid value where the outcome is pending
+    is_labeled: np.ndarray
     decisions: np.ndarray
     scores: np.ndarray | None = None
     weights: np.ndarray | None = None
@@ -50,6 +63,14 @@ class AuditRows:
     def __getitem__(self, indices: np.ndarray) -> Self:
         arrays = {name: v[indices] for name, v in vars(self).items() if isinstance(v, np.ndarray)}
         return replace(self, **arrays)
+
+    @property
+    def metrics(self) -> TaskMetrics:
+        return get_task_metrics(self.target)
+
+    def drop_probabilities(self) -> Self:
+        """Return the rows without scores, whose AUC is slow, unless those are predicted amounts."""
+        return self if self.target.task == "regression" else replace(self, scores=None)
 
 
 @dataclass(frozen=True)
@@ -76,9 +97,14 @@ def read_audit_table(
     data: pd.DataFrame | Path, options: TableOptions, parser_options: ParserOptions
 ) -> AuditTable:
     """Read the rows that `options` describe from the frame or the file `data`."""
+    options.validate_task(options.task or "binary")
     outputs = _validate_outputs(options)
     source = data.name if isinstance(data, Path) else "the table"
     table, notes = _load_table(data, source, options, outputs, parser_options)
+    task = infer_audit_task(evaluate_outputs(table, source, options), options)
+    options.validate_task(task)
+    if task == "multiclass" and options.score:
+        table, notes = _load_table(data, source, options, outputs, parser_options, task)
     original = evaluate_expression(table, options.sensitive, f"{source}, --sensitive")
     groups = cross_group_mappings(table, options.sensitive, options.groups, f"{source}, --groups")
     sensitive, is_listed = merge_groups(original, groups, f"{source}, --groups")
@@ -92,23 +118,25 @@ def read_audit_table(
     if options.period:
         location = f"{source}, --period"
         periods = read_periods(table[find_column(table, options.period, location)], location)
-    outcomes, outcome_note = _read_outcomes(table, source, options)
-    labels = np.full(len(table), PENDING)
-    if outcomes:
-        labels[outcomes.is_known] = outcomes.labels
-    decisions, scores, rule = _read_outputs(table, source, options, outputs, outcomes, weights)
+    if task == "binary":
+        read = _read_binary_outputs(table, source, options, outputs, weights)
+    else:
+        read = read_task_outputs(table, source, options, task)
     attributes = list_attributes(str(sensitive.values.name), group_names)
-    rows = AuditRows(attributes, group_ids, labels, decisions, scores, weights)
+    rows = AuditRows(
+        attributes, group_ids, read.target, read.labels, read.is_labeled, *read.predictions, weights
+    )
+    has_outcomes, outcome_note = read.is_labeled.any(), _describe_pending(table, options, read)
     subject = f"{shorten_name(str(options.prediction or options.score))!r} in {source}"
-    subject += f", for {shorten_name(str(options.target))}" if outcomes else ""
+    subject += f", for {shorten_name(str(options.target))}" if has_outcomes else ""
     return AuditTable(
         rows,
         _restore_groups(rows, original.values[is_listed]) if options.groups else None,
         periods,
         sensitive.columns,
         f"{subject}, on {len(rows):,} rows, by {shorten_name(attributes[0].name)}",
-        list(filter(None, [rule, *notes, outcome_note, periods.note if periods else ""])),
-        TargetNames(str(options.target), outcomes.names) if outcomes else TargetNames(),
+        list(filter(None, [read.rule, *notes, outcome_note, periods.note if periods else ""])),
+        TargetNames(str(options.target) if has_outcomes else "", read.label_names),
     )
 
 
@@ -135,8 +163,12 @@ def _load_table(
     options: TableOptions,
     outputs: OutputColumns,
     parser_options: ParserOptions,
+    task: Task | None = None,
 ) -> tuple[pd.DataFrame, list[str]]:
-    """Return the normalized table, and a note on the incomplete rows that were dropped."""
+    """Return the normalized table, and a note on the incomplete rows that were dropped.
+
+    If `task` is multiclass, each class's column of scores is normalized too.
+    """
     required = list_expression_columns(
         options.sensitive, options.prediction, options.score, options.sample_weight, options.period
     )
@@ -149,7 +181,9 @@ def _load_table(
     ]
 
     def is_used(name: str) -> bool:
-        return normalize_label(name) in used_forms
+        form = normalize_label(name)
+        prefix = f"{normalize_label(options.score)}_"
+        return form in used_forms or (task == "multiclass" and form.startswith(prefix))
 
     if isinstance(data, Path):
         file = read_table_file(data, parser_options, is_used, expected=names, settings=settings)
@@ -168,27 +202,65 @@ def _load_table(
     return complete, [f"{dropped_count:,} incomplete rows are left out."] if dropped_count else []
 
 
-def _read_outcomes(
-    table: pd.DataFrame, source: str, options: TableOptions
-) -> tuple[_Outcomes | None, str]:
-    """Return the known outcomes, if there are any to compare, and a note on the pending ones."""
-    omitted = "so the figures that need true labels, such as accuracy, are left out."
+def _describe_pending(table: pd.DataFrame, options: TableOptions, read: ModelOutputs) -> str:
+    """Return a note on the rows whose outcome is pending, or an empty string if there are none."""
+    is_amount = read.target.task == "regression"
+    needing_labels = "the figures that need true " + (
+        "amounts, such as the errors" if is_amount else "labels, such as accuracy"
+    )
     if not options.target:
-        return None, f"There is no --target, {omitted}"
-    target = evaluate_expression(table, options.target, f"{source}, --target")
-    is_known, note = target.values.notna().to_numpy(), ""
-    if pending_count := np.count_nonzero(~is_known):
+        return f"There is no --target, so {needing_labels}, are left out."
+    if read.is_labeled.all():
+        return ""
+    pending_count = evaluate_expression(table, options.target, "--target").values.isna().sum()
+    note = f"{options.target!r} is empty in {pending_count:,} of {len(table):,} rows"
+    if not read.is_labeled.any():
+        note += ", and the others all have one label" if pending_count < len(table) else ""
+        return f"{note}. The outcomes are taken as pending, so {needing_labels}, are left out."
+    measured = "the distributions of predictions" if is_amount else "the rates of decisions"
+    return (
+        f"{note}, whose outcomes are taken as pending. They count for {measured}, and not for "
+        f"{needing_labels}."
+    )
+
+
+def _read_binary_outputs(
+    table: pd.DataFrame,
+    source: str,
+    options: TableOptions,
+    outputs: OutputColumns,
+    weights: np.ndarray | None,
+) -> ModelOutputs:
+    """Read two labels. An error on a table that has more of them also names `--task`."""
+    expressions = evaluate_outputs(table, source, options)
+    try:
+        outcomes = _read_outcomes(expressions.target, source, options)
+        decisions, scores, rule = _read_outputs(table, source, options, outputs, outcomes, weights)
+    except UserError as error:
+        columns = (expression.values for expression in expressions if expression)
+        if isinstance(options.positive, tuple) or not any(map(has_third_label, columns)):
+            raise
+        raise UserError(f"{error} {TASK_HINT}") from None
+    labels, is_labeled = np.zeros(len(table), int), np.zeros(len(table), bool)
+    if outcomes:
+        labels[outcomes.is_known], is_labeled = outcomes.labels, outcomes.is_known
+    names, predictions = outcomes.names if outcomes else (), Predictions(decisions, scores)
+    return ModelOutputs(BINARY_TARGET, names, labels, is_labeled, predictions, rule)
+
+
+def _read_outcomes(
+    target: ColumnExpression | None, source: str, options: TableOptions
+) -> _Outcomes | None:
+    """Return the known outcomes, or None if they are too few to compare."""
+    if not target:
+        return None
+    is_known = target.values.notna().to_numpy()
+    if not is_known.all():
         target = replace(target, values=target.values[is_known])
-        note = f"{options.target!r} is empty in {pending_count:,} of {len(table):,} rows"
         if len(factorize_labels(target.values)[1]) < 2:
-            others = ", and the others all have one label" if is_known.any() else ""
-            return None, f"{note}{others}. The outcomes are taken as pending, {omitted}"
-        note += (
-            ", whose outcomes are taken as pending. They count for the rates of decisions, and not "
-            "for the figures that need true labels, such as accuracy."
-        )
+            return None
     labels, names = encode_target(target, options.positive, source, "--positive")
-    return _Outcomes(is_known, target, labels, names), note
+    return _Outcomes(is_known, target, labels, names)
 
 
 def _read_outputs(
@@ -230,4 +302,4 @@ def _restore_groups(rows: AuditRows, values: pd.Series) -> AuditRows | None:
     if len(forms) == len(rows.attributes[0].values):
         return None
     attributes = list_attributes(str(values.name), values.groupby(value_ids).first().tolist())
-    return replace(rows, attributes=attributes, group_ids=value_ids, scores=None)
+    return replace(rows.drop_probabilities(), attributes=attributes, group_ids=value_ids)

@@ -4,9 +4,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import ConfigDict, Field
 
+from fairveil.core.errors import UserError
 from fairveil.core.settings import ConfigSection, Fraction, Label, validate_settings
-from fairveil.models.config import GapLimits, RatioLimits
-from fairveil.models.goals import Criterion, FairnessGoal
+from fairveil.models.config import TARGET_DESCRIPTIONS, TASK_CRITERIA, GapLimits, RatioLimits
+from fairveil.models.goals import Criterion, FairnessGoal, Task
 from fairveil.runner.analysis.wording import PositiveEffect
 from fairveil.tasks.config import Groups, GroupsByAttribute, Names
 
@@ -24,6 +25,16 @@ class _Options(ConfigSection):
         options = {_format_option(name): value for name, value in values.items()}
         return validate_settings(cls, options, "--")
 
+    def _reject_binary_options(self, task: Task, **hints: str) -> None:
+        """Raise `UserError` if an option that `hints` names is set, and `task` is not binary."""
+        for name, hint in hints.items():
+            if task != "binary" and getattr(self, name) is not None:
+                raise UserError(
+                    f"--{_format_option(name)} is about a positive decision, and the model "
+                    f"predicts {TARGET_DESCRIPTIONS[task]} (--task {task}), so there is none. "
+                    f"{hint}."
+                )
+
 
 class BoundOptions(_Options):
     """How an audit judges its figures, on a table or on encrypted files."""
@@ -36,11 +47,21 @@ class BoundOptions(_Options):
     def get_goal(self) -> FairnessGoal:
         return FairnessGoal(criterion=self.fairness, max_gap=self.max_gap, min_ratio=self.min_ratio)
 
+    def validate_task(self, task: Task) -> None:
+        """Raise `UserError` if an option has no meaning for `task`."""
+        self._reject_binary_options(task, min_ratio="Use --max-gap", positive_is="Remove it")
+        if self.fairness not in (criteria := TASK_CRITERIA.get(task, (self.fairness,))):
+            raise UserError(
+                f"--fairness {self.fairness} is not defined for {TARGET_DESCRIPTIONS[task]} "
+                f"(--task {task}). Set it to {' or '.join(criteria)}."
+            )
+
 
 class TableOptions(_Options):
     """The columns of a plaintext table that an audit reads, and how they are interpreted."""
 
     sensitive: Annotated[Names, Field(min_length=1)]
+    task: Task | None = None
     target: str | None = None
     prediction: str | None = None
     score: str | None = None
@@ -51,3 +72,15 @@ class TableOptions(_Options):
     sample_weight: str | None = None
     groups: Groups | GroupsByAttribute = {}
     drop_incomplete: bool = False
+
+    def validate_task(self, task: Task) -> None:
+        """Raise `UserError` if an option has no meaning for `task`, or it needs a missing one."""
+        hints = dict.fromkeys(("threshold", "selection_rate", "positive"), "Remove it, or --task")
+        self._reject_binary_options(task, **hints)
+        if task == "regression" and self.score:
+            raise UserError(
+                "--score names probabilities, and the model predicts amounts (--task regression). "
+                "Remove it, and name the amounts in --prediction."
+            )
+        if task != "binary" and not self.prediction:
+            raise UserError(f"--task {task} needs the model's predictions. Add --prediction.")

@@ -8,7 +8,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fairveil.core.errors import UserError
-from fairveil.runner.cli.options import Overwrite, add_reader_options, console, parse_collection
+from fairveil.runner.cli.options import (
+    Overwrite,
+    TaskOption,
+    add_reader_options,
+    console,
+    parse_collection,
+)
 
 if TYPE_CHECKING:
     from fairveil.core.parsing.options import ParserOptions
@@ -37,16 +43,23 @@ def audit(
     target: Annotated[
         str | None,
         typer.Option(
-            help="The column of true labels, or a threshold: 'income > 50000'. "
+            help="The column of true labels or amounts, or a threshold: 'income > 50000'. "
             "Omit it, or leave values empty, while outcomes are pending."
         ),
     ] = None,
     sensitive: Annotated[
         list[str] | None, typer.Option(help="The column of groups. Repeat it to cross several.")
     ] = None,
-    prediction: Annotated[str | None, typer.Option(help="The column of decisions.")] = None,
+    prediction: Annotated[
+        str | None, typer.Option(help="The column of decisions, predicted classes or amounts.")
+    ] = None,
+    task: TaskOption = None,
     score: Annotated[
-        str | None, typer.Option(help="The column of scores; higher is positive.")
+        str | None,
+        typer.Option(
+            help="The column of scores; higher is positive. For classes, the prefix of their "
+            "columns of probabilities: score, for score_low and score_high."
+        ),
     ] = None,
     threshold: Annotated[
         float | None,
@@ -149,6 +162,11 @@ def audit(
     if key or cluster or key_holder_epsilon or any(map(detect_kind, tables or ())):
         from fairveil.runner.audit.encrypted import run_encrypted_audit
 
+        if task not in (None, "binary"):
+            raise UserError(
+                f"owners' encrypted files hold decisions between two labels, so --task cannot be "
+                f"{task}. Remove it, or audit a plaintext table."
+            )
         if not key:
             raise UserError("an audit of encrypted files needs --key secret.key.")
         if given := [name for name, value in table_values.items() if value is not None]:
@@ -168,7 +186,7 @@ def audit(
     elif tables and len(tables) == 1 and sensitive:
         from fairveil.runner.audit.plain import run_audit
 
-        options = TableOptions.parse(**table_values, drop_incomplete=drop_incomplete)
+        options = TableOptions.parse(**table_values, task=task, drop_incomplete=drop_incomplete)
         settings |= options.model_dump(exclude_defaults=True)
         result = run_audit(
             tables[0], options, bound_options, parser_options, out, overwrite=overwrite

@@ -52,7 +52,7 @@ def predict(
     *,
     parser_options: ParserOptions,
 ) -> None:
-    """Write a model's prediction and score for each row of a table."""
+    """Write a model's prediction, and any scores, for each row of a table."""
     validate_output_path(out, overwrite, table)
     _validate_suffix(out, [*SEPARATORS, *PARQUET_SUFFIXES])
 

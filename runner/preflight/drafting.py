@@ -24,7 +24,9 @@ from fairveil.tasks.splits.table import LabeledTable, extract_labels_and_groups
 
 HEADER_COMMENT = "Check it with `fairveil check`, then run it with `fairveil run`."
 GUESS_COMMENT = "a guess: check it"
-BASELINE_NOTE = "baseline_score: a_column  # your existing model's scores: audited, and not an input"
+BASELINE_NOTE = (
+    "baseline_score: a_column  # your existing model's scores: audited, and not an input"
+)
 METHOD_HEADER = """
 method:
   kind: laftr  # or encrypted: trained on CKKS-encrypted rows
@@ -35,7 +37,7 @@ FAIRNESS_TEMPLATES: dict[Task, str] = {
   # selection_rate: 0.1  # the share that gets a positive decision, in place of a threshold
   # min_ratio: 0.8  # the four-fifths rule, which suits a rare decision better than a gap does
 """,
-    "multiclass": "  fairness: parity  # equal rates of each class; or opportunity: equal recalls\n",
+    "multiclass": "  fairness: parity  # equal rates of each class; or opportunity\n",
     "regression": "  fairness: parity  # equal distributions of the predicted amounts\n",
 }
 GRID_TEMPLATE = """
@@ -53,7 +55,9 @@ explain: true
 """
 
 
-def draft_study(table: Path, output_path: Path, overrides: Sequence[str], task: str | None = None) -> str:
+def draft_study(
+    table: Path, output_path: Path, overrides: Sequence[str], task: str | None = None
+) -> str:
     """Return the text of a study file for `table`, with paths relative to `output_path`.
 
     The KEY=VALUE `overrides` replace the guessed `data` keys, and `task` sets `data.task`.

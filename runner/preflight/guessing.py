@@ -13,7 +13,7 @@ from fairveil.models.data import MAX_GROUP_COUNT
 from fairveil.models.goals import Task
 from fairveil.tasks.config import DataConfig
 from fairveil.tasks.splits.roles import MIN_LABEL_COUNT, evaluate_expression
-from fairveil.tasks.splits.task_inference import infer_task
+from fairveil.tasks.splits.task_inference import infer_task, is_mostly_numeric
 
 GENERIC_TARGET_WORDS = "target label outcome y"
 TARGET_WORDS = "target label outcome result approved accepted granted decision default class y"
@@ -107,8 +107,14 @@ def _list_target_candidates(
         return [*named, *binary, *matching]
 
     def select_nonbinary(candidates: Sequence[str]) -> list[str]:
-        tasks = [task] if task else ["multiclass", "regression"]
-        return [n for n in candidates if not is_code_name(n) and infer_task(table[n]) in tasks]
+        return [
+            name
+            for name in candidates
+            if not is_code_name(name)
+            and infer_task(table[name]) != "binary"
+            and (task != "multiclass" or name in discrete)
+            and (task != "regression" or is_mostly_numeric(table[name]))
+        ]
 
     last = [name for name in names[:1] if name == table.columns[-1]]
     if task:

@@ -32,7 +32,8 @@ _FIGURE_PATTERN = (
     r"columns|decisions|averages|t-sne)(-\d+)?\.png"
 )
 _MODEL_PATTERN = (
-    r"models/trial-\d+/(model\.json|weights\.safetensors|estimator\.skops|model-card\.txt|MLmodel)"
+    r"models/trial-\d+/(model\.json|weights\.safetensors|estimator\.skops|model-card\.txt|MLmodel|"
+    r"input_example\.json)"
 )
 # `NOISE_LOG_FILE` is never deleted, since the key holder has seen the replies that it lists.
 _RECORD_PATTERN = r"records/(study\.json|trial-\d+\.(json|attempts)|schema-\w+\.json)"
