@@ -1,10 +1,12 @@
 """The MLflow loader of saved models. Every `MLmodel` file names this module, so it cannot move."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import mlflow.pyfunc
 import pandas as pd
 from mlflow.exceptions import MlflowException
 from mlflow.protos.databricks_pb2 import INVALID_PARAMETER_VALUE
@@ -27,6 +29,27 @@ class _PyfuncModel:
             return predict_frame(self.model, rows, "the input")
         except UserError as error:
             raise InvalidInputError(str(error), INVALID_PARAMETER_VALUE) from None
+
+
+def _skip_value_validation(enforce_schema: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap MLflow's `_enforce_schema`, so that it only selects the columns of this module's models.
+
+    Their inputs have the type `any`, since fairveil parses numbers, text and dates itself. MLflow
+    accepts each such value in a Python loop, which takes 20 times as long as the prediction, and
+    it has no option to skip that. Other models, and frames that lack a column, are passed on.
+    """
+
+    def select_or_enforce(data: Any, schema: Any, flavor: str | None = None) -> Any:
+        is_own_frame = flavor == __name__ and isinstance(data, pd.DataFrame)
+        if is_own_frame and set(schema.input_names()) <= set(data.columns):
+            return data[schema.input_names()]
+        return enforce_schema(data, schema, flavor)
+
+    return select_or_enforce
+
+
+if hasattr(mlflow.pyfunc, "_enforce_schema"):  # without it, a model is slower but still correct
+    mlflow.pyfunc._enforce_schema = _skip_value_validation(mlflow.pyfunc._enforce_schema)
 
 
 def _load_pyfunc(path: str) -> _PyfuncModel:

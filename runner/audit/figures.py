@@ -43,9 +43,15 @@ def evaluate_rows(rows: AuditRows, criterion: Criterion) -> Evaluation:
         group: rates | select_figures(overall.group_rates[group])
         for group, rates in labeled.group_rates.items()
     }
-    # The histogram of an amount's predictions covers the pending rows too.
-    histogram = {"counts": overall.counts, "edges": overall.edges} if overall.edges else {}
-    return labeled.model_copy(update={"metrics": metrics, "group_rates": group_rates} | histogram)
+    # A report reads only the predictions from the counts, so those cover the pending rows too.
+    return labeled.model_copy(
+        update={
+            "metrics": metrics,
+            "group_rates": group_rates,
+            "counts": overall.counts,
+            "edges": overall.edges,
+        }
+    )
 
 
 def count_decisions(rows: AuditRows) -> WeightedCounts:

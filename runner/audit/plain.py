@@ -27,22 +27,12 @@ from fairveil.runner.audit.settings import BoundOptions, TableOptions
 from fairveil.runner.audit.verdicts import check_bounds
 from fairveil.runner.reporting.audit_report import AuditPage
 from fairveil.runner.reporting.group_tables import format_with_interval
+from fairveil.runner.reporting.period_plots import OVERALL_FIGURES
 from fairveil.tasks.output import Evaluation
 
 MAX_UNMERGED_COUNT = 100
 # The unmerged gap is clearly wider if its whole interval exceeds the merged gap by this much.
 MIN_HIDDEN_GAP = 0.01
-_PERIOD_FIGURES = (
-    "positive_rate",
-    "accuracy",
-    "balanced_accuracy",
-    "precision",
-    "auc",
-    "calibration_error",
-    "rmse",
-    "mae",
-    "r2",
-)
 
 
 def run_audit(
@@ -166,7 +156,7 @@ def _add_periods(
             {"period": name, "rows": len(subset), "labeled_rows": labeled_count}
             | {
                 column: evaluation.metrics[column]
-                for figure in _PERIOD_FIGURES
+                for figure in ("positive_rate", *OVERALL_FIGURES)
                 for column in (figure, f"{figure}_low", f"{figure}_high")
                 if column in evaluation.metrics
             }

@@ -85,7 +85,8 @@ def _summarize_audit(page: AuditPage, histories: Sequence[BoundHistory]) -> Summ
     if violated_count := sum(history.verdict == Verdict.VIOLATED for history in histories):
         limits = "A limit is" if violated_count == 1 else f"{violated_count} limits are"
         headline = f"{limits} violated. {headline}"
-    if not page.positive_effect and any(item.is_clear for item in findings.disparities.values()):
+    has_two_cases = page.overall.target.task == "binary" and not page.positive_effect
+    if has_two_cases and any(item.is_clear for item in findings.disparities.values()):
         hint = "Set --positive-is harmful or favorable to keep only the case that applies."
         details.append(Fact("Which case", hint))
     if histories and findings.comparison.small_groups:

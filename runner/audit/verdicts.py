@@ -10,6 +10,7 @@ import pandas as pd
 from fairveil.core.errors import format_names
 from fairveil.models.fairness.bounds import Bound, BoundCheck
 from fairveil.models.fairness.checks import WeightedCounts, check_bound
+from fairveil.models.fairness.metrics.binary import BINARY_METRICS
 from fairveil.runner.analysis.wording import describe_check, format_count, quote_name
 
 FALSE_ALARM_RATE = 0.05  # of one audit, if the model is within all of its bounds
@@ -66,6 +67,8 @@ class BoundHistory:
             text += "over all rows, " if self.verdict == overall else "Over all rows, "
         if overall != Verdict.UNDEFINED:
             text += f"{_PHRASES[overall]}, {self._format_value(check)}."
+        elif check.bound.criterion == "parity" and check.bound.metrics is not BINARY_METRICS:
+            text += f"{_PHRASES[overall]}, because too few groups have rows with a weight."
         elif check.bound.criterion == "parity":
             text += f"{_PHRASES[overall]}, because too few groups get a positive decision."
         else:

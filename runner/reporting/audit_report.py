@@ -16,6 +16,7 @@ from fairveil.runner.analysis.wording import PositiveEffect, Summary, TargetName
 from fairveil.runner.reporting.calibration_plots import plot_calibration
 from fairveil.runner.reporting.group_tables import (
     drop_empty_columns,
+    format_classes,
     format_groups,
     format_with_interval,
 )
@@ -32,8 +33,15 @@ OVERALL_ROWS = [
     "calibration_error",
     "precision",
     "positive_rate",
+    "r2",
+    "rmse",
+    "mae",
 ]
-PERIOD_COLUMNS = ["positive_rate", "dp_gap", "selection_rate_ratio", "eo_gap", "accuracy", "auc"]
+PERIOD_COLUMNS = {
+    "binary": ["positive_rate", "dp_gap", "selection_rate_ratio", "eo_gap", "accuracy", "auc"],
+    "multiclass": ["dp_gap", "tpr_gap", "accuracy", "balanced_accuracy", "auc"],
+    "regression": ["dp_gap", "mean_gap", "r2", "rmse", "mae"],
+}
 
 
 @dataclass(frozen=True)
@@ -70,29 +78,32 @@ def render_audit_report(
     page: AuditPage, summary: Summary, verdicts: Sequence[str], bounds: pd.DataFrame
 ) -> str:
     """Return the HTML of an audit. `verdicts` are sentences on the checks in the table `bounds`."""
-    evaluation = page.overall
+    evaluation, target = page.overall, page.overall.target
     overall = [
         (name, text)
         for name in OVERALL_ROWS
-        if (text := format_with_interval(evaluation.metrics, name))
+        if name in evaluation.metrics
+        and (text := format_with_interval(evaluation.metrics, name, target))
     ]
     gaps = (
         {"attribute": attribute.name}
         | {
-            name: format_with_interval(page.gaps, attribute.name_metric(name))
+            name: format_with_interval(page.gaps, attribute.name_metric(name), target)
             for name in GAP_FIGURES
+            if name in page.gaps
         }
         for attribute in page.attributes
     )
     periods = (
         {"period": row["period"], "rows": f"{row['rows']:,}"}
-        | {name: format_with_interval(row, name) for name in PERIOD_COLUMNS}
+        | {name: format_with_interval(row, name, target) for name in PERIOD_COLUMNS[target.task]}
         for row in page.periods.to_dict("records")
     )
     groups = format_groups(evaluation)
     is_small = groups["group"].isin(page.findings.comparison.small_groups)
     return render_page(
         "audit.html",
+        page.findings.wording.definitions,
         summary=summary,
         page=page,
         verdicts=verdicts,
@@ -104,13 +115,14 @@ def render_audit_report(
         gaps=drop_empty_columns(pd.DataFrame(gaps)),
         groups=groups[~is_small],
         small_groups=groups[is_small],
+        classes=format_classes(evaluation),
         rate_plots=plot_group_rates(evaluation, page.findings),
         unmerged=format_groups(page.unmerged) if page.unmerged else None,
         checks=_format_period_checks(bounds),
         periods=drop_empty_columns(pd.DataFrame(periods)),
         plots=plot_calibration({"": evaluation}),
         bound_plots=plot_bounds(bounds),
-        period_plots=plot_periods(page.periods, page.period_groups, page.attributes),
+        period_plots=plot_periods(page.periods, page.period_groups, page.attributes, target),
         date=date.today().isoformat(),
         version=version("fairveil"),
     )

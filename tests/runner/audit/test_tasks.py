@@ -1,7 +1,9 @@
 """Audits of predicted classes and amounts, against scikit-learn, fairlearn and SciPy."""
 
+import re
 from itertools import combinations
 
+import mlflow
 import numpy as np
 import pandas as pd
 import pytest
@@ -141,6 +143,38 @@ def test_merged_groups_are_also_measured_apart(columns):
     result = audit(table, "team", **columns, groups={"a": ["F0", "M0"], "b": ["F1", "M1"]})
     assert len(result.unmerged_groups) == 4
     assert any("Merging hides a wider gap" in line for line in result.findings)
+
+
+@pytest.mark.parametrize(
+    ("columns", "headline", "sentence"),
+    [
+        (CLASSES, "how often “(top|low)” is predicted", r"It predicts “\w+” for [\d.]+% of"),
+        (AMOUNTS, r"how often the prediction is over [\d,]+", r"“F” \([\d,]+ under its true mean"),
+    ],
+)
+def test_the_report_and_mlflow_say_which_groups_differ(
+    columns, headline, sentence, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"sqlite:///{tmp_path}/mlflow.db")
+    monkeypatch.chdir(tmp_path)
+    result = audit(**columns, period="month", max_gap=0.05, out="out", mlflow="audits")
+    first_screen = (tmp_path / "out/report.html").read_text().partition("<figure")[0]
+    assert re.search(f"differ most, in {headline}", first_screen)
+    assert re.search(sentence, first_screen)
+    assert "positive" not in " ".join(result.findings)
+    client = mlflow.MlflowClient(uri)
+    (run,) = client.search_runs([client.get_experiment_by_name("audits").experiment_id])
+    assert run.data.metrics["dp_gap"] == pytest.approx(result.results.loc[0, "dp_gap"])
+    assert run.data.tags["violated"] == "true"
+
+
+@pytest.mark.parametrize(("task", "value"), [("multiclass", "top"), ("regression", 7.5)])
+def test_a_constant_model_is_reported(task, value):
+    target = "grade" if task == "multiclass" else "wage"
+    table = hide_outcomes(WORKERS).assign(constant=value)
+    result = audit(table, prediction="constant", target=target, task=task)
+    assert "Every row gets the same prediction." in result.findings
+    assert result.results.loc[0, "dp_gap"] == 0
 
 
 def test_r2_is_undefined_for_amounts_that_do_not_vary():

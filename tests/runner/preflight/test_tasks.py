@@ -106,7 +106,7 @@ def test_check_describes_classes(draft, tmp_path):
     assert "'grade' has 4 classes: 'fair', 'good', 'low', 'top'" in output
     assert len(re.findall(r"top: \d+\.\d%", output)) == 2
     assert "Expect very roughly" in output
-    with pytest.raises(UserError, match="min_ratio.* several classes"):
+    with pytest.raises(UserError, match=r"min_ratio.* several classes"):
         invoke_fairveil(*arguments, "method.min_ratio=0.8")
 
 
