@@ -21,7 +21,14 @@ from fairveil.core.settings import (
     Positive,
     declare_parameters,
 )
-from fairveil.models.goals import DEFAULT_CONFIDENCE, Criterion, FairnessGoal, PrivacyGoal, Task
+from fairveil.models.goals import (
+    ALL_TASKS,
+    DEFAULT_CONFIDENCE,
+    Criterion,
+    FairnessGoal,
+    PrivacyGoal,
+    Task,
+)
 
 # "scores" is an existing model's outputs alone, and "scored_table" is a table with its score added.
 InputType = Literal["tabular", "image", "ciphertext", "scores", "scored_table"]
@@ -260,6 +267,8 @@ class PrivacyConfig(MethodConfig):
 @declare_parameters
 class ExistingConfig(PrivacyConfig):
     """The user's own model. `epsilon` noises its figures, and says nothing of the model."""
+
+    TASKS = ALL_TASKS
 
     def get_method_tags(self) -> MethodTags:
         return MethodTags("existing", frozenset({"scores"}), accepts_weights=True)

@@ -26,6 +26,6 @@ METHODS = {
     "finetune": BuiltinMethod(FinetuneConfig, "fairveil:FinetuneClassifier"),
     "logistic": BuiltinMethod(LogisticConfig, "fairveil.models.logistic.estimator:LinearEstimator"),
     "postprocess": BuiltinMethod(
-        PostprocessConfig, "fairveil.models.postprocess.estimator:ScoreClassifier"
+        PostprocessConfig, "fairveil.models.postprocess.estimator:ScoreEstimator"
     ),
 }

@@ -62,7 +62,8 @@ class DataConfig(ParserOptions):
     subject_id: Names = ()
     time_column: str | None = create_optional_field(None)
     sample_weight: str | None = None
-    baseline_score: str | None = None  # this and the next key name the user's own model's columns
+    # This and the next key name the user's own model's columns. Each class has its own score.
+    baseline_score: str | tuple[str, ...] | dict[Label, str] | None = None
     baseline_prediction: str | None = None
     copies: bool | None = None  # whether equal rows are one person; by default, that is inferred
     public_holdout: bool | None = None  # by default, only a named data set's holdout is public
@@ -110,6 +111,15 @@ class DataConfig(ParserOptions):
             raise ValueError(
                 f"`positive` names one of two labels, and `task` is {self.task}. Remove one of them"
             )
+        if self.baseline_score and isinstance(self.baseline_score, str) == (
+            self.task == "multiclass"
+        ):
+            expected = (
+                "a list or a mapping of one column for each class"
+                if self.task == "multiclass"
+                else "one column"
+            )
+            raise ValueError(f"`task` is {self.task}, so `baseline_score` must be {expected}")
         if self.pretrain_path and not self.images:
             raise ValueError("`pretrain_path` is a table of images, and requires `images`")
         return self

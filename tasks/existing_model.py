@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fairveil.models.data import Predictions
+from fairveil.models.data import Predictions, decide_by_scores
 from fairveil.models.fairness.postprocessor import Postprocessor
+from fairveil.models.target import BINARY_TARGET, AmountTarget, Target
 from fairveil.tasks.evaluation.assessment import (
     assess_test_rows,
     extend_output,
@@ -20,16 +21,22 @@ from fairveil.tasks.trial import TrialOptions, TrialResult, open_budgets
 
 @dataclass(frozen=True)
 class ColumnPredictor:
-    """A `Predictor` whose two features are the score and the decision. A missing one is NaN."""
+    """A `Predictor` whose features are `Baseline.values`: the scores, and then the decision.
+
+    A predicted amount is not clipped to the target's range, which would change the model's error.
+    """
+
+    target: Target = BINARY_TARGET
 
     def predict(
         self, features: np.ndarray, sensitive_features: np.ndarray | None = None
     ) -> Predictions:
-        scores, decisions = features[:, 0], features[:, 1]
-        return Predictions(
-            np.where(np.isnan(decisions), scores, decisions) > 0.5,
-            None if np.isnan(scores).any() else scores,
-        )
+        scores = features[:, :-1] if self.target.score_shape else features[:, 0]
+        if isinstance(self.target, AmountTarget):
+            return decide_by_scores(self.target.scale_amounts(scores))
+        implied, given = decide_by_scores(scores).decisions, features[:, -1]
+        decisions = np.where(np.isnan(given), implied, given).astype(implied.dtype)
+        return Predictions(decisions, None if np.isnan(scores).any() else scores)
 
 
 def evaluate_existing_model(
@@ -49,7 +56,7 @@ def evaluate_existing_model(
         scorer=holdout,
         budgets=budgets,
         recorder=options.recorder,
-    ).fit(ColumnPredictor())
+    ).fit(ColumnPredictor(splits.schema.target))
     # The model's own decisions may use any threshold, so balanced accuracy judges them.
     validation = score_validation_rows(model, method, holdout, releases, splits, is_balanced=True)
     output = assess_test_rows(model, method, holdout, releases, splits, options.metrics)

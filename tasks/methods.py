@@ -143,7 +143,7 @@ def _resolve_kind(kind: Any, plugins: PluginLoader) -> type:
         )
     if not isinstance(kind, str) or kind not in METHODS:
         raise UserError(
-            f"method.kind is {kind!r}. {suggest_name(str(kind), METHODS)} A classifier of your own "
+            f"method.kind is {kind!r}. {suggest_name(str(kind), METHODS)} An estimator of your own "
             "is named as package.module:ClassName."
         )
     return METHODS[kind].config_class
@@ -177,7 +177,7 @@ def _create_plugin_estimator(
 ) -> "FairEstimator":
     from fairveil.models.base import FairEstimator
     from fairveil.models.classifier import FairClassifier
-    from fairveil.models.external import ExternalClassifier, validate_estimator
+    from fairveil.models.external import ExternalEstimator, get_estimator_type, validate_estimator
     from fairveil.models.regressor import FairRegressor
 
     try:
@@ -207,11 +207,10 @@ def _create_plugin_estimator(
                 raise UserError(
                     "it keeps no privacy ledger, so an `epsilon` inside it guarantees nothing"
                 )
-            if (keys := constraint.keys() - {"fairness", "confidence"}) and not hasattr(
-                estimator, "predict_proba"
-            ):
-                raise UserError(f"{min(keys)} needs scores, and it has no `predict_proba`")
-            return ExternalClassifier(estimator=estimator, **constraint).validate_config()
+            adapter = ExternalEstimator(estimator=estimator, **constraint).validate_config()
+            if get_estimator_type(estimator) == "classifier":  # any other depends on data.task
+                adapter.validate_scores()
+            return adapter
         base = FairRegressor if isinstance(estimator, FairRegressor) else FairClassifier
         for name in ("fit", "predict", "predict_proba"):
             if getattr(type(estimator), name, None) is not getattr(base, name, None):

@@ -10,9 +10,9 @@ from fairveil.models.goals import PrivacyGoal
 from fairveil.models.preprocessing.amounts import derive_amount
 from fairveil.models.preprocessing.derivation import derive_schema
 from fairveil.models.preprocessing.private_schema import estimate_schema, get_reservation
-from fairveil.models.preprocessing.schema import Schema, SchemaHints
+from fairveil.models.preprocessing.schema import Schema, SchemaHints, ScoreColumn
 from fairveil.models.privacy.budget import Budget, PrivacyBudget
-from fairveil.models.target import AmountHint
+from fairveil.models.target import AmountHint, AmountTarget
 
 
 def fit_schema(
@@ -27,7 +27,7 @@ def fit_schema(
     `labels` are class indices, or amounts in their own unit.
     """
     if isinstance(budget, PrivacyBudget):
-        return estimate_schema(table, labels, hints, budget)
+        return _set_score_range(estimate_schema(table, labels, hints, budget))
     hint = hints.target
     target = derive_amount(labels, hint) if isinstance(hint, AmountHint) else hint
     labels = target.encode_labels(labels)
@@ -35,7 +35,18 @@ def fit_schema(
     columns = derive_schema(
         table, ideal_scores, hints.declared, hints.nominal, hints.segment_count, subject_ids
     ).columns
-    return Schema(columns=columns, target=target)
+    return _set_score_range(Schema(columns=columns, target=target))
+
+
+def _set_score_range(schema: Schema) -> Schema:
+    """Give a column of another model's predicted amounts the range of the target."""
+    if not isinstance(target := schema.target, AmountTarget):
+        return schema
+    scale = {"low": target.low, "high": target.high, "fill": (target.low + target.high) / 2}
+    columns = (
+        c.model_copy(update=scale) if isinstance(c, ScoreColumn) else c for c in schema.columns
+    )
+    return Schema(columns=tuple(columns), target=target)
 
 
 @dataclass(frozen=True)

@@ -127,9 +127,13 @@ class NumericColumn(BaseModel, frozen=True, extra="forbid"):
 
 
 class ScoreColumn(NumericColumn, frozen=True):
-    """Another model's probability of the positive label, which no row may lack."""
+    """Another model's probability of a label or a class, or its amount, which no row may lack.
+
+    An amount gets the target's range when the schema is fitted, so its feature is its fraction.
+    """
 
     is_score: Literal[True]
+    is_amount: bool = create_optional_field(False)
 
     def with_knots(self, knots: Iterable[float]) -> Self:
         """Return the column unchanged, since its one feature must be the score itself."""
@@ -137,9 +141,11 @@ class ScoreColumn(NumericColumn, frozen=True):
 
     def parse(self, values: pd.Series) -> tuple[np.ndarray, list[np.ndarray]]:
         numbers = parse_numeric(values)
-        if len(invalid := values[~((numbers >= 0) & (numbers <= 1))].astype("str").fillna("")):
+        is_valid = np.isfinite(numbers) if self.is_amount else (numbers >= 0) & (numbers <= 1)
+        if len(invalid := values[~is_valid].astype("str").fillna("")):
+            expected = "a predicted amount" if self.is_amount else "a score from 0 to 1"
             raise UserError(
-                f"column {values.name!r} must hold a score from 0 to 1, but row {invalid.index[0]} "
+                f"column {values.name!r} must hold {expected}, but row {invalid.index[0]} "
                 f"has {str(invalid.iloc[0])!r}. Correct or remove that row."
             )
         return numbers, []
@@ -323,8 +329,8 @@ def declare_numeric(name: str, *edges: float) -> NumericColumn:
     )
 
 
-def declare_score(name: str) -> ScoreColumn:
-    return ScoreColumn(name=name, low=0, high=1, fill=0.5, is_score=True)
+def declare_score(name: str, *, is_amount: bool = False) -> ScoreColumn:
+    return ScoreColumn(name=name, low=0, high=1, fill=0.5, is_score=True, is_amount=is_amount)
 
 
 def declare_categorical(name: str, categories: Iterable[object]) -> CategoricalColumn:

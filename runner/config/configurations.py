@@ -79,7 +79,8 @@ class ConfigurationFactory:
         fixed: Point = {"method.kind": "existing"}
         varied_prefixes: tuple[str, ...] = ("data.", "method.threshold", "method.selection_rate")
         if self.data.get("baseline_prediction"):
-            fixed |= {"method.threshold": 0.5, "method.selection_rate": None}
+            threshold = 0.5 if self.data.get("task", "binary") == "binary" else "auto"
+            fixed |= {"method.threshold": threshold, "method.selection_rate": None}
             varied_prefixes = ("data.",)
         epsilons = list(filter(None, (other.method.privacy.epsilon for other in others)))
         if epsilons and not self.method.get("epsilon"):

@@ -122,9 +122,10 @@ class DatasetPreparer:
         if (schema_key := self.get_schema_key(trial)) not in self._schemas:
             self._schemas[schema_key] = source.fit_schema(partition, method)
         schema = self._schemas[schema_key]
-        fitted_count = source.table.undeclared_column_count if schema.columns else 0
+        table = source.table if schema.columns else source.table.drop_inputs()
+        cost = SchemaCost.from_goal(table.undeclared_column_count, goal)
         return self._cache.get_or_compute(
-            (self._get_input_key(trial), schema, SchemaCost.from_goal(fitted_count, goal)),
+            (self._get_input_key(trial), schema, cost),
             lambda: PreparedDataset(
                 source, partition, source.encode(partition, schema, method, trial.split_seed)
             ),

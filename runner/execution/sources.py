@@ -12,14 +12,13 @@ from fairveil.tasks.config import DataConfig
 from fairveil.tasks.methods import Method
 from fairveil.tasks.splits.encoded import (
     DatasetSplits,
-    create_splits,
+    create_baseline_splits,
     encode_splits,
+    fit_target_schema,
     fit_training_schema,
 )
 from fairveil.tasks.splits.partition import Partition, partition_rows
 from fairveil.tasks.splits.table import LabeledTable
-
-NO_COLUMNS = Schema(columns=())
 
 
 class DataSource(Protocol):
@@ -151,17 +150,18 @@ class TableSource:
         return partition.count_split_rows()
 
     def fit_schema(self, partition: Partition, method: Method) -> Schema:
-        if "scores" in method.tags.input_types:
-            return NO_COLUMNS
         policy = get_policy(self, method)
+        if "scores" in method.tags.input_types:
+            return fit_target_schema(self.table, partition, policy, self.create_budget)
         return fit_training_schema(self._get_inputs(method), partition, policy, self.create_budget)
 
     def encode(
         self, partition: Partition, schema: Schema, method: Method, seed: int
     ) -> DatasetSplits:
+        policy = get_policy(self, method)
         if "scores" in method.tags.input_types:
-            return create_splits(self.table, partition, schema, self.table.baseline)
-        return encode_splits(self._get_inputs(method), partition, schema, get_policy(self, method))
+            return create_baseline_splits(self.table, partition, schema, policy)
+        return encode_splits(self._get_inputs(method), partition, schema, policy)
 
     def _get_inputs(self, method: Method) -> LabeledTable:
         is_scored = "scored_table" in method.tags.input_types
@@ -187,7 +187,7 @@ def validate_columns(table: LabeledTable, method: Method) -> None:
             f"kind {method.kind} needs data.baseline_score or data.baseline_prediction."
         )
     if "scored_table" in method.tags.input_types and (
-        table.image_files or not table.metadata.score_column
+        table.image_files or not table.metadata.score_columns
     ):
         raise UserError(
             f"kind {method.kind} needs a table without images, and the column of scores to adjust "

@@ -7,12 +7,14 @@ import numpy as np
 from fairveil.models.data import Predictor
 from fairveil.models.fairness.shifts import GroupTerms, LinearTerms, ShiftedPredictor
 from fairveil.models.nn.array_network import ArrayNetwork, LayerName
+from fairveil.models.postprocess.class_scores import ClassScorePredictor
 
 if TYPE_CHECKING:
     from fairveil.models.boosting.trees import TreeEnsemble
 
 TREES_PREFIX, GROUP_PREFIX, SHIFT_NAME = "trees.", "group_trees.", "group_shift"
 COEFFICIENTS_NAME, KNOTS_NAME = "shift_coefficients", "shift_knots"
+SCORE_FEATURES_NAME = "score_features"
 
 
 def split_predictor(predictor: Predictor) -> tuple[dict[str, np.ndarray], Predictor | None]:
@@ -25,6 +27,8 @@ def split_predictor(predictor: Predictor) -> tuple[dict[str, np.ndarray], Predic
         if group_model := getattr(predictor.terms, "group_model", None):
             tensors |= _convert_trees(GROUP_PREFIX, group_model)
         return tensors, external
+    if isinstance(predictor, ClassScorePredictor):
+        return {SCORE_FEATURES_NAME: predictor.feature_indices}, None
     if isinstance(predictor, Network):
         predictor = predictor.to_arrays()
     if isinstance(predictor, ArrayNetwork):
@@ -59,6 +63,8 @@ def join_predictor(
     base = external
     if layers:
         base = ArrayNetwork(layers, {k: v for k, v in tensors.items() if k.split(".")[0] in layers})
+    elif SCORE_FEATURES_NAME in tensors:
+        base = ClassScorePredictor(tensors[SCORE_FEATURES_NAME])
     base = base or _load_trees(TREES_PREFIX, tensors)
     if COEFFICIENTS_NAME in tensors:
         terms = _load_terms(tensors)

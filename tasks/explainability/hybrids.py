@@ -20,6 +20,7 @@ from fairveil.models.data import MIN_THRESHOLD, Predictor
 from fairveil.models.fairness.decision_rule import DecisionRule, ThresholdedPredictor
 from fairveil.models.fairness.shifts import LinearTerms, ShiftedPredictor, apply_shifts
 from fairveil.models.nn.array_network import NEGATIVE_SLOPE, ArrayNetwork
+from fairveil.models.postprocess.class_scores import ClassScorePredictor, normalize_scores
 
 if TYPE_CHECKING:  # it imports Numba, which a saved network does not need
     from fairveil.models.boosting.trees import TreeEnsemble
@@ -246,6 +247,13 @@ def _decompose_predictor(
     """Return the additive form of a built-in `predictor`, or None for a plug-in."""
     if isinstance(predictor, ArrayNetwork):
         return _decompose_network(predictor, column_ids)
+    if isinstance(predictor, ClassScorePredictor):
+        weight = np.equal.outer(predictor.feature_indices, np.arange(len(column_ids)))
+        return AdditiveForm(
+            partial(_compute_linear_terms, weight.astype(np.float32), column_ids),
+            np.zeros(len(weight), np.float32),
+            lambda sums: normalize_scores(sums.T).T,
+        )
     if isinstance(predictor, ShiftedPredictor):
         return _decompose_shifted(predictor, background, column_ids)
     from fairveil.models.boosting.adjusted import AdjustedPredictor  # Numba is slow to import

@@ -10,6 +10,7 @@ from fairveil.models.data import EncodedDataset, normalize_weights
 from fairveil.models.disclosure import LOCAL_BUDGETS, NO_GUARANTEE, BudgetFactory, DisclosurePolicy
 from fairveil.models.preprocessing.fitting import SchemaCost, fit_schema
 from fairveil.models.preprocessing.schema import Schema
+from fairveil.models.target import AmountHint
 from fairveil.tasks.splits.partition import Partition
 from fairveil.tasks.splits.roles import UnmergedGroups
 from fairveil.tasks.splits.table import DatasetMetadata, LabeledTable
@@ -100,14 +101,43 @@ def fit_training_schema(
     create_budget: BudgetFactory = LOCAL_BUDGETS,
 ) -> Schema:
     """Fit a schema to the training rows: exactly, or within the privacy budget of `policy`."""
+    schema = _fit_to_training_rows(table, partition, policy, create_budget)
+    _validate_schema(table, schema)
+    return schema
+
+
+def fit_target_schema(
+    table: LabeledTable,
+    partition: Partition,
+    policy: DisclosurePolicy,
+    create_budget: BudgetFactory,
+) -> Schema:
+    """Return a schema without columns. An amount's range is fitted as in `fit_training_schema`."""
+    if isinstance(target := table.hints.target, AmountHint):
+        return _fit_to_training_rows(table.drop_inputs(), partition, policy, create_budget)
+    return Schema(columns=(), target=target)
+
+
+def create_baseline_splits(
+    table: LabeledTable, partition: Partition, schema: Schema, policy: DisclosurePolicy
+) -> DatasetSplits:
+    """Return the splits whose features are the existing model's outputs, by `fit_target_schema`."""
+    cost = SchemaCost.from_goal(table.drop_inputs().undeclared_column_count, policy.goal)
+    return replace(create_splits(table, partition, schema, table.baseline), schema_cost=cost)
+
+
+def _fit_to_training_rows(
+    table: LabeledTable,
+    partition: Partition,
+    policy: DisclosurePolicy,
+    create_budget: BudgetFactory,
+) -> Schema:
     indices = np.sort(partition.train)  # ascending rows are faster to gather
     budget = policy.open_budgets(*partition.count_split_rows(), create_budget).training
     subject_ids = None if table.subject_ids is None else table.subject_ids[indices]
-    schema = fit_schema(
+    return fit_schema(
         table.inputs.iloc[indices], table.labels[indices], table.hints, budget, subject_ids
     )
-    _validate_schema(table, schema)
-    return schema
 
 
 def encode_splits(

@@ -25,13 +25,9 @@ from fairveil.tasks.config import DataConfig, list_group_mappings
 from fairveil.tasks.datasets.loading import load_source
 from fairveil.tasks.datasets.source import DatasetSource
 from fairveil.tasks.plugins import PluginLoader
+from fairveil.tasks.splits.baseline import read_baseline
 from fairveil.tasks.splits.classes import OBSERVED_CLASSES, ClassEncoder
-from fairveil.tasks.splits.extra_columns import (
-    read_decisions,
-    read_numbers,
-    read_times,
-    read_weights,
-)
+from fairveil.tasks.splits.extra_columns import read_times, read_weights
 from fairveil.tasks.splits.file_rows import FileRows
 from fairveil.tasks.splits.identifiers import encode_subjects
 from fairveil.tasks.splits.roles import (
@@ -70,7 +66,7 @@ class DatasetMetadata:
     encrypted_fingerprint: str = ""  # a digest of those ciphertexts
     group_members: dict[str, tuple[Label, ...]] = field(default_factory=dict, hash=False)
     time_column: str = ""
-    score_column: str = ""  # `data.baseline_score`
+    score_columns: tuple[str, ...] = ()  # `data.baseline_score`, in the order of the classes
     sites: tuple[str, ...] = ()  # the sites that hold the rows, in a federated study
     honest_site_count: int = 1  # how many of them the guarantee trusts to add their noise
     task: Task = "binary"
@@ -92,7 +88,7 @@ class LabeledTable:
     file_rows: FileRows  # all rows of the files; this table has the included ones
     hints: SchemaHints
     weights: np.ndarray | None = None
-    baseline: np.ndarray | None = None  # [row, (score, decision)] of the user's own model
+    baseline: np.ndarray | None = None  # the `Baseline.values` of the user's own model
     unmerged_groups: UnmergedGroups | None = None
     copies: CopyDetection | None = None
     incomplete_row_count: int = 0  # rows that were dropped, as they lack a label or a group
@@ -119,13 +115,14 @@ class LabeledTable:
         return replace(self, inputs=self.inputs[[]], hints=SchemaHints(target=self.hints.target))
 
     def add_score_input(self) -> "LabeledTable":
-        """Return the table with the existing model's score as its last input."""
+        """Return the table with the existing model's scores as its last inputs."""
         assert self.baseline is not None
-        column = declare_score(self.metadata.score_column)
+        names, is_amount = self.metadata.score_columns, self.metadata.task == "regression"
+        columns = (declare_score(name, is_amount=is_amount) for name in names)
         return replace(
             self,
-            inputs=self.inputs.assign(**{column.name: self.baseline[:, 0]}),
-            hints=replace(self.hints, declared=(*self.hints.declared, column)),
+            inputs=self.inputs.assign(**dict(zip(names, self.baseline[:, :-1].T, strict=True))),
+            hints=replace(self.hints, declared=(*self.hints.declared, *columns)),
         )
 
     def compute_full_fingerprint(self) -> str:
@@ -209,11 +206,15 @@ def extract_labels_and_groups(
         source, data, target, classes, None if subject_ids is None else subject_ids[is_kept]
     )
     groups, group_names = classes.encode_sensitive(sensitive, source.name)
-    weights, baseline, extra_columns = _read_extra_columns(
-        source, data, target, labels, label_names
-    )
+    weights, weight_columns = None, []
+    if data.sample_weight:
+        weight_columns = find_columns(table.columns, [data.sample_weight], source.name)
+        weights = read_weights(table, data.sample_weight, f"{source.name}, data.sample_weight")
+    baseline = read_baseline(table, data, source.name, target, labels, label_names)
     unused = {
-        *extra_columns,
+        *weight_columns,
+        *baseline.score_columns,
+        *baseline.decision_columns,
         *subject_columns,
         *filter(None, [time_column]),
         *target.columns,
@@ -244,9 +245,7 @@ def extract_labels_and_groups(
         public_rows=resolve_public_rows(data.public_holdout, is_public_dataset=source.is_public),
         group_members=group_members,
         time_column=time_column or "",
-        score_column=find_column(table.columns, data.baseline_score, source.name)
-        if data.baseline_score
-        else "",
+        score_columns=baseline.score_columns,
         task=data.task,
     )
     labeled = LabeledTable(
@@ -262,7 +261,7 @@ def extract_labels_and_groups(
             target_hint,
         ),
         weights=weights,
-        baseline=baseline,
+        baseline=baseline.values,
         unmerged_groups=encode_unmerged_groups(unmerged, len(group_names)) if data.groups else None,
         incomplete_row_count=int((is_listed & ~is_kept).sum()),
         unlisted_row_count=int((~is_listed).sum()),
@@ -328,41 +327,6 @@ def generalize_negative_label(table: LabeledTable, data: DataConfig) -> LabeledT
     names = f"not {metadata.label_names[1]}", metadata.label_names[1]
     values = metadata.label_values and (names[0], metadata.label_values[1])
     return replace(table, metadata=replace(metadata, label_names=names, label_values=values))
-
-
-def _read_extra_columns(
-    source: DatasetSource,
-    data: DataConfig,
-    target: ColumnExpression,
-    labels: np.ndarray,
-    label_names: tuple[str, ...],
-) -> tuple[np.ndarray | None, np.ndarray | None, list[str]]:
-    """Return the row weights, the existing model's outputs, and the names of their columns."""
-    table, weights, baseline = source.table, None, None
-    names = find_columns(
-        table.columns,
-        [name for name in (data.sample_weight, data.baseline_score) if name],
-        source.name,
-    )
-    if data.sample_weight:
-        weights = read_weights(table, data.sample_weight, f"{source.name}, data.sample_weight")
-    if data.baseline_score or data.baseline_prediction:
-        baseline = np.full((len(table), 2), np.nan)
-        if data.baseline_score:
-            baseline[:, 0] = read_numbers(
-                table, data.baseline_score, f"{source.name}, data.baseline_score", 0, 1
-            )
-        if data.baseline_prediction:
-            baseline[:, 1], decisions = read_decisions(
-                table,
-                data.baseline_prediction,
-                label_names,
-                f"{source.name}, data.baseline_prediction",
-                target,
-                labels,
-            )
-            names += decisions.columns
-    return weights, baseline, names
 
 
 def _find_label_values(

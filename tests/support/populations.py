@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from scipy.stats import ks_2samp
 
 INPUTS = ["income", "debt", "hobby", "district"]
 
@@ -28,3 +29,19 @@ def generate_population(row_count, seed=0):
 
 def measure_gap(decisions, groups):
     return np.ptp(pd.Series(np.asarray(decisions) == "yes").groupby(np.asarray(groups)).mean())
+
+
+def generate_earnings(row_count, seed=0):
+    """Generate that population with an amount `wage` and three classes `grade`."""
+    table, rng = generate_population(row_count, seed), np.random.default_rng([seed, 1])
+    wage = rng.normal(40_000 + 6_000 * table["income"] - 5_000 * table["debt"], 3_000)
+    grade = np.array(["low", "middle", "high"])[np.searchsorted([34_000, 41_000], wage)]
+    return table.drop(columns="repaid").assign(wage=wage, grade=grade)
+
+
+def measure_prediction_gap(predictions, groups):
+    """Return two groups' Kolmogorov-Smirnov distance, or their largest gap in a class's rate."""
+    predictions, groups = np.asarray(predictions), np.asarray(groups)
+    if predictions.dtype.kind == "f":
+        return ks_2samp(*(predictions[groups == group] for group in set(groups))).statistic
+    return np.ptp(pd.crosstab(groups, predictions, normalize="index").to_numpy(), axis=0).max()

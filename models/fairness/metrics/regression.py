@@ -211,7 +211,9 @@ class RegressionMetrics(TaskMetrics):
     ) -> np.ndarray:
         """Release the counts of the clipped amounts, with each term clipped to its limit."""
         limits, weights = self._get_term_limits(), self._get_release_weights()
-        terms = self._compute_terms(rows.labels, predictions).clip(-limits, limits)
+        assert predictions.scores is not None
+        clipped = predictions._replace(scores=predictions.scores.clip(0, 1))  # as the labels are
+        terms = self._compute_terms(rows.labels, clipped).clip(-limits, limits)
         noised = sums.release(weights * self._sum_terms(predictions, rows, terms), sensitivity=1)
         return _clip_histogram(noised / weights, 0)
 

@@ -11,6 +11,7 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.model_selection import FixedThresholdClassifier
+from sklearn.multiclass import OutputCodeClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 from sklearn.svm import LinearSVC
@@ -42,7 +43,9 @@ def adjust(estimator, inputs=INPUTS, table=ADJUST, **settings):
 
 
 @pytest.mark.filterwarnings("ignore:invalid value encountered in cast")
-@parametrize_with_checks([FairPostprocessor(LogisticRegression())])
+@parametrize_with_checks(
+    [FairPostprocessor(LogisticRegression()), FairPostprocessor(LinearRegression())]
+)
 def test_scikit_learn_checks(estimator, check):
     check(estimator)
 
@@ -171,7 +174,10 @@ def test_only_the_bound_that_the_rows_cannot_support_is_loosened():
 @pytest.mark.parametrize(
     ("create_arguments", "expected"),
     [
-        (lambda: {"estimator": LinearRegression()}, "neither predict_proba nor decision_function"),
+        (
+            lambda: {"estimator": OutputCodeClassifier(LinearSVC())},
+            "neither predict_proba nor decision_function",
+        ),
         (lambda: {"estimator": LogisticRegression(), "prefit": True}, "prefit is True, but"),
         (lambda: {"estimator": fit_pipeline(), "epsilon": 1}, "set prefit=True"),
         (
