@@ -25,6 +25,7 @@ from fairveil.runner.audit.settings import TableOptions
 from fairveil.runner.audit.targets import (
     TASK_HINT,
     ModelOutputs,
+    OutputExpressions,
     evaluate_outputs,
     has_third_label,
     infer_audit_task,
@@ -101,10 +102,6 @@ def read_audit_table(
     outputs = _validate_outputs(options)
     source = data.name if isinstance(data, Path) else "the table"
     table, notes = _load_table(data, source, options, outputs, parser_options)
-    task = infer_audit_task(evaluate_outputs(table, source, options), options)
-    options.validate_task(task)
-    if task == "multiclass" and options.score:
-        table, notes = _load_table(data, source, options, outputs, parser_options, task)
     original = evaluate_expression(table, options.sensitive, f"{source}, --sensitive")
     groups = cross_group_mappings(table, options.sensitive, options.groups, f"{source}, --groups")
     sensitive, is_listed = merge_groups(original, groups, f"{source}, --groups")
@@ -118,15 +115,19 @@ def read_audit_table(
     if options.period:
         location = f"{source}, --period"
         periods = read_periods(table[find_column(table, options.period, location)], location)
+    expressions = evaluate_outputs(table, source, options)
+    options.validate_task(task := infer_audit_task(expressions, options))
+    if task == "multiclass" and options.score:  # again, to normalize each class's scores
+        table = _load_table(data, source, options, outputs, parser_options, task)[0][is_listed]
     if task == "binary":
-        read = _read_binary_outputs(table, source, options, outputs, weights)
+        read = _read_binary_outputs(table, source, options, expressions, outputs, weights)
     else:
-        read = read_task_outputs(table, source, options, task)
+        read = read_task_outputs(table, source, options, expressions, task)
     attributes = list_attributes(str(sensitive.values.name), group_names)
     rows = AuditRows(
         attributes, group_ids, read.target, read.labels, read.is_labeled, *read.predictions, weights
     )
-    has_outcomes, outcome_note = read.is_labeled.any(), _describe_pending(table, options, read)
+    has_outcomes, outcome_note = read.is_labeled.any(), _describe_pending(expressions.target, read)
     subject = f"{shorten_name(str(options.prediction or options.score))!r} in {source}"
     subject += f", for {shorten_name(str(options.target))}" if has_outcomes else ""
     return AuditTable(
@@ -202,20 +203,20 @@ def _load_table(
     return complete, [f"{dropped_count:,} incomplete rows are left out."] if dropped_count else []
 
 
-def _describe_pending(table: pd.DataFrame, options: TableOptions, read: ModelOutputs) -> str:
+def _describe_pending(target: ColumnExpression | None, read: ModelOutputs) -> str:
     """Return a note on the rows whose outcome is pending, or an empty string if there are none."""
     is_amount = read.target.task == "regression"
     needing_labels = "the figures that need true " + (
         "amounts, such as the errors" if is_amount else "labels, such as accuracy"
     )
-    if not options.target:
+    if not target:
         return f"There is no --target, so {needing_labels}, are left out."
     if read.is_labeled.all():
         return ""
-    pending_count = evaluate_expression(table, options.target, "--target").values.isna().sum()
-    note = f"{options.target!r} is empty in {pending_count:,} of {len(table):,} rows"
+    pending_count, row_count = target.values.isna().sum(), len(target.values)
+    note = f"{target.values.name!r} is empty in {pending_count:,} of {row_count:,} rows"
     if not read.is_labeled.any():
-        note += ", and the others all have one label" if pending_count < len(table) else ""
+        note += ", and the others all have one label" if pending_count < row_count else ""
         return f"{note}. The outcomes are taken as pending, so {needing_labels}, are left out."
     measured = "the distributions of predictions" if is_amount else "the rates of decisions"
     return (
@@ -228,11 +229,11 @@ def _read_binary_outputs(
     table: pd.DataFrame,
     source: str,
     options: TableOptions,
+    expressions: OutputExpressions,
     outputs: OutputColumns,
     weights: np.ndarray | None,
 ) -> ModelOutputs:
     """Read two labels. An error on a table that has more of them also names `--task`."""
-    expressions = evaluate_outputs(table, source, options)
     try:
         outcomes = _read_outcomes(expressions.target, source, options)
         decisions, scores, rule = _read_outputs(table, source, options, outputs, outcomes, weights)

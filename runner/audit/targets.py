@@ -69,6 +69,8 @@ def infer_audit_task(expressions: OutputExpressions, options: TableOptions) -> T
         numbers = parse_numeric(predicted)
         is_amount = predicted.nunique() > MAX_CLASS_COUNT and np.nanmax(np.abs(numbers)) > 1
         return "regression" if is_amount else "binary"
+    if predicted.empty:  # the reader of that task reports the empty column
+        return infer_task(known)
     if not has_third_label(predicted):
         return "binary"
     if "regression" not in (predicted_task, known_task := infer_task(known)):
@@ -83,10 +85,14 @@ def has_third_label(values: pd.Series) -> bool:
 
 
 def read_task_outputs(
-    table: pd.DataFrame, source: str, options: TableOptions, task: Task
+    table: pd.DataFrame,
+    source: str,
+    options: TableOptions,
+    expressions: OutputExpressions,
+    task: Task,
 ) -> ModelOutputs:
     """Read the predicted classes or amounts of `table`, for a `task` that is not binary."""
-    prediction, target = expressions = evaluate_outputs(table, source, options)
+    prediction, target = expressions
     assert prediction
     for expression in expressions:
         if expression and expression.satisfied_label:

@@ -27,6 +27,7 @@ PROTECTED_WORDS = (
     "citizenship origin foreign marital married pregnant pregnancy orientation veteran hispanic "
     "latino black white asian minority ethnic caste"
 )
+PREDICTION_WORDS = "predicted prediction pred estimated"
 POSITIVE_WORDS = "approved accepted granted good ja oui si sim"
 
 
@@ -110,7 +111,7 @@ def _list_target_candidates(
         return [
             name
             for name in candidates
-            if not is_code_name(name)
+            if not (is_code_name(name) or _filter_by_words(PREDICTION_WORDS, [name]))
             and infer_task(table[name]) != "binary"
             and (task != "multiclass" or name in discrete)
             and (task != "regression" or is_mostly_numeric(table[name]))

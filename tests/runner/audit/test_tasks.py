@@ -182,6 +182,15 @@ def test_r2_is_undefined_for_amounts_that_do_not_vary():
     assert audit(table, **AMOUNTS).groups["r2"].isna().tolist() == [True, False]
 
 
+@pytest.mark.parametrize(("pattern", "marks"), [("${:,.2f}", ",."), ("{:,.2f} €", ".,")])
+def test_formatted_amounts_are_read_as_numbers(pattern, marks, tmp_path):
+    amounts = WORKERS[list(AMOUNTS.values())]
+    texts = amounts.map(lambda amount: pattern.format(amount).translate(str.maketrans(",.", marks)))
+    texts.join(WORKERS["sex"]).to_csv(tmp_path / "t.csv", sep=";", index=False)
+    expected = audit(**AMOUNTS).results
+    pd.testing.assert_frame_equal(audit(tmp_path / "t.csv", **AMOUNTS).results, expected)
+
+
 def test_classes_are_compared_without_their_letter_case():
     table = WORKERS.assign(predicted_grade=WORKERS["predicted_grade"].str.upper())
     assert audit(table, **CLASSES).results.equals(audit(**CLASSES).results)
@@ -194,6 +203,7 @@ TABLE_WITH_ERRORS = WORKERS.assign(
     mistyped_grade=WORKERS["grade"].mask(WORKERS.index == 5, "goood"),
     probability=WORKERS["skill"].rank(pct=True),
     infinite=WORKERS["wage"].mask(WORKERS.index == 5, np.inf),
+    empty=np.nan,
     incomplete=WORKERS["grade"].mask(WORKERS.index == 5),
 )
 
@@ -210,6 +220,7 @@ TABLE_WITH_ERRORS = WORKERS.assign(
         (CLASSES | {"target": "mistyped_grade"}, "'goood' occurs 1 time.*--task multiclass"),
         (CLASSES | {"prediction": "weight"}, "only --prediction has '1', '2', '3'"),
         (CLASSES | {"prediction": "incomplete"}, "empty in 1 row.*--drop-incomplete"),
+        (CLASSES | {"prediction": "empty"}, "'empty' is empty in 1200 row"),
         (CLASSES | {"min_ratio": 0.8}, "--min-ratio .* several classes.*--max-gap"),
         (CLASSES | {"fairness": "odds"}, "--fairness odds .*parity or opportunity"),
         (CLASSES | {"task": "multiclass", "positive": "top"}, "--positive .* several classes"),

@@ -52,6 +52,7 @@ def test_init_proposes_the_task(draft, target, arguments, task):
         (["wage", "is_new"], [], "is_new"),
         (["wage", "is_new"], ["--task", "regression"], "wage"),
         (["grade", "wage"], ["--task", "multiclass"], "grade"),
+        (["wage", "predicted_wage"], [], "wage"),
         (["wage", "outcome_date", "loan_id"], [], "wage"),
     ],
 )
