@@ -88,8 +88,7 @@ def test_init_never_guesses_a_protected_attribute_as_the_target(tmp_path, name):
 
 def test_init_prefers_a_named_target_of_several_labels_to_any_binary_column(tmp_path):
     table = generate_applicants(600).drop(columns="approved").rename(columns={"sector": "result"})
-    with pytest.raises(UserError, match=r"the target 'result' .* data\.positive"):
-        init_table(tmp_path, table)
+    assert re.search(r'target: "result".*\n +task: "multiclass"', init_table(tmp_path, table))
 
 
 def test_init_does_not_guess_a_column_whose_second_value_is_a_typing_error(tmp_path):
