@@ -63,8 +63,6 @@ def test_saved_study_gives_the_same_trials(study):
         ("method.batch_size=4", "method.batch_size.*64"),
         ("data.dataset=adult", "either `path` or `dataset`"),
         ("grid={seed: [1, 2]}", "must start with"),
-        ("grid={data.task: [binary, regression]}", "data.task.*one study for each"),
-        ("search={space: {data.task: [multiclass]}, algorithm: optuna}", "one study for each"),
         ("repeats=100000", "limit"),
         ("method.delta=1e-6", "requires method.epsilon"),
         ("method={kind: laftr, epsilon: 1}", "logistic cannot be trained under method.epsilon"),
@@ -82,6 +80,18 @@ def test_saved_study_gives_the_same_trials(study):
 def test_invalid_key_is_named(study, override, cause):
     with pytest.raises(UserError, match=cause):
         load_study(study, [override])
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "grid={data.task: [binary, regression]}",
+        "search={space: {data.task: [multiclass]}, algorithm: optuna}",
+    ],
+)
+def test_study_that_mixes_tasks_is_refused(study, override):
+    with pytest.raises(UserError, match=r"data\.task takes the values .* one study for each"):
+        load_study(study, ["data.positive=null", override])
 
 
 def test_invalid_key_exits_with_code_2_and_no_traceback(study):

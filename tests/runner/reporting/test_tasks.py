@@ -22,6 +22,7 @@ from tests.support.browser import assert_legible, launch_chromium
 from tests.support.studies import run_trials
 
 TARGETS = {"multiclass": "grade", "regression": "wage"}
+LINEAR = {"kind": "logistic"}
 GRID = [{"method.kind": ["boosting"], "method.max_gap": [None, 0.2]}, {"method.kind": ["logistic"]}]
 BINARY_WORDS = r"positive|threshold|majority label|commoner|selects|selected|selection.rate|eo_gap"
 CLASS_NAMES = [
@@ -49,7 +50,7 @@ def generate_workers(row_count, seed=0):
 def run_study(task, directory, row_count=3000, data=None, **keys):
     table = generate_workers(row_count)[["skill", "hobby", "sex", TARGETS[task]]]
     data = {"target": TARGETS[task], "sensitive": "sex", "task": task} | (data or {})
-    return run_trials(table, {"data": data, "method": {"kind": "logistic"}} | keys, directory)
+    return run_trials(table, {"data": data, "method": LINEAR} | keys, directory)
 
 
 def get_facts(results):
@@ -136,7 +137,7 @@ def predict_test_rows(task, directory):
     table, test = (generate_workers(2000, seed) for seed in range(2))
     columns = ["skill", "sex", TARGETS[task]]
     data = {"target": TARGETS[task], "sensitive": "sex", "task": task, "test_path": test[columns]}
-    study = {"data": data, "method": {"kind": "logistic"}}
+    study = {"data": data, "method": LINEAR}
     facts = get_facts(run_trials(table[columns], study, directory))
     predictions = fairveil.predict(directory / "models/trial-0000", test)["prediction"]
     return facts, test.assign(prediction=predictions)
@@ -173,6 +174,23 @@ def test_summary_names_the_amount_of_the_ks_distance_and_each_mean(tmp_path):
     assert "clipped" not in facts["Error"]
 
 
+@pytest.mark.parametrize(
+    ("task", "key", "event"),
+    [
+        ("multiclass", "baseline_prediction", "“high” is predicted"),
+        ("regression", "baseline_score", "the prediction is over"),
+    ],
+)
+def test_existing_model_has_findings_on_its_groups(task, key, event, tmp_path):
+    table = generate_workers(3000)[["skill", "sex", TARGETS[task]]]
+    grades = np.take(["low", "middle", "high"], np.digitize(table["skill"], [-1, 0.4]))
+    table["old"] = grades if task == "multiclass" else 40_000 + 8000 * table["skill"]
+    data = {"target": TARGETS[task], "sensitive": "sex", "task": task, key: "old"}
+    write_outputs(results := run_trials(table, {"data": data, "method": LINEAR}, tmp_path))
+    assert f"“M” and “F” differ most, in how often {event}" in read_page_text(results)
+    assert not re.findall(BINARY_WORDS, read_page_text(results))
+
+
 def test_private_amount_is_chosen_by_released_figures_and_says_what_they_cover(tmp_path):
     method = {"kind": "encrypted", "encryption": "none", "epsilon": 4, "epochs": 2}
     data = {"bounds": {"wage": [20_000, 70_000]}}
@@ -189,7 +207,7 @@ def test_sixteen_classes_with_awkward_names_have_a_page_and_valid_metric_names(p
     table = generate_workers(2400)
     table["grade"] = np.take(CLASS_NAMES, pd.qcut(table.pop("wage"), 16, labels=False))
     data = {"target": "grade", "sensitive": "sex", "task": "multiclass"}
-    results = run_trials(table, {"data": data, "method": {"kind": "logistic"}}, tmp_path)
+    results = run_trials(table, {"data": data, "method": LINEAR}, tmp_path)
     write_outputs(results)
     assert_legible(page, tmp_path / "report.html")
     assert page.locator(".answer").bounding_box()["height"] < 650
