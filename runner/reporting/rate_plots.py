@@ -139,8 +139,9 @@ def _plot_distributions(
     axes, handles = figure.subplots(), {}
     for index, group in enumerate(groups):
         values = rates[:, list(evaluation.group_rates).index(group)]
-        style = get_series_style(index) | {"markevery": max(1, len(amounts) // 8), "ms": 3}
-        (handles[group],) = axes.plot(amounts, values, lw=1.2, clip_on=False, **style)
+        style = get_series_style(index)
+        style["markevery"] = max(1, len(amounts) // 8)
+        (handles[group],) = axes.plot(amounts, values, lw=1.2, ms=3, clip_on=False, **style)
     caption = "The share of each group that is predicted over each amount."
     if disparity and disparity.gap.value:
         amount, ends = amounts[disparity.comparison_index], list(disparity.values.values())

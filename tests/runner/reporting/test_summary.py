@@ -79,8 +79,10 @@ def test_summary_has_one_answer_one_epsilon_and_no_column_name(directory):
     assert "<b>dp_gap</b>: " in report  # the glossary finds a term in a table's header
 
 
-def test_counts_and_their_noise_are_restored_from_a_record(results):
+@pytest.mark.parametrize("changes", [{}, {"counts": None, "count_noise": 0}], ids=["3", "2"])
+def test_counts_and_their_noise_are_restored_from_a_record_of_each_format(results, changes):
     output = results.records[0].output
+    output = output.model_copy(update={"evaluation": output.evaluation.model_copy(update=changes)})
     check = check_bound(MaxGap(GROUP, "parity", 1), counts := restore_counts(output))
     expected = [output.metrics[name] for name in ("dp_gap", "gap_low", "gap_high")]
     assert [check.value, check.low, check.high] == pytest.approx(expected)
