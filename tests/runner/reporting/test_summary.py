@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import mlflow
+import numpy as np
 import pandas as pd
 import pytest
 from mlflow.pyfunc import scoring_server
@@ -123,12 +124,8 @@ def test_summary_says_how_well_the_latent_tells_the_group(results, leak_auc, exp
 
 def test_side_effect_gives_both_groups_rates(results):
     record, evaluation = results.records[0], results.records[0].output.evaluation
-    rates = {"rows": 2000, "positive_rate": 0.4}
-    groups = {  # with true-positive rates of 500 / 1000 and 400 / 500
-        "A": rates | {"precision": 500 / 800, "accuracy": 1200 / 2000},
-        "B": rates | {"precision": 400 / 800, "accuracy": 1500 / 2000},
-    }
-    evaluation = evaluation.model_copy(update={"group_rates": groups})
+    counts = np.array([[[700, 300], [500, 500]], [[1100, 400], [100, 400]]])
+    evaluation = evaluation.model_copy(update={"counts": counts})
     output = record.output.model_copy(update={"evaluation": evaluation})
     changed = replace(results, records={0: record.model_copy(update={"output": output})})
     assert dict(summarize_with_metrics(changed).facts)["Side effect"] == (
