@@ -15,9 +15,11 @@ if TYPE_CHECKING:
     from fairveil.models.config import PrivacyConfig as PrivacyConfig
     from fairveil.models.data import Predictions as Predictions
     from fairveil.models.encrypted.estimator import EncryptedClassifier as EncryptedClassifier
+    from fairveil.models.encrypted.estimator import EncryptedRegressor as EncryptedRegressor
     from fairveil.models.fitting import FitContext as FitContext
     from fairveil.models.fitting import FitResult as FitResult
     from fairveil.models.laftr.estimator import LAFTRClassifier as LAFTRClassifier
+    from fairveil.models.laftr.estimator import LAFTRRegressor as LAFTRRegressor
     from fairveil.models.logistic.estimator import LinearRegressor as LinearRegressor
     from fairveil.models.logistic.estimator import LogisticClassifier as LogisticClassifier
     from fairveil.models.postprocess.wrapper import FairPostprocessor as FairPostprocessor
@@ -35,6 +37,7 @@ _MODULES = {
     "BoostingRegressor": "models.boosting.estimator",
     "DatasetSource": "tasks.datasets.source",
     "EncryptedClassifier": "models.encrypted.estimator",
+    "EncryptedRegressor": "models.encrypted.estimator",
     "FairClassifier": "models.classifier",
     "FairRegressor": "models.regressor",
     "FairPostprocessor": "models.postprocess.wrapper",
@@ -42,6 +45,7 @@ _MODULES = {
     "FitContext": "models.fitting",
     "FitResult": "models.fitting",
     "LAFTRClassifier": "models.laftr.estimator",
+    "LAFTRRegressor": "models.laftr.estimator",
     "LinearRegressor": "models.logistic.estimator",
     "LogisticClassifier": "models.logistic.estimator",
     "Predictions": "models.data",
