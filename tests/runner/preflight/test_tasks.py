@@ -102,7 +102,7 @@ def test_init_drops_the_columns_that_leak_an_amount(draft, tmp_path):
 
 def test_check_describes_classes(draft, tmp_path):
     draft(INPUTS.join(WORKERS["grade"]))
-    arguments = "check", tmp_path / "s.yaml", "grid=null", "method.kind=boosting"
+    arguments = "check", tmp_path / "s.yaml"
     output = " ".join(invoke_fairveil(*arguments).split())
     assert "'grade' has 4 classes: 'fair', 'good', 'low', 'top'" in output
     assert len(re.findall(r"top: \d+\.\d%", output)) == 2
@@ -113,7 +113,7 @@ def test_check_describes_classes(draft, tmp_path):
 
 def test_check_describes_an_amount_and_its_outliers(draft, tmp_path):
     draft(INPUTS.assign(wage=WORKERS["wage"].where(WORKERS.index % 200 > 0, 1e9)))
-    output = invoke_fairveil("check", tmp_path / "s.yaml", "grid=null", "method.kind=boosting")
+    output = invoke_fairveil("check", tmp_path / "s.yaml")
     assert "'wage' is an amount" in output
     assert re.search(r"[1-6] training row\(s\) lie outside that range", output)
     assert "Expect very roughly" in output
