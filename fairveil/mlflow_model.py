@@ -48,8 +48,9 @@ def _skip_value_validation(enforce_schema: Callable[..., Any]) -> Callable[..., 
     return select_or_enforce
 
 
-if hasattr(mlflow.pyfunc, "_enforce_schema"):  # without it, a model is slower but still correct
-    mlflow.pyfunc._enforce_schema = _skip_value_validation(mlflow.pyfunc._enforce_schema)
+# If a later MLflow lacks this function, a model is slower but still correct.
+if _original := getattr(mlflow.pyfunc, "_enforce_schema", None):
+    mlflow.pyfunc._enforce_schema = _skip_value_validation(_original)  # type: ignore[attr-defined]
 
 
 def _load_pyfunc(path: str) -> _PyfuncModel:

@@ -111,7 +111,8 @@ def explain(
     out.write_bytes(plot_decision(example).png)
     console.print(example.title)
     if example.image is None:
-        console.print(f"{example.base_score:6.3f}  the mean score of typical rows")
+        output_name = "score" if saved.metadata.labels else "prediction"
+        console.print(f"{example.base_score:6.3f}  the mean {output_name} of typical rows")
         for value, label in sorted(zip(example.values, example.labels, strict=True), reverse=True):
             console.print(f"{value:+.3f}  {label}")
     console.print(f"Wrote {out}.")

@@ -18,8 +18,8 @@ EXAMPLE_FILE = "input_example.json"
 
 def save_model(files: dict[str, bytes], directory: Path) -> None:
     metadata = ModelMetadata.model_validate_json(files[METADATA_FILE])
-    inputs = [ColSpec(AnyType(), column) for column in metadata.required_columns]
-    model = Model(signature=ModelSignature(Schema(inputs), Schema(_list_outputs(metadata))))
+    inputs = Schema([ColSpec(AnyType(), column) for column in metadata.required_columns])
+    model = Model(signature=ModelSignature(inputs, _create_output_schema(metadata)))
     mlflow.pyfunc.add_to_model(model, loader_module=LOADER_MODULE)
     if example := _create_input_example(metadata):
         files = files | {EXAMPLE_FILE: example}
@@ -33,13 +33,14 @@ def save_model(files: dict[str, bytes], directory: Path) -> None:
         write_atomic(directory / name, content)
 
 
-def _list_outputs(metadata: ModelMetadata) -> list[ColSpec]:
+def _create_output_schema(metadata: ModelMetadata) -> Schema:
     """Return the columns of `SavedModel.format_predictions`."""
     if not metadata.labels:
-        return [ColSpec("double", "prediction")]
+        return Schema([ColSpec("double", "prediction")])
     class_names = metadata.labels if metadata.inputs.target.score_shape else ()
     score_names = ["score", *(f"score_{name}" for name in class_names)]
-    return [ColSpec("string", "prediction"), *(ColSpec("double", name) for name in score_names)]
+    scores = (ColSpec("double", name) for name in score_names)
+    return Schema([ColSpec("string", "prediction"), *scores])
 
 
 def _create_input_example(metadata: ModelMetadata) -> bytes | None:
