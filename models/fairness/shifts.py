@@ -104,10 +104,11 @@ def apply_shifts(scores: np.ndarray, shifts: np.ndarray, knots: np.ndarray) -> n
     """Return `scores` adjusted by `shifts` [row, class or knot]. Zero shifts change nothing."""
     if len(knots):
         return _shift_amounts(scores, shifts, knots)
-    shifted = scores + shifts - shifts.mean(axis=1, keepdims=True)
-    # A negative result gets a tiny probability that keeps its rank.
-    shifted = shifted.clip(0) + _MIN_PROBABILITY * np.exp(shifted.clip(max=0))
-    return shifted / shifted.sum(axis=1, keepdims=True)
+    # Each probability is divided by the one at which its class would tie with the chosen class.
+    # Unlike the sums themselves, those ratios are positive, and keep an unlikely class unlikely.
+    scores = scores + _MIN_PROBABILITY
+    ratios = scores / ((scores + shifts).max(axis=1, keepdims=True) - shifts).clip(_MIN_PROBABILITY)
+    return ratios / ratios.sum(axis=1, keepdims=True)
 
 
 def _shift_amounts(scores: np.ndarray, shifts: np.ndarray, knots: np.ndarray) -> np.ndarray:

@@ -104,6 +104,18 @@ def test_shifted_amounts_keep_their_order_and_a_common_shift_is_an_offset(seed, 
     np.testing.assert_allclose(offset, (scores + size).clip(0, 1), atol=1e-9)
 
 
+@settings(max_examples=20, deadline=None)
+@given(st.integers(0, 1000), st.floats(0, 1))
+def test_shifted_classes_follow_the_largest_sum_and_an_unlikely_one_stays_unlikely(seed, size):
+    rng = np.random.default_rng(seed)
+    scores, shifts = rng.dirichlet([1, 1, 1, 0.02], 300), rng.normal(0, size, (300, 4))
+    shifted, sums = apply_shifts(scores, shifts, np.zeros(0)), scores + shifts
+    np.testing.assert_array_equal(shifted.argmax(axis=1), sums.argmax(axis=1))
+    is_unlikely = (scores[:, 3] < 1e-4) & (sums[:, 3] < sums.max(axis=1) - 0.1)
+    assert shifted[is_unlikely, 3].max() < 1e-3
+    np.testing.assert_allclose(apply_shifts(scores, 0 * shifts, np.zeros(0)), scores, atol=1e-8)
+
+
 def test_far_outliers_do_not_spoil_the_model():
     (X, y, _), (new_X, new_y, _) = load_rows("regression", 3_000), load_rows("regression", 3_000, 1)
     y = y.mask(y.index % 500 == 0, 1e12)
