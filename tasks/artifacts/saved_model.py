@@ -238,7 +238,7 @@ class SavedModel:
         if scores is None or scores.ndim == 1:
             return result.assign(score=np.nan if scores is None else scores)
         by_class = pd.DataFrame(scores, columns=list(metadata.labels)).add_prefix("score_")
-        return result.assign(score=scores.max(axis=1)).join(by_class)
+        return result.assign(score=scores[np.arange(len(values)), values]).join(by_class)
 
     def serialize(self) -> tuple[dict[str, bytes], str]:
         """Return the model's files by name, and an error message, which is usually empty.

@@ -107,3 +107,19 @@ def test_long_names_and_32_groups_fit_a_phone_and_a_page(figures, reads_images):
         content = figure.get_tightbbox()
         assert -0.01 < content.x0 < content.x1 < width + 0.01, name
         assert -0.01 < content.y0 < content.y1 < height + 0.01 < 9.3
+
+
+@pytest.mark.parametrize(
+    ("task", "scale", "phrase", "expected"),
+    [
+        ("multiclass", 0.1, "score for the predicted class", {"0.300", "−0.300"}),
+        ("regression", 4_000, "predicted amount", {"12,000", "−12,000", "+12,000"}),
+    ],
+)
+def test_plots_say_what_is_explained_in_its_unit(figures, task, scale, phrase, expected):
+    explanation = create_explanation(scale * np.array([1, 3, 0, 2]))
+    examples = [explanation.examples[0].model_copy(update={"task": task})]
+    update = {"task": task, "examples": examples, "embeddings": {}}
+    plots = explanation_plots.plot_explanations({"a": explanation.model_copy(update=update)})
+    assert all(phrase in plot.caption and "positive" not in plot.caption for plot in plots)
+    assert expected <= {text.get_text() for f in figures.values() for text in list_texts(f)}

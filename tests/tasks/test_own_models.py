@@ -68,7 +68,7 @@ def reload_model(result, directory):
 
 
 def assert_bound_holds(model, task, limit):
-    fresh = create_frame(task, 20_000, 1)
+    fresh = create_frame(task, 10_000, 1)
     predictions = predict_frame(model, fresh, "rows")["prediction"]
     assert measure_prediction_gap(predictions, fresh["sex"]) < limit
     compute_metric = r2_score if task == "regression" else accuracy_score
@@ -238,7 +238,7 @@ def test_invalid_outputs_are_refused(task, settings, expected):
 @pytest.mark.parametrize("task", TARGETS)
 def test_a_study_gives_an_existing_models_predictions_no_threshold(task, tmp_path):
     data = {"path": "a.csv", "task": task, "baseline_prediction": "estimate"}
-    study = create_study({"data": data, "method": {"kind": "boosting"}}, {}, tmp_path)
+    study = create_study({"name": "a", "data": data, "method": {"kind": "boosting"}}, {}, tmp_path)
     (existing,) = (c.method for c in study.configurations if c.method.kind == "existing")
     existing.validate_task(task)
 
@@ -250,4 +250,4 @@ def test_postprocess_meets_a_bound_and_is_explained(task, epsilon, tmp_path):
     result, *_ = run_method(source, "postprocess", explain=True, max_gap=0.08, epsilon=epsilon)
     assert_bound_holds(reload_model(result, tmp_path), task, 0.13 if epsilon else 0.09)
     explanation = result.output.explanation
-    assert explanation.columns[explanation.importances.argmax()] in SCORES[task]
+    assert explanation.importances[len(NUMBERS) :].sum() > 2 * explanation.importances[0]

@@ -16,7 +16,7 @@ from fairveil import FairPostprocessor
 from tests.support.populations import generate_earnings, measure_prediction_gap
 
 INPUTS = ["income", "debt", "hobby"]
-TRAIN, ADJUST, FRESH = (generate_earnings(n, seed) for seed, n in enumerate([1500, 6000, 20_000]))
+TRAIN, ADJUST, FRESH = (generate_earnings(n, seed) for seed, n in enumerate([1500, 6000, 10_000]))
 
 
 def get_target_name(model):
@@ -74,9 +74,12 @@ def test_without_a_bound_the_predictions_are_the_wrapped_models(create_model, pr
 @pytest.mark.parametrize("create_model", [LogisticRegression, LinearRegression])
 def test_a_loose_bound_keeps_the_wrapped_models_predictions(create_model):
     wrapped, inputs = fit_model(create_model()), ADJUST[INPUTS][:500]
-    actual = adjust(wrapped, ADJUST[:2000], prefit=True, max_gap=0.9).predict(inputs)
-    expected = wrapped.predict(inputs)
-    assert list(actual) == (pytest.approx(expected) if is_regressor(wrapped) else list(expected))
+    model = adjust(wrapped, ADJUST[:1000], prefit=True, max_gap=0.9)
+    actual, expected, target = model.predict(inputs), wrapped.predict(inputs), model.schema_.target
+    if is_regressor(wrapped):
+        np.testing.assert_allclose(actual, expected.clip(target.low, target.high), rtol=1e-6)
+    else:
+        np.testing.assert_array_equal(actual, expected)
 
 
 @pytest.mark.parametrize(

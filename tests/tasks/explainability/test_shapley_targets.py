@@ -10,8 +10,10 @@ import torch
 from torch import nn
 
 from fairveil.models.data import Predictions
+from fairveil.models.disclosure import DisclosurePolicy
 from fairveil.models.fairness.decision_rule import DecisionRule
 from fairveil.models.fairness.shifts import LinearTerms, ShiftedPredictor
+from fairveil.models.goals import PrivacyGoal
 from fairveil.models.nn.mlp import build_mlp
 from fairveil.models.nn.network import Network
 from fairveil.tasks.artifacts.saved_model import load_model
@@ -36,6 +38,7 @@ from tests.support.trials import derive_splits, run_method
 
 METHODS = {
     "logistic": ("logistic", {}),
+    "laftr with a bound": ("laftr", {"max_gap": 0.1, "encoder": "2x16", "epochs": 10}),
     "boosting": ("boosting", {"max_iter": 20}),
     "boosting with a bound": ("boosting", {"max_iter": 10, "max_gap": 0.1}),
 }
@@ -114,6 +117,7 @@ def test_every_method_agrees_with_exact_enumeration(task, unit, name, tmp_path):
     support = expected if task == "multiclass" else abs(expected)
     assert np.mean(first == support.argmax(axis=1)) >= 0.85
     assert {explanation.task, *(example.task for example in explanation.examples)} == {task}
+    assert ("ks" in explanation.distances) == (model.network is not None)
 
 
 @pytest.mark.parametrize("is_shifted", [False, True])
@@ -158,6 +162,17 @@ def test_an_amounts_reasons_have_their_direction(tmp_path):
     frame.to_csv(tmp_path / "rows.csv", index=False)
     title = explain_file(model, tmp_path / "rows.csv", 2).title
     assert title == f"row 2\nprediction: {actual['prediction'][1]:,.0f}"
+
+
+def test_noised_averages_of_an_amount_are_in_its_unit(tmp_path):
+    """Check that the clipping norm follows the amount's scale. One of 0.5 would leave nothing."""
+    model, exact = train_model("regression", "logistic", tmp_path, explain=True)
+    splits, policy = create_splits("regression"), DisclosurePolicy(PrivacyGoal(epsilon=20))
+    sums = policy.open_budgets(*splits.count_split_rows()).test.reserve()
+    noised = explainer_module.explain_model(model, splits, splits.test, 0, sums, policy)
+    assert noised.is_noised
+    assert abs(exact.averages["1"]).max() > 700
+    np.testing.assert_allclose(noised.averages["1"], exact.averages["1"], atol=600)
 
 
 def test_a_constant_amount_has_no_reasons(tmp_path):
