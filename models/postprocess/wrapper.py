@@ -131,6 +131,7 @@ class FairPostprocessor(TableArguments, PostprocessConfig, MetaEstimatorMixin, B
         policy = DisclosurePolicy(adjuster.get_privacy_goal())
         values = self._fit_estimators(X, y, positive_index, policy, weighting.get("sample_weight"))
         sample = policy.filter_training_rows(np.arange(len(y)))[:MAX_CHECKED_ROW_COUNT]
+        self._reader: Reader
         if isinstance(reader := self._reader, ScoreReader):
             positive = np.unique(y).tolist()[positive_index]
             self._reader = self._fit_boundary(reader, X, values, sample, positive)
@@ -301,7 +302,7 @@ class FairPostprocessor(TableArguments, PostprocessConfig, MetaEstimatorMixin, B
                 splitter = splitter_class(SCORE_FOLD_COUNT, shuffle=True, random_state=0)
                 folds = list(splitter.split(y, y))
             self.estimators_ = [self._fit_clone(X, y, weights, rows) for rows, _ in folds]
-        self._reader: Reader = AmountReader()
+        self._reader = AmountReader()
         values, first = np.empty(len(y)), self.estimators_[0]
         if classes is not None and len(classes) == 2:
             self._reader = ScoreReader.from_estimator(first, positive_index)

@@ -101,7 +101,7 @@ def explain(
     validate_output_path(out, overwrite, case)
     _validate_suffix(out, [".png"])
 
-    from fairveil.runner.reporting.explanation_plots import plot_decision
+    from fairveil.runner.reporting.explanation_plots import format_contributions, plot_decision
     from fairveil.tasks.artifacts.saved_model import load_model
     from fairveil.tasks.explainability.decisions import explain_file
 
@@ -110,10 +110,8 @@ def explain(
     out.parent.mkdir(parents=True, exist_ok=True)
     out.write_bytes(plot_decision(example).png)
     console.print(example.title)
-    if example.image is None:
-        console.print(f"{example.base_score:6.3f}  the mean score of typical rows")
-        for value, label in sorted(zip(example.values, example.labels, strict=True), reverse=True):
-            console.print(f"{value:+.3f}  {label}")
+    for line in format_contributions(example) if example.image is None else ():
+        console.print(line)
     console.print(f"Wrote {out}.")
 
 

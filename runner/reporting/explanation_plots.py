@@ -133,6 +133,16 @@ def plot_decision(example: LocalExplanation) -> Plot:
     return render_plot("decision", example.title, figure)
 
 
+def format_contributions(example: LocalExplanation) -> list[str]:
+    """Return a line for the base score, and one for each column, from the highest contribution."""
+    assert example.base_score is not None
+    base = _format_size(example.base_score, example.task)
+    lines = [f"{base:>6}  the mean {WORDINGS[example.task].quantity} of typical rows"]
+    for value, label in sorted(zip(example.values, example.labels, strict=True), reverse=True):
+        lines.append(f"{_format_change(value, example.task).replace('−', '-'):>6}  {label}")
+    return lines
+
+
 def _has_mean_row_baseline(explanation: Explanation) -> bool:
     """Tell whether `explanation` has the misleading contributions of format 1 or 2."""
     return bool(explanation.columns) and explanation.importances is None

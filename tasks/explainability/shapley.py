@@ -72,8 +72,8 @@ class ShapleyExplainer:
         self.batch_size = int(np.clip(MAX_BATCH_PAIR_COUNT // len(sizes), 1, MAX_BATCH_SIZE))
         self.target = target = model.metadata.inputs.target
         # Scores are fractions of this range. Only the results are converted to its unit.
-        self._low, high = (target.low, target.high) if isinstance(target, AmountTarget) else (0, 1)
-        self.score_range = high - self._low
+        low, high = (target.low, target.high) if isinstance(target, AmountTarget) else (0.0, 1.0)
+        self._low, self.score_range = low, high - low
 
     def predict_classes(self, features: np.ndarray, groups: np.ndarray | None) -> np.ndarray | None:
         """Return the class whose score is explained for each row, or None if there is one score."""
