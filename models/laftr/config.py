@@ -1,4 +1,4 @@
-"""LAFTR's hyperparameters. Their defaults depend on the row count and on ε, which are public."""
+"""LAFTR's hyperparameters. Their defaults depend on the task, the row count and ε, all public."""
 
 import math
 from dataclasses import dataclass, replace
@@ -21,6 +21,9 @@ _MIN_SGD_ROWS_TIMES_EPSILON = 1_000
 _MIN_ROWS_TIMES_EPSILON = 50_000
 _MIN_STEP_COUNT = 60
 _MIN_ADVERSARIAL_ROW_COUNT = 3_000
+# Without privacy or an adversary: the largest weight decay, and its product with the row count.
+_WEIGHT_DECAYS = {"binary": (6, 45_000), "multiclass": (3, 18_000), "regression": (4.5, 45_000)}
+_MIN_AMOUNT_CLIP = 4.0
 
 
 @dataclass(frozen=True)
@@ -169,10 +172,10 @@ class LAFTRConfig(FairnessConfig, PrivacyConfig):
         default = min(150, math.ceil(self._get_target_step_count(row_count) / steps_per_epoch))
         return Schedule(self.epochs or default, steps_per_epoch)
 
-    def resolve(self, row_count: int) -> Self:
-        return self.apply_defaults().copy_with(**self.get_defaults(row_count))
+    def resolve(self, row_count: int, task: Task = "binary") -> Self:
+        return self.apply_defaults().copy_with(**self.get_defaults(row_count, task))
 
-    def get_defaults(self, row_count: int) -> dict[str, Any]:
+    def get_defaults(self, row_count: int, task: Task = "binary") -> dict[str, Any]:
         """Return the value for each hyperparameter that is `AUTO` and depends on the data."""
         schedule, epsilon = self.get_schedule(row_count), self.epsilon
         rate_scale = min(
@@ -180,7 +183,8 @@ class LAFTRConfig(FairnessConfig, PrivacyConfig):
         )
         # Against an adversary, a strong decay drives the latent to a constant.
         is_adversarial = bool(self.apply_defaults().fairness_weight) and not epsilon
-        weight_decay = min(0.3, 15_000 / row_count) if epsilon else min(6, 45_000 / row_count)
+        max_decay, decay_times_rows = (0.3, 15_000) if epsilon else _WEIGHT_DECAYS[task]
+        weight_decay = min(max_decay, decay_times_rows / row_count)
         weight_decay = min(1.0, 25_000 / row_count) if is_adversarial else weight_decay
         defaults: dict[str, Any] = {
             "epochs": schedule.epoch_count,
@@ -204,6 +208,8 @@ class LAFTRConfig(FairnessConfig, PrivacyConfig):
                 "weight_decay": weight_decay / rate_scale,
             }
             defaults |= {"clip": 10.0, "adversary_clip": 4.0, "reversal_clip": 0.3}
+        if task == "regression":  # clipping would move a skewed amount's fit towards its median
+            defaults["clip"] = max(defaults["clip"], _MIN_AMOUNT_CLIP)
         if self.optimizer == "sgd":
             defaults |= {"learning_rate": 0.2, "weight_decay": 0.002}
             defaults |= {"adversary_learning_rate": 0.2, "adversary_weight_decay": 0.002}

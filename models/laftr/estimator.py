@@ -45,7 +45,8 @@ class LAFTREstimator(LAFTRConfig, ClassNamePrefixFeaturesOutMixin, TransformerMi
         config = config.account_for_noise(budgets.training.noise_factor)
         if config.uses_moments_alone(row_count):
             return _fit_linear_model(config, train, context)
-        defaults, config = config.get_defaults(row_count), config.resolve(row_count)
+        task = train.target.task
+        defaults, config = config.get_defaults(row_count, task), config.resolve(row_count, task)
         attempt_count, metrics = config.adequacy_tries or 1, {}
         if config.has_bound:
             adjustment_sums = budgets.training.reserve(fraction=ADJUSTMENT_FRACTION)

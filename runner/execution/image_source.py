@@ -106,7 +106,9 @@ class ImageSource:
         return partition.count_split_rows()
 
     def fit_schema(self, partition: Partition, method: Method) -> Schema:
-        return Schema.model_validate({"columns": (), "target": self.table.hints.target})
+        from fairveil.tasks.splits.images import create_image_schema  # slow to import
+
+        return create_image_schema(self.table)
 
     def encode(
         self, partition: Partition, schema: Schema, method: Method, seed: int
@@ -119,15 +121,13 @@ class ImageSource:
         runner, config = self.backbone_runner, method.image_config
         backbone = images.load_configured_backbone(config)
         splits = images.extract_image_splits(
-            self.table, partition, schema, self.data, backbone, runner.extract_features
+            self.table, partition, self.data, backbone, runner.extract_features
         )
         if not _needs_bottleneck(method):
             return splits
         if self._can_pretrain(method):
             runner.log(f"Pretraining the bottleneck on {len(partition.pretrain):,} other images.")
-            network = images.pretrain_bottleneck(
-                self.table, partition, schema.target, config, seed, runner.device
-            )
+            network = images.pretrain_bottleneck(self.table, partition, config, seed, runner.device)
         else:
             runner.log(
                 "Under method.epsilon, a random projection replaces the pretrained bottleneck. "

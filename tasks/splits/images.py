@@ -11,7 +11,6 @@ from fairveil.core.parsing.columns import select_columns
 from fairveil.core.parsing.values import normalize_label, normalize_labels
 from fairveil.core.system.devices import use_all_cores
 from fairveil.models.preprocessing.schema import Schema, declare_numeric
-from fairveil.models.target import Target
 from fairveil.models.vision.backbone import Backbone, BackboneSpec, load_backbone
 from fairveil.models.vision.config import BackboneConfig, FinetuneConfig, ImageConfig
 from fairveil.models.vision.feature_cache import CachedFeatures, open_cache
@@ -35,17 +34,21 @@ def load_configured_backbone(config: BackboneConfig) -> Backbone:
         raise UserError(f"method.backbone: {error}") from None
 
 
+def create_image_schema(table: LabeledTable) -> Schema:
+    """Return the schema of a table of images, which has classes and no columns."""
+    return Schema.model_validate({"columns": (), "target": table.hints.target})
+
+
 def extract_image_splits(
     table: LabeledTable,
     partition: Partition,
-    schema: Schema,
     data: DataConfig,
     backbone: Backbone,
     extract: FeatureExtractor,
 ) -> DatasetSplits:
     """Create splits whose features are the outputs of the backbone's frozen layers."""
     cache, column = open_cache(backbone, table.image_files), str(table.inputs.columns[0])
-    splits = create_splits(table, partition, schema, cache)
+    splits = create_splits(table, partition, create_image_schema(table), cache)
     attention = splits.test.features, splits.test.sensitive_features
     if data.attention_path:
         attention = _load_attention_images(table, data, backbone)
@@ -57,7 +60,6 @@ def extract_image_splits(
 def pretrain_bottleneck(
     table: LabeledTable,
     partition: Partition,
-    target: Target,
     config: ImageConfig,
     seed: int,
     device: str,
@@ -82,7 +84,7 @@ def pretrain_bottleneck(
             torch.tensor(table.labels[indices]),
             torch.tensor(table.sensitive_features[indices]),
             training,
-            target=target,
+            target=create_image_schema(table).target,
             bottleneck=BOTTLENECK_SIZE,
             seed=seed,
             device=device,
