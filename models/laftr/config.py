@@ -23,7 +23,7 @@ _MIN_STEP_COUNT = 60
 _MIN_ADVERSARIAL_ROW_COUNT = 3_000
 # Without privacy or an adversary: the largest weight decay, and its product with the row count.
 _WEIGHT_DECAYS = {"binary": (6, 45_000), "multiclass": (3, 18_000), "regression": (4.5, 45_000)}
-_MIN_AMOUNT_CLIP = 4.0
+_MIN_AMOUNT_CLIP = 6.0
 
 
 @dataclass(frozen=True)
