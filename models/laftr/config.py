@@ -21,7 +21,7 @@ _MIN_SGD_ROWS_TIMES_EPSILON = 1_000
 _MIN_ROWS_TIMES_EPSILON = 50_000
 _MIN_STEP_COUNT = 60
 _MIN_ADVERSARIAL_ROW_COUNT = 3_000
-# Without privacy or an adversary: the largest weight decay, and its product with the row count.
+# Without privacy: the largest weight decay, and its product with the row count.
 _WEIGHT_DECAYS = {"binary": (6, 45_000), "multiclass": (3, 18_000), "regression": (4.5, 45_000)}
 _MIN_AMOUNT_CLIP = 6.0
 
@@ -185,7 +185,8 @@ class LAFTRConfig(FairnessConfig, PrivacyConfig):
         is_adversarial = bool(self.apply_defaults().fairness_weight) and not epsilon
         max_decay, decay_times_rows = (0.3, 15_000) if epsilon else _WEIGHT_DECAYS[task]
         weight_decay = min(max_decay, decay_times_rows / row_count)
-        weight_decay = min(1.0, 25_000 / row_count) if is_adversarial else weight_decay
+        if is_adversarial and task != "regression":  # an amount would overfit its outliers
+            weight_decay = min(1.0, 25_000 / row_count)
         defaults: dict[str, Any] = {
             "epochs": schedule.epoch_count,
             "batch_size": _get_default_batch_size(row_count),

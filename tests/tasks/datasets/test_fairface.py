@@ -4,7 +4,9 @@ from pathlib import Path
 import pytest
 
 from fairveil.core.errors import UserError
+from fairveil.tasks.config import DataConfig
 from fairveil.tasks.datasets.fairface import NEGATIVE, POSITIVE, read_fairface
+from fairveil.tasks.datasets.loading import load_source
 
 
 def write_labels(directory, ages, header="file,age,gender,race"):
@@ -20,6 +22,23 @@ def test_age_bands_split_at_thirty(tmp_path):
     assert train["age"].tolist() == [NEGATIVE] * 4 + [POSITIVE] * 3
     assert train.iloc[0].tolist() == [str(tmp_path / "train/0.jpg"), NEGATIVE, "Male", "Indian"]
     assert test["image"].iloc[0] == str(tmp_path / "val/0.jpg")
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"task": "multiclass"}, ["3-9", "30-39", "more than 70", "more than 70"]),
+        ({"task": "multiclass", "target": "Age"}, ["3-9", "30-39", "more than 70", "more than 70"]),
+        ({"task": "multiclass", "target": "race"}, [NEGATIVE, POSITIVE, POSITIVE, POSITIVE]),
+        ({}, [NEGATIVE, POSITIVE, POSITIVE, POSITIVE]),
+    ],
+)
+def test_multiclass_age_keeps_the_bands(settings, expected, tmp_path, monkeypatch):
+    monkeypatch.setenv("FAIRVEIL_DATA", str(tmp_path))
+    (tmp_path / "fairface").mkdir()
+    write_labels(tmp_path / "fairface", ["03-Sep", "30-39", "70+", "more than 70"])
+    source = load_source(DataConfig(dataset="fairface", **settings))
+    assert source.table["age"].tolist() == 2 * expected
 
 
 def test_bands_converted_to_dates_are_recovered(tmp_path):
