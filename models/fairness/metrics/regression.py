@@ -43,6 +43,12 @@ def compute_row_terms(labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
     return np.stack(terms, axis=-1)
 
 
+def is_amount_metric(metric: str) -> bool:
+    """Tell whether `metric`, which may end in an attribute's name, is in the amount's own unit."""
+    name = metric.partition("[")[0]
+    return name == "mean_gap" or name in RegressionMetrics.names.group_intervals
+
+
 def list_edge_levels(edge_count: int) -> np.ndarray:
     """Return the quantiles of the predictions at which the histogram's edges belong."""
     return (np.arange(edge_count) + 0.5) / edge_count
@@ -205,7 +211,9 @@ class RegressionMetrics(TaskMetrics):
     ) -> np.ndarray:
         """Release the counts of the clipped amounts, with each term clipped to its limit."""
         limits, weights = self._get_term_limits(), self._get_release_weights()
-        terms = self._compute_terms(rows.labels, predictions).clip(-limits, limits)
+        assert predictions.scores is not None
+        clipped = predictions._replace(scores=predictions.scores.clip(0, 1))  # as the labels are
+        terms = self._compute_terms(rows.labels, clipped).clip(-limits, limits)
         noised = sums.release(weights * self._sum_terms(predictions, rows, terms), sensitivity=1)
         return _clip_histogram(noised / weights, 0)
 

@@ -82,6 +82,18 @@ def test_invalid_key_is_named(study, override, cause):
         load_study(study, [override])
 
 
+@pytest.mark.parametrize(
+    "override",
+    [
+        "grid={data.task: [binary, regression]}",
+        "search={space: {data.task: [multiclass]}, algorithm: optuna}",
+    ],
+)
+def test_study_that_mixes_tasks_is_refused(study, override):
+    with pytest.raises(UserError, match=r"data\.task takes the values .* one study for each"):
+        load_study(study, ["data.positive=null", override])
+
+
 def test_invalid_key_exits_with_code_2_and_no_traceback(study):
     result = run_fairveil(study.parent, "run", study, "method.epoch=3")
     assert result.returncode == 2
