@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fairveil.models.data import EncodedDataset
-from fairveil.models.linear.logits import derive_logit_map
+from fairveil.models.linear.logits import derive_logit_map, fit_logit_map
 from fairveil.models.linear.regression import MomentRegression
 from fairveil.models.preprocessing.schema import Schema
 from fairveil.models.quadratic.aggregator import GradientAggregator, create_plaintext_aggregator
 from fairveil.models.quadratic.classes import (
     build_class_weights,
+    compute_terms,
     decode_scores,
     fit_linear_scores,
     fit_score_change,
@@ -18,6 +19,8 @@ from fairveil.models.quadratic.config import QuadraticConfig
 from fairveil.models.quadratic.shrinkage import add_step_fraction, select_step_fraction
 from fairveil.models.quadratic.training import fit_moments
 from fairveil.models.quadratic.weights import HIDDEN_SIZE, QuadraticWeights
+
+MAX_CALIBRATION_ROW_COUNT = 20_000
 
 
 @dataclass(frozen=True)
@@ -73,12 +76,17 @@ def finish_class_head(head: TrainedHead) -> tuple[QuadraticWeights, float | None
     """Return weights with a logit for each class, and the step fraction if one was selected."""
     weights, config, regression, fraction = head.weights, head.config, head.final_regression, None
     coefficients = fit_linear_scores(regression, config)
-    logit_map = derive_logit_map(regression, coefficients[HIDDEN_SIZE:-1])
-    if config.epochs and head.is_noised:
-        coefficients = decode_scores(weights, regression, config)
-    elif config.epochs:
+    if head.is_noised:
+        logit_map = derive_logit_map(regression, coefficients[HIDDEN_SIZE:-1])
+        if config.epochs:
+            coefficients = decode_scores(weights, regression, config)
+        return build_class_weights(weights, coefficients, logit_map, head.schema), None
+    if config.epochs:
         change, fraction = fit_score_change(
             weights, head.regression, config, head.step_rows, head.held_out
         )
         coefficients += fraction * change
+    rows = head.train.sample_rows(MAX_CALIBRATION_ROW_COUNT)
+    scores = compute_terms(weights, rows.features, head.schema) @ coefficients
+    logit_map = fit_logit_map(scores, rows.target.compute_class_weights(rows.labels))
     return build_class_weights(weights, coefficients, logit_map, head.schema), fraction
