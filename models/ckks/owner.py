@@ -29,7 +29,7 @@ def encrypt_block(
 ) -> bytes:
     """Encrypt the features, labels and groups of the rows at `indices`.
 
-    With one group, the only indicator is the label.
+    With one group, the only indicator is the label: the pair of `encode_outputs`.
 
     Raises:
         ValueError: If a row fails `validate_rows`.

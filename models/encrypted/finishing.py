@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fairveil.models.data import EncodedDataset
+from fairveil.models.linear.inputs import compute_norm_bound, transform_inputs
 from fairveil.models.linear.logits import derive_logit_map, fit_logit_map
 from fairveil.models.linear.regression import MomentRegression
 from fairveil.models.preprocessing.schema import Schema
@@ -52,6 +53,9 @@ class TrainedHead:
         """The regression on all of `train`."""
         if len(self.step_rows) == len(self.train):
             return self.regression
+        if self.schema.target.score_shape:
+            x = transform_inputs(self.train.features, self.schema) * compute_norm_bound(self.schema)
+            return MomentRegression.from_terms(self.schema, self.train, x).fit_prior_scale()
         rows = create_plaintext_aggregator(self.train, self.schema, [len(self.train)])
         return fit_moments(rows, self.schema)
 

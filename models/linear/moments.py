@@ -54,8 +54,12 @@ def impose_shared_covariance(
         sizes *= row_count / sizes.sum()
     sums[:, -1] = constant * sizes
     total[-1] = total[:, -1] = constant * sums.sum(axis=0)
-    between = sums[:, :, None] * sums[:, None] / sizes[:, None, None]
-    return between + (total - between.sum(axis=0)) * (sizes / sizes.sum())[:, None, None]
+    moments = sums[:, :, None] * sums[:, None]  # updated in place, as there may be 128 strata
+    moments /= sizes[:, None, None]
+    within = total - moments.sum(axis=0)
+    for stratum, fraction in zip(moments, sizes / sizes.sum(), strict=True):
+        stratum += within * fraction
+    return moments
 
 
 def get_entry_noise_std(noise_std: float) -> float:

@@ -20,9 +20,9 @@ from fairveil.models.linear.moments import (
 )
 from fairveil.models.preprocessing.schema import NumericColumn, Schema
 from fairveil.models.privacy.row_sums import RowSums
-from fairveil.models.target import AmountTarget, BinaryTarget
+from fairveil.models.target import BINARY_TARGET, AmountTarget, BinaryTarget, Target
 
-# These variances are those of a binary label. See `MomentRegression.label_scale`.
+# These variances are those of a binary label. See `compute_label_scale`.
 PRIOR_VARIANCE = 0.2  # of the columns' effects on the label's probability, summed
 PRIOR_SCALES = 2.0 ** np.arange(8)
 FREEDOM_FACTOR = 1.4  # in cross-validation, against too weak a prior
@@ -31,8 +31,17 @@ SQUARED_WEIGHT_NORM = 0.2  # by which noise in the covariance enters the normal 
 MAX_COVARIANCE_ERROR = 0.005  # that the expected covariance makes, where noise hides the real one
 VARIANCE_FLOOR = 1e-3
 MIN_NOISE_VARIANCE = 1e-8  # of CKKS
-MIN_LABEL_STD = 1e-3
 MIN_STRATUM_SIZE = 0.5
+
+
+def compute_label_scale(target: Target) -> float:
+    """Return the standard deviation of a label or a class's indicator, over a binary label's.
+
+    Labels and classes are taken to be balanced.
+    """
+    if isinstance(target, AmountTarget):
+        return 2 * target.label_std
+    return 2 * (target.class_count - 1) ** 0.5 / target.class_count
 
 
 @dataclass(frozen=True)
@@ -40,7 +49,8 @@ class MomentRegression:
     """The linear fits that a table's moments give.
 
     `moments` [stratum, width, width] are of the rows of `transform_inputs`, scaled to end in 1.
-    `noise_std` is that of their release, before that scaling.
+    `noise_std` is that of their release, before that scaling. If `total_moments` gives their
+    sum over the strata, `moments` needs only the last row of each stratum.
     """
 
     schema: Schema
@@ -48,6 +58,18 @@ class MomentRegression:
     group_count: int  # any further strata are of the people who have no group
     noise_std: float = 0.0
     prior_scale: float = 1.0  # of the slopes' prior variance
+    total_moments: np.ndarray | None = None
+
+    @classmethod
+    def from_terms(cls, schema: Schema, rows: EncodedDataset, terms: np.ndarray) -> Self:
+        """Return the exact regression on `terms` [row, term], which end in 1.
+
+        It stores no second moments by stratum, so its memory does not grow with the classes.
+        """
+        weights = rows.target.compute_class_weights(rows.labels)
+        masks = (rows.sensitive_features == index for index in range(rows.group_count))
+        sums = np.vstack([weights[mask].T @ terms[mask] for mask in masks])
+        return cls(schema, sums[:, None], rows.group_count, total_moments=terms.T @ terms)
 
     @classmethod
     def from_rows(cls, schema: Schema, train: EncodedDataset, sums: RowSums) -> "MomentRegression":
@@ -57,13 +79,15 @@ class MomentRegression:
             return cls(schema, moments * norm_bound**2, train.group_count)
         row_count = train.public_row_count if train.is_included is None else None
         noised = release_moments(moments, 1 / norm_bound, row_count, sums, target=schema.target)
-        return cls(schema, noised * norm_bound**2, train.group_count, sums.noise_multiplier)
+        noised *= norm_bound**2
+        return cls(schema, noised, train.group_count, sums.noise_multiplier)
 
     def create_adjustment(self, apply_shift: ShiftFunction) -> ScoreAdjustment:
         """Return the adjustment that estimates the group by a linear fit to these moments."""
-        freedom = float(np.sum(self.precision * self.covariance))
+        precision = self._compute_precision(BINARY_TARGET)  # a group's indicator has that spread
+        freedom = float(np.sum(precision * self.covariance))
         return ScoreAdjustment(
-            self.moments[:, -1], self.precision, apply_shift, degrees_of_freedom=freedom
+            self.moments[:, -1], precision, apply_shift, degrees_of_freedom=freedom
         )
 
     @cached_property
@@ -73,16 +97,6 @@ class MomentRegression:
     @cached_property
     def mean(self) -> np.ndarray:
         return self.moments[:, -1, :-1].sum(axis=0) / self.row_count
-
-    @cached_property
-    def label_scale(self) -> float:
-        """The standard deviation of a label, or of a class's indicator, over a binary label's.
-
-        The prior and the residual both scale with it, so it enters only through the noise.
-        """
-        if isinstance(target := self.schema.target, AmountTarget):
-            return 2 * max(target.label_std, MIN_LABEL_STD)
-        return 2 * (target.class_count - 1) ** 0.5 / target.class_count
 
     @cached_property
     def entry_noise_std(self) -> float:
@@ -96,9 +110,8 @@ class MomentRegression:
     @cached_property
     def covariance(self) -> np.ndarray:
         """The features' covariance: what the means imply, and what else exceeds the noise."""
-        covariance = self.moments.sum(axis=0)[:-1, :-1] / self.row_count - np.outer(
-            self.mean, self.mean
-        )
+        total = self.moments.sum(axis=0) if self.total_moments is None else self.total_moments
+        covariance = total[:-1, :-1] / self.row_count - np.outer(self.mean, self.mean)
         if not self.noise_std:
             return covariance
         expected = self._compute_expected_covariance()
@@ -118,16 +131,19 @@ class MomentRegression:
 
     @cached_property
     def precision(self) -> np.ndarray:
-        """The map from the features' covariance with a target to the target's posterior slopes."""
+        """The map from the features' covariance with the label to the label's posterior slopes."""
+        return self._compute_precision(self.schema.target)
+
+    def _compute_precision(self, target: Target) -> np.ndarray:
+        """Return that map for `target`, whose spread matters only in relation to the noise."""
         covariance, width = self.covariance, len(self.mean)
-        class_count = self.schema.target.class_count
         label_noise_std = (
             self.noise_std
             * compute_norm_bound(self.schema)
             / LABEL_FRACTION**0.5
-            * (1 - 1 / class_count)
+            * (1 - 1 / target.class_count)
             / self.row_count
-            / self.label_scale
+            / compute_label_scale(target)
         )
         variance = (
             label_noise_std**2

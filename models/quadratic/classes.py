@@ -4,7 +4,7 @@ A class's score is a least squares fit of its indicator to the hidden units and 
 coefficients are an array [term, class], whose terms are those units, the features and a 1.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -71,10 +71,10 @@ def fit_score_change(
         which `held_out` supports.
     """
     schema = regression.schema
-    moments = step_rows.compute_moments(compute_terms(weights, step_rows.features, schema))
-    joint = _HiddenRegression(
-        schema, moments, regression.group_count, prior_scale=regression.prior_scale
+    joint = _HiddenRegression.from_terms(
+        schema, step_rows, compute_terms(weights, step_rows.features, schema)
     )
+    joint = replace(joint, prior_scale=regression.prior_scale)
     before = fit_linear_scores(regression, config)
     after = joint.fit_label(config.fairness, config.fairness_weight)
     if not len(held_out):
@@ -83,7 +83,7 @@ def fit_score_change(
     fraction = minimize_step_objective(
         schema.target.compute_class_weights(held_out.labels),
         [terms @ coefficients for coefficients in (before, after)],
-        [moments[:, -1] @ coefficients for coefficients in (before, after)],
+        [joint.moments[:, -1] @ coefficients for coefficients in (before, after)],
         regression,
         config,
     )

@@ -17,16 +17,18 @@ SCORE_STD = 0.5  # that of an indicator of half the rows
 def select_hidden_inputs(regression: MomentRegression, count: int) -> np.ndarray:
     """Return the matrix [feature, `count`] that maps the features to the hidden layer's inputs.
 
-    The first input is the linear fit's score, and several classes have one for each entry of their
-    code. The next are the scores that tell the groups apart, with which the steps can meet the
-    fairness term. The rest are the features whose standardized slopes are largest.
+    The first input is the linear fit's score, and the scores of several classes take up to half of
+    the inputs. The next are the scores that tell the groups apart, with which the steps can meet
+    the fairness term. The rest are the features whose standardized slopes are largest.
     """
     slopes, covariance = regression.fit_label()[:-1], regression.covariance
     if count >= len(slopes):
         return np.eye(len(slopes))
     squared_slopes = slopes**2
     if (target := regression.schema.target).score_shape:
-        slopes, squared_slopes = slopes @ build_class_codes(target), squared_slopes.sum(axis=1)
+        # The code's two scores and those of the other classes determine the first three's.
+        slopes = np.hstack([slopes @ build_class_codes(target), slopes[:, 3 : count // 2 + 1]])
+        squared_slopes = squared_slopes.sum(axis=1)
     scores = np.column_stack([slopes, _fit_group_scores(regression)[:, : count // 4]])
     variances = np.einsum("ij,ik,kj->j", scores, covariance, scores)
     scores *= SCORE_STD / np.sqrt(variances.clip(1e-12))

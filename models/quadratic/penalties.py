@@ -7,11 +7,11 @@ from fairveil.models.fairness.criteria import build_comparisons
 from fairveil.models.fairness.divergences import compute_avg
 from fairveil.models.goals import Criterion
 from fairveil.models.quadratic.config import QuadraticConfig
-from fairveil.models.target import BINARY_TARGET, Target
+from fairveil.models.target import BINARY_TARGET
 
 
 def compute_hidden_avg(
-    w1: Tensor, w2: Tensor, moments: Tensor, config: QuadraticConfig, target: Target = BINARY_TARGET
+    w1: Tensor, w2: Tensor, moments: Tensor, config: QuadraticConfig, class_count: int = 2
 ) -> Tensor:
     """AVG (Eq. 6) on the hidden layer. A stratum's sum of (x·w)² is wᵀ·M·w, M being its moments.
 
@@ -26,7 +26,7 @@ def compute_hidden_avg(
     return compute_avg(
         sums,
         moments[:, -1, -1],
-        build_comparisons(config.fairness, len(target.unstack_strata(moments)), target.class_count),
+        build_comparisons(config.fairness, len(moments) // class_count, class_count),
     )
 
 

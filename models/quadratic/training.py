@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from fairveil.models.linear.inputs import build_input_transform, compute_norm_bound
-from fairveil.models.linear.regression import MomentRegression
+from fairveil.models.linear.regression import MomentRegression, compute_label_scale
 from fairveil.models.preprocessing.schema import Schema
 from fairveil.models.quadratic.aggregator import GradientAggregator
 from fairveil.models.quadratic.config import QuadraticConfig
@@ -22,6 +22,7 @@ from fairveil.models.quadratic.hidden_inputs import select_hidden_inputs
 from fairveil.models.quadratic.labels import build_class_codes
 from fairveil.models.quadratic.penalties import compute_decision_avg, compute_hidden_avg
 from fairveil.models.quadratic.weights import HIDDEN_SIZE, QuadraticWeights, compute_gradient
+from fairveil.models.target import AmountTarget
 
 # With preconditioning, the optimizer's parameters are multiplied by these.
 SECOND_LAYER_SCALE = 0.025
@@ -65,7 +66,9 @@ def train_network(
         OverflowError: If training diverges.
     """
     rng, norm_bound = np.random.default_rng(seed), compute_norm_bound(schema)
-    target, spread = schema.target, 1.0
+    # The second layer is in units of the label's spread, so no rate depends on that spread.
+    target = schema.target
+    spread = CODE_SCALE if target.score_shape else compute_label_scale(target)
     regression = (
         fit_moments(aggregator, schema) if config.precondition or config.fairness_weight else None
     )
@@ -90,21 +93,28 @@ def train_network(
         inputs = select_hidden_inputs(regression, input_count)
         floor = ridge / 2 if privacy_variance else 0
         whitening = _compute_whitening(regression, inputs, ridge, floor)
-        # The second layer is in units of the label's spread, so no rate depends on that spread.
-        spread = CODE_SCALE if target.score_shape else regression.label_scale
         scales = SECOND_LAYER_SCALE * spread, BIAS_SCALE * spread
         initial = _initialize_from_linear_model(linear, regression, whitening, scales, rng)
         decay = config.curvature_decay * input_count**2 / regression.row_count
     else:
         # As in the authors' code, the parameters apply to features in [0, 1].
         whitening = np.linalg.inv(norm_bound * build_input_transform(schema))
-        scales, decay = (1.0, 1.0), 0.0
+        scales, decay = (spread, spread), 0.0
         initial = _initialize_uniformly(aggregator.width, rng)
+        if isinstance(target, AmountTarget):
+            initial.bias[:] += np.array([1 - target.label_mean, target.label_mean]) / spread - 0.5
     parameters = [torch.tensor(part, requires_grad=True) for part in initial]
     batch_count, included_fraction = len(aggregator.batch_sizes), 1.0
     if regression and aggregator.has_null_rows:
         included_fraction = regression.row_count / sum(aggregator.batch_sizes)
-    moment_tensor = torch.from_numpy(moments[: target.count_strata(aggregator.group_count)])
+    moments, class_count = (
+        moments[: target.count_strata(aggregator.group_count)],
+        target.class_count,
+    )
+    if regression and target.score_shape and config.fairness == "parity":
+        # Parity compares whole groups, so a step's time need not grow with the classes.
+        moments, class_count = target.unstack_strata(moments).sum(axis=1), 1
+    moment_tensor = torch.from_numpy(moments)
     # Adam's steps do not shrink as noise dominates the gradient, so the rate has to.
     damping = min(0.15, 0.004 / max(privacy_variance, 1e-9)) if aggregator.moment_noise_std else 1
     rate = damping * config.learning_rate
@@ -135,7 +145,9 @@ def train_network(
                     w1 / norm_bound, w2, bias, moment_tensor, config.fairness
                 )
             elif config.fairness_weight:
-                penalty = compute_hidden_avg(w1 / norm_bound, w2, moment_tensor, config, target)
+                penalty = compute_hidden_avg(
+                    w1 / norm_bound, w2, moment_tensor, config, class_count
+                )
             slopes = parameters[0][:-1]
             curvature = torch.einsum("ih,hk,jh->kij", slopes, w2, slopes).square().sum()
             # Linear in the weights, with the squared error's gradient as its slope.

@@ -1,8 +1,8 @@
 """The head of Franco et al., x → 16 → square → 2, and its gradient from a batch's sums.
 
 Every row x ends in a constant, which carries the first layer's bias, and has a norm of at most 1.
-The loss is the mean squared error against one-hot labels. With z = x·W1 and δ the output's error,
-the whole gradient follows from Σ δ·z·x and Σ δ, so those are all that a worker sums.
+The loss is the mean squared error against the pairs of `encode_outputs`. With z = x·W1 and δ the
+output's error, the whole gradient follows from Σ δ·z·x and Σ δ, so a worker sums only those.
 """
 
 from typing import Final, NamedTuple
@@ -15,6 +15,8 @@ MAX_ERROR_BOUND = 2.0**22
 
 
 class QuadraticWeights(NamedTuple):
+    """The weights in training. A finished model of several classes has more units and outputs."""
+
     w1: np.ndarray  # [width, HIDDEN_SIZE]
     w2: np.ndarray  # [HIDDEN_SIZE, 2]
     bias: np.ndarray  # [2]

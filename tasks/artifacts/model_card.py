@@ -49,6 +49,8 @@ def list_guarantees(
         )
     elif method.tags.is_encrypted:
         work = describe_encrypted_work(fit_metrics, has_owners=bool(data.encrypted_files))
+        if data.task == "multiclass" and fit_metrics.get("encrypted_steps"):
+            work += " The steps trained the hidden layer. The last layer was fitted in plaintext."
         workers = f"Against the machines that train: none. {work}"
         if fit_metrics.get("encrypted_steps") or data.encrypted_files:
             workers = (

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from fairveil.core.errors import UserError
 from fairveil.core.parsing.options import FORMAT_2_OPTIONS, ParserOptions
@@ -14,6 +14,7 @@ from fairveil.core.settings import Label, Labels
 from fairveil.models.config import SegmentCount
 from fairveil.models.data import MAX_GROUP_COUNT
 from fairveil.models.encrypted.config import MAX_FEATURE_COUNT
+from fairveil.models.goals import Task
 from fairveil.models.preprocessing.fitting import fit_schema
 from fairveil.models.preprocessing.knots import add_even_knots
 from fairveil.models.preprocessing.schema import CategoricalColumn, Schema, declare_columns
@@ -90,6 +91,18 @@ class SchemaFile(ParserOptions):
     like: Path | None = None
     bottleneck: Path | None = None
     drop: tuple[str, ...] = ()
+    task: Task = "binary"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _validate_task(cls, values: object) -> object:
+        """Refuse another task first, since such a file also lacks `positive`."""
+        if isinstance(values, dict) and (task := values.get("task", "binary")) != "binary":
+            raise ValueError(
+                f"owners' encrypted rows have two labels, so `task` cannot be {task}. Define two "
+                "labels with `positive` and `negative`, or run a study on one table that you hold"
+            )
+        return values
 
 
 def build_public_schema(file: SchemaFile) -> tuple[PublicSchema, bytes]:

@@ -11,6 +11,7 @@ from fairveil.models.ckks.messages import Block
 from fairveil.models.ckks.parameters import ROW_SCALE, SLOT_COUNT
 from fairveil.models.ckks.serialization import load_object, save_object
 from fairveil.models.ckks.shards import BlockSource
+from fairveil.models.quadratic.labels import encode_outputs
 from tests.support.ckks import RecordingPool, create_key_holder, get_evaluator
 
 
@@ -39,6 +40,7 @@ def create_neighboring_key_holders(keys, rows, row_index, replica_count=1):
     block = Block.from_bytes(first.read(), "block")
     slots = get_row_slots(row_index + 1, replica_count)[:, -1]
     is_group = np.arange(rows.group_count) == rows.sensitive_features[row_index]
+    label = encode_outputs(rows.target, rows.labels[[row_index]])[0] @ [1, 1j]
 
     def subtract_row(ciphertexts, values):
         pairs = zip(ciphertexts, values, strict=True)
@@ -46,7 +48,7 @@ def create_neighboring_key_holders(keys, rows, row_index, replica_count=1):
 
     data = Block(
         features=subtract_row(block.features, rows.x[row_index]),
-        indicators=subtract_row(block.indicators, is_group * 1j ** rows.labels[row_index]),
+        indicators=subtract_row(block.indicators, is_group * label),
     ).to_bytes()
     blocks = [BlockSource(0, "rows", lambda: data), *others]
     pool = RecordingPool(get_evaluator(keys[2]), key_holder.layout, blocks, 1)
