@@ -24,10 +24,10 @@ METHODS = {
         EncryptedConfig, "fairveil.models.encrypted.estimator:EncryptedEstimator"
     ),
     "existing": BuiltinMethod(ExistingConfig, ""),  # an existing model is only evaluated
-    "laftr": BuiltinMethod(LAFTRConfig, "fairveil:LAFTRClassifier"),
+    "laftr": BuiltinMethod(LAFTRConfig, "fairveil.models.laftr.estimator:LAFTREstimator"),
     "finetune": BuiltinMethod(FinetuneConfig, "fairveil:FinetuneClassifier"),
     "logistic": BuiltinMethod(LogisticConfig, "fairveil.models.logistic.estimator:LinearEstimator"),
     "postprocess": BuiltinMethod(
-        PostprocessConfig, "fairveil.models.postprocess.estimator:ScoreClassifier"
+        PostprocessConfig, "fairveil.models.postprocess.estimator:ScoreEstimator"
     ),
 }
