@@ -10,7 +10,7 @@ import timm
 import torch
 from PIL import Image
 
-from fairveil.models.fairness.shifts import LinearTerms, ShiftedPredictor, get_unshifted
+from fairveil.models.fairness.shifts import LinearTerms, ShiftedPredictor
 from fairveil.models.vision.feature_cache import fill_chunk, list_missing_chunks
 from fairveil.runner.execution.image_source import ImageSource
 from fairveil.tasks.artifacts.saved_model import load_model
@@ -73,7 +73,7 @@ def fit_saved_model(directory, output_directory, **settings):
     "settings",
     [
         {"kind": "finetune", "batch_size": 16, "fairness": "opportunity", "fairness_weight": 0.1},
-        {"kind": "finetune", "batch_size": 16, "max_gap": 0.5},
+        {"kind": "finetune", "batch_size": 16, "max_gap": 0.9},
         {"kind": "laftr", "fairness_weight": 0, "pretrain_batch_size": 8},
     ],
     ids=["finetune", "bound", "bottleneck"],
@@ -91,11 +91,11 @@ def test_saved_model_predicts_each_class(directory, tmp_path, settings):
 @pytest.mark.parametrize("decision", [0, 2])
 def test_grad_cam_explains_the_shifted_decision(directory, tmp_path, decision):
     model, splits = fit_saved_model(directory, tmp_path, kind="finetune", batch_size=16)
-    network, features = get_unshifted(model.predictor.base), splits.images.test
+    network, features = model.network, splits.images.test
     weight, encoder = network.classifier[0].weight, model.image_encoder.network
     coefficients = np.zeros((3, weight.shape[1] + 1))
     coefficients[decision, -1] = 2
-    shifted = ShiftedPredictor(network, LinearTerms(), coefficients, np.zeros(0))
+    shifted = ShiftedPredictor(model.predictor.base, LinearTerms(), coefficients, np.zeros(0))
     model = replace(model, predictor=replace(model.predictor, base=shifted))
     # For a linear head on the average, Grad-CAM is the class activation map.
     importance = ((weight[decision] - weight.mean(dim=0)) / encoder.scale).float()
