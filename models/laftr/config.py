@@ -16,6 +16,8 @@ Architecture = Annotated[str, Field(pattern=r"^(none|[1-9]\d?x[1-9]\d{0,3})$")] 
 
 # An estimate of the batch size below which kernel launches make a step slower on a GPU.
 MIN_GPU_BATCH_SIZE = 8192
+# Without privacy noise to average out, a larger default batch takes longer and gains no accuracy.
+_MAX_EXACT_BATCH_SIZE = 3_000
 _MIN_SGD_ROWS_TIMES_EPSILON = 1_000
 # Below any of these, the learner is more accurate without hidden layers.
 _MIN_ROWS_TIMES_EPSILON = 50_000
@@ -167,7 +169,7 @@ class LAFTRConfig(FairnessConfig, PrivacyConfig):
 
     def get_schedule(self, row_count: int) -> Schedule:
         """Return the schedule with the fewest equal batches of at most `batch_size` rows."""
-        batch_size = self.batch_size or _get_default_batch_size(row_count)
+        batch_size = self.batch_size or self._get_default_batch_size(row_count)
         steps_per_epoch = 1 if batch_size == "full" else math.ceil(row_count / batch_size)
         default = min(150, math.ceil(self._get_target_step_count(row_count) / steps_per_epoch))
         return Schedule(self.epochs or default, steps_per_epoch)
@@ -189,7 +191,7 @@ class LAFTRConfig(FairnessConfig, PrivacyConfig):
             weight_decay = min(1.0, 25_000 / row_count)
         defaults: dict[str, Any] = {
             "epochs": schedule.epoch_count,
-            "batch_size": _get_default_batch_size(row_count),
+            "batch_size": self._get_default_batch_size(row_count),
             # A criterion that is conditional on the label compares fewer rows, which weigh less.
             # Clipping weakens the label's gradient, which leaves the penalty stronger.
             "decision_weight": 24.0 if self.fairness != "parity" else 7.0 if epsilon else 12.0,
@@ -216,6 +218,10 @@ class LAFTRConfig(FairnessConfig, PrivacyConfig):
             defaults |= {"adversary_learning_rate": 0.2, "adversary_weight_decay": 0.002}
         return {key: value for key, value in defaults.items() if getattr(self, key) is AUTO}
 
+    def _get_default_batch_size(self, row_count: int) -> int:
+        batch_size = round(12 * math.sqrt(row_count))
+        return batch_size if self.epsilon else min(batch_size, _MAX_EXACT_BATCH_SIZE)
+
     def _get_target_step_count(self, row_count: int) -> float:
         return (22 if self.epsilon else 40) * row_count**0.3
 
@@ -228,7 +234,3 @@ def parse_architecture(architecture: str) -> list[int]:
 
 def _list_limits(limits: Limits | None) -> list[float]:
     return list(limits.values()) if isinstance(limits, dict) else [limits] if limits else []
-
-
-def _get_default_batch_size(row_count: int) -> int:
-    return round(12 * math.sqrt(row_count))
