@@ -95,8 +95,8 @@ def test_grad_cam_explains_the_shifted_decision(directory, tmp_path, decision):
     weight, encoder = network.classifier[0].weight, model.image_encoder.network
     coefficients = np.zeros((3, weight.shape[1] + 1))
     coefficients[decision, -1] = 2
-    shifted = ShiftedPredictor(model.predictor.base, LinearTerms(), coefficients, np.zeros(0))
-    model = replace(model, predictor=replace(model.predictor, base=shifted))
+    shifted = ShiftedPredictor(model.raw_predictor, LinearTerms(), coefficients, np.zeros(0))
+    model = replace(model, raw_predictor=shifted)
     # For a linear head on the average, Grad-CAM is the class activation map.
     importance = ((weight[decision] - weight.mean(dim=0)) / encoder.scale).float()
     maps = encoder.map_feature_maps(features, torch.Tensor.float)
