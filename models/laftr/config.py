@@ -24,7 +24,7 @@ _MIN_ROWS_TIMES_EPSILON = 50_000
 _MIN_STEP_COUNT = 60
 _MIN_ADVERSARIAL_ROW_COUNT = 3_000
 # Without privacy: the largest weight decay, and its product with the row count.
-_WEIGHT_DECAYS = {"binary": (6, 45_000), "multiclass": (3, 18_000), "regression": (4.5, 45_000)}
+_WEIGHT_DECAYS = {"binary": (6, 45_000), "multiclass": (3, 18_000), "regression": (3, 45_000)}
 _MIN_AMOUNT_CLIP = 6.0
 
 

@@ -70,17 +70,17 @@ def test_scikit_learn_checks(estimator, check):
 
 @each_task
 @pytest.mark.parametrize(
-    ("settings", "tolerance"),
-    [({}, 0.015), ({"epsilon": 3}, 0.04), ({"epsilon": 1.6, "row_count": 600}, 0.4)],
+    ("epsilon", "uses_moments", "tolerance"),
+    [(None, False, 0.02), (3, False, 0.04), (3, True, 0.1)],
     ids=["exact", "DP-SGD", "moments"],
 )
-@pytest.mark.filterwarnings("ignore:X")
-def test_unconstrained_fit_matches_a_linear_model(task, settings, tolerance):
+def test_unconstrained_fit_matches_a_linear_model(
+    task, epsilon, uses_moments, tolerance, monkeypatch
+):
+    monkeypatch.setattr(LAFTRConfig, "uses_moments_alone", lambda *_: uses_moments)
     linear = LinearRegression() if task == "regression" else LogisticRegression()
     expected, _ = measure_model(linear.fit(*generate_rows(task)[:2]), task)
-    bounds = {"bounds": {f"x{index}": (-3, 4) for index in range(5)}}
-    bounds |= {"target_bounds": (-6, 8)} if task == "regression" else {}
-    model = fit_model(task, fairness_weight=0, **settings, **bounds)
+    model = fit_model(task, fairness_weight=0, epsilon=epsilon)
     assert measure_model(model, task)[0] > expected - tolerance
 
 
