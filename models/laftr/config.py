@@ -1,4 +1,4 @@
-"""LAFTR's hyperparameters. Their defaults depend on the row count and on ε, which are public."""
+"""LAFTR's hyperparameters. Their defaults depend on the task, the row count and ε, all public."""
 
 import math
 from dataclasses import dataclass, replace
@@ -16,11 +16,16 @@ Architecture = Annotated[str, Field(pattern=r"^(none|[1-9]\d?x[1-9]\d{0,3})$")] 
 
 # An estimate of the batch size below which kernel launches make a step slower on a GPU.
 MIN_GPU_BATCH_SIZE = 8192
+# Without privacy noise to average out, a larger default batch takes longer and gains no accuracy.
+_MAX_EXACT_BATCH_SIZE = 3_000
 _MIN_SGD_ROWS_TIMES_EPSILON = 1_000
 # Below any of these, the learner is more accurate without hidden layers.
 _MIN_ROWS_TIMES_EPSILON = 50_000
 _MIN_STEP_COUNT = 60
 _MIN_ADVERSARIAL_ROW_COUNT = 3_000
+# Without privacy: the largest weight decay, and its product with the row count.
+_WEIGHT_DECAYS = {"binary": (6, 45_000), "multiclass": (3, 18_000), "regression": (3, 45_000)}
+_MIN_AMOUNT_CLIP = 6.0
 
 
 @dataclass(frozen=True)
@@ -164,15 +169,15 @@ class LAFTRConfig(FairnessConfig, PrivacyConfig):
 
     def get_schedule(self, row_count: int) -> Schedule:
         """Return the schedule with the fewest equal batches of at most `batch_size` rows."""
-        batch_size = self.batch_size or _get_default_batch_size(row_count)
+        batch_size = self.batch_size or self._get_default_batch_size(row_count)
         steps_per_epoch = 1 if batch_size == "full" else math.ceil(row_count / batch_size)
         default = min(150, math.ceil(self._get_target_step_count(row_count) / steps_per_epoch))
         return Schedule(self.epochs or default, steps_per_epoch)
 
-    def resolve(self, row_count: int) -> Self:
-        return self.apply_defaults().copy_with(**self.get_defaults(row_count))
+    def resolve(self, row_count: int, task: Task = "binary") -> Self:
+        return self.apply_defaults().copy_with(**self.get_defaults(row_count, task))
 
-    def get_defaults(self, row_count: int) -> dict[str, Any]:
+    def get_defaults(self, row_count: int, task: Task = "binary") -> dict[str, Any]:
         """Return the value for each hyperparameter that is `AUTO` and depends on the data."""
         schedule, epsilon = self.get_schedule(row_count), self.epsilon
         rate_scale = min(
@@ -180,11 +185,13 @@ class LAFTRConfig(FairnessConfig, PrivacyConfig):
         )
         # Against an adversary, a strong decay drives the latent to a constant.
         is_adversarial = bool(self.apply_defaults().fairness_weight) and not epsilon
-        weight_decay = min(0.3, 15_000 / row_count) if epsilon else min(6, 45_000 / row_count)
-        weight_decay = min(1.0, 25_000 / row_count) if is_adversarial else weight_decay
+        max_decay, decay_times_rows = (0.3, 15_000) if epsilon else _WEIGHT_DECAYS[task]
+        weight_decay = min(max_decay, decay_times_rows / row_count)
+        if is_adversarial and task != "regression":  # an amount would overfit its outliers
+            weight_decay = min(1.0, 25_000 / row_count)
         defaults: dict[str, Any] = {
             "epochs": schedule.epoch_count,
-            "batch_size": _get_default_batch_size(row_count),
+            "batch_size": self._get_default_batch_size(row_count),
             # A criterion that is conditional on the label compares fewer rows, which weigh less.
             # Clipping weakens the label's gradient, which leaves the penalty stronger.
             "decision_weight": 24.0 if self.fairness != "parity" else 7.0 if epsilon else 12.0,
@@ -204,10 +211,16 @@ class LAFTRConfig(FairnessConfig, PrivacyConfig):
                 "weight_decay": weight_decay / rate_scale,
             }
             defaults |= {"clip": 10.0, "adversary_clip": 4.0, "reversal_clip": 0.3}
+        if task == "regression":  # clipping would move a skewed amount's fit towards its median
+            defaults["clip"] = max(defaults["clip"], _MIN_AMOUNT_CLIP)
         if self.optimizer == "sgd":
             defaults |= {"learning_rate": 0.2, "weight_decay": 0.002}
             defaults |= {"adversary_learning_rate": 0.2, "adversary_weight_decay": 0.002}
         return {key: value for key, value in defaults.items() if getattr(self, key) is AUTO}
+
+    def _get_default_batch_size(self, row_count: int) -> int:
+        batch_size = round(12 * math.sqrt(row_count))
+        return batch_size if self.epsilon else min(batch_size, _MAX_EXACT_BATCH_SIZE)
 
     def _get_target_step_count(self, row_count: int) -> float:
         return (22 if self.epsilon else 40) * row_count**0.3
@@ -221,7 +234,3 @@ def parse_architecture(architecture: str) -> list[int]:
 
 def _list_limits(limits: Limits | None) -> list[float]:
     return list(limits.values()) if isinstance(limits, dict) else [limits] if limits else []
-
-
-def _get_default_batch_size(row_count: int) -> int:
-    return round(12 * math.sqrt(row_count))
