@@ -10,13 +10,15 @@ import numpy as np
 from fairveil.models.target import Target
 
 CODE_RADIUS = 2**0.5 - 1  # of the largest circle within those limits
+# Evenly spaced codes would cancel regular contrasts, such as that of the odd and the even classes.
+ANGLE_EXPONENT = 1.5
 
 
 def build_class_codes(target: Target) -> np.ndarray:
     """Return each class's pair of outputs, as [class, 2]."""
     if not target.score_shape:
         return np.eye(2)
-    angles = 2 * np.pi * np.arange(target.class_count) / target.class_count
+    angles = 2 * np.pi * (np.arange(target.class_count) / target.class_count) ** ANGLE_EXPONENT
     return CODE_RADIUS * (1 + np.column_stack([np.cos(angles), np.sin(angles)]))
 
 

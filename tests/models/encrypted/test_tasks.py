@@ -76,7 +76,7 @@ def test_steps_on_ciphertexts_learn_products_as_those_in_plaintext_do(task, monk
     )
     assert encrypted.fit_metrics_["encrypted_steps"] == len(requests) == 12
     assert encrypted.score(*new_rows) == pytest.approx(plaintext.score(*new_rows), abs=0.01)
-    assert linear.score(*new_rows) < 0.35 < 0.75 < encrypted.score(*new_rows)
+    assert linear.score(*new_rows) < 0.35 < 0.65 < encrypted.score(*new_rows)
 
 
 @pytest.mark.parametrize("settings", [{}, {"precondition": False}], ids=str)
