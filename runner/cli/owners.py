@@ -32,11 +32,11 @@ Copies = Annotated[
 ]
 
 
-def _declare_index(description: str, *flags: str, **limits: Any) -> Any:
+def _declare_index_option(description: str, *flags: str, **limits: Any) -> Any:
     return typer.Option(*flags, help=description, rich_help_panel="Split columns", **limits)
 
 
-def _declare_audit(description: str) -> Any:
+def _declare_audit_option(description: str) -> Any:
     return typer.Option(help=description, rich_help_panel="For an audit")
 
 
@@ -60,25 +60,35 @@ def encrypt(
     groups: Annotated[
         str | None, typer.Option(help="Leave out the rows of other groups than these: F,M.")
     ] = None,
-    id_column: Annotated[str | None, _declare_index("The column of identifiers.", "--id")] = None,
-    index_out: Annotated[Path | None, _declare_index("Feature owner: the index to write.")] = None,
-    index: Annotated[Path | None, _declare_index("Attribute owner: the index to follow.")] = None,
+    id_column: Annotated[
+        str | None, _declare_index_option("The column of identifiers.", "--id")
+    ] = None,
+    index_out: Annotated[
+        Path | None, _declare_index_option("Feature owner: the index to write.")
+    ] = None,
+    index: Annotated[
+        Path | None, _declare_index_option("Attribute owner: the index to follow.")
+    ] = None,
     test_share: Annotated[
-        float, _declare_index("The fraction of the people in the test set.", min=0, max=0.9)
+        float, _declare_index_option("The fraction of the people in the test set.", min=0, max=0.9)
     ] = 0.3,
     validation_share: Annotated[
         float,
-        _declare_index(
+        _declare_index_option(
             "The fraction of the people outside the test set who are used for validation.",
             min=0.01,
             max=0.9,
         ),
     ] = 0.25,
-    prediction: Annotated[str | None, _declare_audit("The column of a model's decisions.")] = None,
-    score: Annotated[str | None, _declare_audit("The column of its probabilities.")] = None,
+    prediction: Annotated[
+        str | None, _declare_audit_option("The column of a model's decisions.")
+    ] = None,
+    score: Annotated[str | None, _declare_audit_option("The column of its probabilities.")] = None,
     threshold: Annotated[
         float | None,
-        _declare_audit("A row is positive if its --score is strictly over this; 0.5 by default."),
+        _declare_audit_option(
+            "A row is positive if its --score is strictly over this; 0.5 by default."
+        ),
     ] = None,
     as_is: Annotated[
         bool, typer.Option("--as-is", help="Accept columns that are outside the schema.")
@@ -88,7 +98,7 @@ def encrypt(
     parser_options: ParserOptions,
 ) -> None:
     """Owner: encrypt rows, their sums or groups alone, or a model's decisions."""
-    is_audit = bool(prediction or score or threshold)
+    is_audit = bool(prediction or score) or threshold is not None
     if bool(id_column) != (bool(index) + bool(index_out)):
         raise UserError("--id goes with one of --index-out and --index.")
     if to_score and (subject_id or copies or groups or id_column or is_audit):
@@ -99,10 +109,13 @@ def encrypt(
         raise UserError(
             "--sums-only is for training rows, and not for --to-score, --index or an audit."
         )
-    for path in filter(None, [out, index_out]):
-        validate_output_path(path, overwrite, table)
     if out.resolve() in [path.resolve() for path in (public_key, index, index_out) if path]:
         raise UserError(f"{out} is the key or the index. Choose another --out.")
+    if index_out and index_out.resolve() in (public_key.resolve(), table.resolve()):
+        raise UserError(f"{index_out} is the key or the table. Choose another --index-out.")
+    validate_output_path(out, overwrite, table)
+    if index_out:
+        validate_output_path(index_out, overwrite, table, "--index-out")
 
     from fairveil.runner import owner
     from fairveil.tasks.multiparty.owner_writer import OutputFile
