@@ -84,9 +84,9 @@ def test_moments_of_an_amount_are_weighted_by_its_soft_labels(keys):
 
 
 @pytest.mark.parametrize("weight", [1e-3, 30.0])
-@pytest.mark.parametrize(("target", "label"), [(AMOUNT, 0.5), (create_classes(8), 1)])
+@pytest.mark.parametrize(("target", "label"), [(AMOUNT, 0.5), (create_classes(8), 2)])
 def test_worst_case_rows_do_not_overflow(keys, weight, target, label):
-    """Every row is amplified most, and its output is opposite to its label."""
+    """Every row is amplified most, and opposes its label. The class has a code of norm 1."""
     x, labels = np.full((SLOT_COUNT, 2), 0.5**0.5), np.full(SLOT_COUNT, label)
     groups, batches = np.zeros(SLOT_COUNT, int), [np.arange(SLOT_COUNT)]
     rows = PlaintextAggregator(x, labels, groups, 1, batches, target=target)
