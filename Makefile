@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 KERNELS := models.ckks.backends.cpu models.laftr.trainer tasks.explainability.tsne_gradient \
 	tasks.explainability.hybrid_kernels
 
-.PHONY: install demo test test-slow test-all lint
+.PHONY: install demo test test-slow test-all lint docs
 
 install: .venv/installed
 
@@ -29,6 +29,11 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Any warning fails the build, and a broken link or anchor is a warning.
+docs: install
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/docs
+	@echo "Open build/docs/index.html"
+
 .uv/bin/uv:
 	$(PYTHON) -m venv .uv
 	.uv/bin/pip install --quiet uv
@@ -38,6 +43,6 @@ lint: install
 	touch $@
 
 .venv/installed: pyproject.toml .venv/created
-	$(UV) pip install --quiet --compile-bytecode --python .venv --editable '.[dev]'
+	$(UV) pip install --quiet --compile-bytecode --python .venv --editable '.[dev]' --group docs
 	$(BIN)/python -c '$(KERNELS:%=import fairveil.%;)'  # caches them
 	touch $@

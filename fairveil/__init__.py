@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from fairveil.models.classifier import FairClassifier as FairClassifier
     from fairveil.models.config import PrivacyConfig as PrivacyConfig
     from fairveil.models.data import Predictions as Predictions
+    from fairveil.models.dp_sgd import OpacusClassifier as OpacusClassifier
     from fairveil.models.encrypted.estimator import EncryptedClassifier as EncryptedClassifier
     from fairveil.models.fitting import FitContext as FitContext
     from fairveil.models.fitting import FitResult as FitResult
@@ -44,6 +45,7 @@ _MODULES = {
     "LAFTRClassifier": "models.laftr.estimator",
     "LinearRegressor": "models.logistic.estimator",
     "LogisticClassifier": "models.logistic.estimator",
+    "OpacusClassifier": "models.dp_sgd",
     "Predictions": "models.data",
     "PrivacyConfig": "models.config",
     "StudyError": "runner.api",
