@@ -1,7 +1,6 @@
-"""The examples of docs/api.md and docs/extending.md, on an installation from a wheel."""
+"""The examples of the Python API and of plug-ins, on an installation from a wheel."""
 
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -13,15 +12,11 @@ import pytest
 import fairveil
 from tests.support.commands import ROOT, run_python, write_loans
 from tests.support.hosts import LIBRARIES
+from tests.support.pages import read_blocks, read_commands, write_example_files
 
 PIP = [sys.executable, "-m", "pip", "--quiet"]
+PLUGIN_PAGES = ["your-method.md", "extending.md"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
-
-
-def read_blocks(page, language):
-    return re.findall(
-        rf"^```{language}\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.S | re.M
-    )
 
 
 def copy_source(directory):
@@ -58,8 +53,8 @@ def python(tmp_path_factory):
 def directory(tmp_path):
     """Return a directory with the examples' files, and a user's own models.py and tasks/."""
     write_loans(tmp_path, "", row_count=3000)
-    for block in read_blocks("extending.md", "(?:python|yaml)"):
-        (tmp_path / block.partition("\n")[0].removeprefix("# ")).write_text(block)
+    for page in PLUGIN_PAGES:
+        write_example_files(page, tmp_path)
     (tmp_path / "tasks").mkdir()
     (tmp_path / "tasks/__init__.py").write_text("raise SystemExit('shadowed')")
     return tmp_path
@@ -79,12 +74,14 @@ def test_api_examples_run_without_starting_ray(python, directory):
 @pytest.mark.ray
 @pytest.mark.slow
 def test_extending_examples_compare_plugins_with_built_in_methods(python, directory):
-    commands = re.findall(r"^    fairveil (.*)", (ROOT / "docs/extending.md").read_text(), re.M)
-    for arguments in commands:
-        command = [python.with_name("fairveil"), *shlex.split(arguments)]
+    for arguments in (command for page in PLUGIN_PAGES for command in read_commands(page)):
+        command = [python.with_name("fairveil"), *arguments]
         result = subprocess.run(command, cwd=directory, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr
-    results = pd.read_csv(directory / "comparison/results.csv").set_index("configuration")
+    results = pd.read_csv(directory / "comparison/results.csv")
+    assert len(results) == 10
+    assert pd.read_csv(directory / "comparison/ttests.csv")["p_rows"].notna().any()
+    results = results.query("repeat == repeat.min()").set_index("configuration")
     assert results.loc["models:Reweighing alpha=10", "dp_gap"] < results.loc["logistic", "dp_gap"]
     assert results["lowest_recall"].between(0.5, 1).all()
     report = (directory / "comparison/report.html").read_text()
