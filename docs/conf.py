@@ -2,6 +2,7 @@
 
 import re
 from importlib.metadata import version as get_version
+from inspect import isfunction
 from pathlib import Path
 
 import typer.cli
@@ -23,14 +24,11 @@ myst_heading_anchors = 4  # the anchors that git hosts give to headings
 myst_enable_extensions = ["html_image"]
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
-napoleon_use_ivar = True
 smartquotes = False  # it would turn the `--` of an option into a dash
 
-# scikit-learn generates these methods, and documents them itself.
-_METADATA_METHODS = [f"set_{name}_request" for name in ("fit", "predict", "score", "transform")]
-# These classes list the methods that they inherit from classes that are not exported.
+# These classes also list the methods that they inherit from classes that are not exported.
 _BASE_CLASSES = {"FairClassifier", "FairRegressor"}
-_INHERITED_METHODS = "fit, fit_predictor, predict, score"
+_INHERITED_METHODS = ["fit", "fit_predictor", "score"]
 
 
 def render_home_page() -> str:
@@ -63,11 +61,11 @@ def render_api() -> str:
         directive = f".. autofunction:: fairveil.{name}"
         if isinstance(value := getattr(fairveil, name), type):
             directive = f".. autoclass:: fairveil.{name}"
-            if name in _BASE_CLASSES:
-                extra = ", predict_proba" if hasattr(value, "predict_proba") else ""
-                directive += f"\n   :members: {_INHERITED_METHODS}{extra}"
-            elif not issubclass(value, Exception):
-                directive += f"\n   :members:\n   :exclude-members: {', '.join(_METADATA_METHODS)}"
+            # `isfunction` omits the `set_*_request` methods, which scikit-learn documents itself.
+            methods = {key for key, item in vars(value).items() if isfunction(item)}
+            methods.update(_INHERITED_METHODS if name in _BASE_CLASSES else [])
+            if public := sorted(key for key in methods if not key.startswith("_")):
+                directive += f"\n   :members: {', '.join(public)}"
         page += f"\n## {name}\n\n```{{eval-rst}}\n{directive}\n```\n"
     return page
 
