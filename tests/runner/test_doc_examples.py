@@ -18,7 +18,7 @@ from opacus.accountants import PRVAccountant
 
 from fairveil.runner.cluster.session import RaySession
 from fairveil.tasks.datasets.synthetic import generate_applicants
-from tests.support.commands import find_free_port, invoke_fairveil, wait_until
+from tests.support.commands import find_free_port, invoke_fairveil, run_python, wait_until
 from tests.support.pages import read_blocks, read_commands, write_example_files
 from tests.support.parties import write_split_tables
 from tests.support.populations import generate_population
@@ -98,18 +98,16 @@ def test_own_network_is_recommended_with_the_epsilon_that_opacus_computes(tmp_pa
     assert pd.read_csv("alone/results.csv")["recommended"].tolist() == [True]
 
 
-def test_first_study_goes_from_a_workbook_to_a_served_model(monkeypatch, tmp_path):
-    import mlflow
-
+def test_first_study_goes_from_a_workbook_to_a_served_model(tmp_path):
     table = generate_loans(3000)
     table.to_excel("loans.xlsx", index=False)
     table.to_csv("loans.csv", index=False)
     table[:5].drop(columns=["sex", "approved"]).to_csv("new.csv", index=False)
     # tests/runner/cli/test_ui.py runs `fairveil ui`, which does not exit.
     run_commands(command for command in read_commands("first-study.md") if command != ["ui"])
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
-    exec("".join(read_blocks("first-study.md", "python")))
-    assert mlflow.MlflowClient().get_registered_model("loans").latest_versions
+    script = "".join(read_blocks("first-study.md", "python"))
+    script += "assert mlflow.MlflowClient().get_registered_model('loans').latest_versions"
+    run_python(tmp_path, script)
     assert len(pd.read_csv("decisions.csv")) == 5
     reply = request_served_prediction(read_blocks("first-study.md", "sh")[-1])
     assert reply["predictions"][0]["prediction"] == "yes"
@@ -137,7 +135,7 @@ def test_existing_model_is_audited_compared_and_adjusted(tmp_path):
     dates = pd.date_range("2024-01-01", periods=len(table), freq="h")
     table.assign(applied=dates).to_csv("scored.csv", index=False)
     write_example_files("your-model.md", tmp_path)
-    invoke_fairveil(*read_commands("your-model.md")[-1])
+    invoke_fairveil(*read_commands("your-model.md")[-1], "explain=false")
     gaps = pd.read_csv("review/results.csv")["dp_gap[sex]"]
     assert gaps.min() < 0.1 < gaps.max()
 
