@@ -19,6 +19,7 @@ from opacus.accountants import PRVAccountant
 from fairveil.runner.cluster.session import RaySession
 from fairveil.tasks.datasets.synthetic import generate_applicants
 from tests.support.commands import find_free_port, invoke_fairveil, run_python, wait_until
+from tests.support.outcomes import generate_outcomes
 from tests.support.pages import read_blocks, read_commands, write_example_files
 from tests.support.parties import write_split_tables
 from tests.support.populations import generate_population
@@ -119,6 +120,20 @@ def test_first_study_goes_from_a_workbook_to_a_served_model(tmp_path):
     run_commands(commands)
     assert Path("row.png").exists()
     assert "reason_3" in pd.read_csv("decisions.csv")
+
+
+def test_an_amount_goes_from_init_to_an_audit(tmp_path):
+    for name, seed in [("wages.csv", 1), ("new.csv", 2)]:
+        table = generate_outcomes("regression", 8_000, seed)
+        table.rename(columns={"group": "sex", "outcome": "wage"}).to_csv(name, index=False)
+    write_example_files("tasks.md", tmp_path)
+    run_commands(read_commands("tasks.md"))
+    assert "task: regression" in Path("draft.yaml").read_text()
+    assert (pd.read_csv("wages/results.csv")["r2"] > 0.3).tolist() == [True, True]
+    assert "the prediction)" in pd.read_csv("scored.csv")["reason_2"][0]
+    assert pd.read_csv("audit/results.csv")["dp_gap"][0] < 0.13
+    exec(*read_blocks("tasks.md", "python"), namespace := {})
+    assert namespace["fair"].meets_bounds_
 
 
 def test_readme_estimator_meets_its_bound():
