@@ -131,16 +131,7 @@ class FairPostprocessor(TableArguments, PostprocessConfig, MetaEstimatorMixin, B
         policy = DisclosurePolicy(adjuster.get_privacy_goal())
         values = self._fit_estimators(X, y, positive_index, policy, weighting.get("sample_weight"))
         sample = policy.filter_training_rows(np.arange(len(y)))[:MAX_CHECKED_ROW_COUNT]
-        self._reader: Reader
-        if isinstance(reader := self._reader, ScoreReader):
-            positive = np.unique(y).tolist()[positive_index]
-            self._reader = self._fit_boundary(reader, X, values, sample, positive)
-            if self.threshold == "auto" and not self.selection_rate:
-                adjuster.set_params(threshold=self._reader.threshold)
-                if not adjuster.copy_with(threshold="auto").find_one_sided_setting():
-                    adjuster.set_params(positive=positive)  # either one serves
-        elif isinstance(reader, ClassScoreReader) and len(sample):
-            self._reader = reader.fit(values[sample])
+        self._fit_reader(adjuster, X, y, values, sample, positive_index)
         scores = self._reader.convert(values)
         if len(sample):  # trees then estimate the group, and they need no knots
             adjuster.set_params(segments=self.segments or 1)
@@ -302,7 +293,7 @@ class FairPostprocessor(TableArguments, PostprocessConfig, MetaEstimatorMixin, B
                 splitter = splitter_class(SCORE_FOLD_COUNT, shuffle=True, random_state=0)
                 folds = list(splitter.split(y, y))
             self.estimators_ = [self._fit_clone(X, y, weights, rows) for rows, _ in folds]
-        self._reader = AmountReader()
+        self._reader: Reader = AmountReader()
         values, first = np.empty(len(y)), self.estimators_[0]
         if classes is not None and len(classes) == 2:
             self._reader = ScoreReader.from_estimator(first, positive_index)
@@ -314,6 +305,29 @@ class FairPostprocessor(TableArguments, PostprocessConfig, MetaEstimatorMixin, B
                 model, _select_rows(X, rows)
             )
         return values
+
+    def _fit_reader(
+        self,
+        adjuster: ScoreClassifier | ScoreRegressor,
+        X: Any,
+        y: np.ndarray,
+        values: np.ndarray,
+        sample: np.ndarray,
+        positive_index: int,
+    ) -> None:
+        """Fit `_reader` to the wrapped model's outputs `values`, on the row indices `sample`.
+
+        For two labels, `threshold="auto"` also sets `adjuster` to that model's own threshold.
+        """
+        if isinstance(reader := self._reader, ScoreReader):
+            positive = np.unique(y).tolist()[positive_index]
+            self._reader = self._fit_boundary(reader, X, values, sample, positive)
+            if self.threshold == "auto" and not self.selection_rate:
+                adjuster.set_params(threshold=self._reader.threshold)
+                if not adjuster.copy_with(threshold="auto").find_one_sided_setting():
+                    adjuster.set_params(positive=positive)  # no setting depends on which it is
+        elif isinstance(reader, ClassScoreReader) and len(sample):
+            self._reader = reader.fit(values[sample])
 
     def _fit_boundary(
         self, reader: ScoreReader, X: Any, values: np.ndarray, sample: np.ndarray, positive: Any

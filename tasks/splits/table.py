@@ -139,6 +139,7 @@ class LabeledTable:
         return sha256(repr((digests, names, self.hints.nominal)).encode()).hexdigest()
 
     def compute_fingerprint(self, indices: np.ndarray | slice) -> str:
+        """Return a digest of the inputs or images, labels and groups of the rows at `indices`."""
         digests = [file.digest for file in self.image_files]
         inputs = pd.DataFrame(digests) if digests else self.inputs
         rows = inputs.assign(**{"\0y": self.labels, "\0group": self.sensitive_features}).iloc[
@@ -150,21 +151,14 @@ class LabeledTable:
 def extract_labels_and_groups(
     source: DatasetSource, data: DataConfig, classes: ClassEncoder = OBSERVED_CLASSES
 ) -> LabeledTable:
-    """Give the columns of `source` the roles that `data` names, and apply its filters."""
+    """Identify the input columns, labels and groups of `source`, and apply the filters of `data`.
 
-    def find_listed(key: str) -> list[str]:
-        return find_columns(table.columns, getattr(data, key), f"{source.name}, data.{key}")
-
-    def evaluate_key(key: str, expression: str | Sequence[str] | None) -> ColumnExpression:
-        if expression is None:
-            raise UserError(
-                f"data.{key} is missing. Name one of {format_names(source.table.columns, 30)}."
-            )
-        return evaluate_expression(source.table, expression, f"{source.name}, data.{key}")
-
-    target = evaluate_key("target", data.target or source.target)
+    Raises:
+        UserError: If `data` names a column that `source` lacks, or a column's values are invalid.
+    """
+    target = _evaluate_key(source, "target", data.target or source.target)
     expression = data.sensitive or source.sensitive
-    unmerged = evaluate_key("sensitive", expression)
+    unmerged = _evaluate_key(source, "sensitive", expression)
     sensitive, is_listed, group_members = classes.merge_groups(
         source.table, expression or (), data.groups, source.name
     )
@@ -173,64 +167,42 @@ def extract_labels_and_groups(
     is_kept = is_listed
     if data.drop_incomplete:
         is_kept = (target.values.notna() & sensitive.values.notna()).to_numpy()
-    table = source.table
-    subject_columns, subject_ids = find_listed("subject_id"), None
-    if subject_columns:
-        subject_ids = encode_subjects(
-            table[subject_columns], f"{source.name}, data.subject_id", is_kept
-        )
-    lists_all_groups = all(
-        any(OTHER_VALUES in values for values in groups.values())
-        for groups in list_group_mappings(data.groups)
-    )
+    subject_columns = _find_key_columns(source, "subject_id", data.subject_id)
     time_column = data.time_column and find_column(
-        table.columns, data.time_column, f"{source.name}, data.time_column"
+        source.table.columns, data.time_column, f"{source.name}, data.time_column"
     )
-    file_rows = FileRows(
-        is_kept,
-        data.drop_incomplete or not lists_all_groups,
-        subject_ids,
-        source.pretrain_row_count,
-        source.test_row_count,
-        read_times(table[time_column], f"{source.name}, data.time_column") if time_column else None,
-    )
+    file_rows = _read_file_rows(source, data, is_kept, subject_columns, time_column)
     if not is_kept.all():
-        source = replace(source, table=table[is_kept])
+        source = replace(source, table=source.table[is_kept])
         target, sensitive, unmerged = (
             replace(column, values=column.values[is_kept])
             for column in (target, sensitive, unmerged)
         )
     table = source.table
+    subject_ids = None if file_rows.subject_ids is None else file_rows.subject_ids[is_kept]
 
-    labels, label_names, target_hint = _encode_target(
-        source, data, target, classes, None if subject_ids is None else subject_ids[is_kept]
-    )
+    labels, label_names, target_hint = _encode_target(source, data, target, classes, subject_ids)
     groups, group_names = classes.encode_sensitive(sensitive, source.name)
     weights, weight_columns = None, []
     if data.sample_weight:
         weight_columns = find_columns(table.columns, [data.sample_weight], source.name)
         weights = read_weights(table, data.sample_weight, f"{source.name}, data.sample_weight")
     baseline = read_baseline(table, data, source.name, target, labels, label_names)
-    unused = {
+    non_inputs = {
         *weight_columns,
         *baseline.score_columns,
         *baseline.decision_columns,
         *subject_columns,
         *filter(None, [time_column]),
         *target.columns,
-        *find_listed("drop"),
+        *_find_key_columns(source, "drop", data.drop),
         *(() if data.sensitive_as_input else sensitive.columns),
     }
     inputs = (
-        table[[source.image_column]] if source.image_column else table.drop(columns=list(unused))
+        table[[source.image_column]]
+        if source.image_column
+        else table.drop(columns=list(non_inputs))
     )
-    declared = (
-        *source.declared,
-        *declare_columns(table.columns, data.bounds, data.categories, source.name),
-    )
-    nominal = [*find_listed("categorical"), *source.nominal]
-    if source.original is not None:
-        nominal += list_categorical_columns(source.original)
     metadata = DatasetMetadata(
         source.name,
         label_names,
@@ -254,12 +226,7 @@ def extract_labels_and_groups(
         labels,
         groups,
         file_rows,
-        SchemaHints(
-            tuple({column.name: column for column in declared if column.name in inputs}.values()),
-            tuple(name for name in inputs if name in nominal or is_code_name(name)),
-            data.segments,
-            target_hint,
-        ),
+        _create_schema_hints(source, data, inputs.columns, target_hint),
         weights=weights,
         baseline=baseline.values,
         unmerged_groups=encode_unmerged_groups(unmerged, len(group_names)) if data.groups else None,
@@ -272,6 +239,69 @@ def extract_labels_and_groups(
 
         labeled = replace(labeled, image_files=tuple(load_image_files(table[source.image_column])))
     return labeled if subject_columns else mark_copies(labeled, data.copies)
+
+
+def _evaluate_key(
+    source: DatasetSource, key: str, expression: str | Sequence[str] | None
+) -> ColumnExpression:
+    """Evaluate the `expression` of the required setting `data.<key>` on the table of `source`."""
+    if expression is None:
+        raise UserError(
+            f"data.{key} is missing. Name one of {format_names(source.table.columns, 30)}."
+        )
+    return evaluate_expression(source.table, expression, f"{source.name}, data.{key}")
+
+
+def _find_key_columns(source: DatasetSource, key: str, names: Sequence[str]) -> list[str]:
+    """Return the columns of `source` that the `names` in the setting `data.<key>` refer to."""
+    return find_columns(source.table.columns, names, f"{source.name}, data.{key}")
+
+
+def _read_file_rows(
+    source: DatasetSource,
+    data: DataConfig,
+    is_kept: np.ndarray,
+    subject_columns: list[str],
+    time_column: str | None,
+) -> FileRows:
+    """Read the person and the time of every row of `source`, including the filtered rows."""
+    subject_ids = times = None
+    if subject_columns:
+        location = f"{source.name}, data.subject_id"
+        subject_ids = encode_subjects(source.table[subject_columns], location, is_kept)
+    if time_column:
+        times = read_times(source.table[time_column], f"{source.name}, data.time_column")
+    lists_all_groups = all(
+        any(OTHER_VALUES in values for values in groups.values())
+        for groups in list_group_mappings(data.groups)
+    )
+    return FileRows(
+        is_kept,
+        data.drop_incomplete or not lists_all_groups,
+        subject_ids,
+        source.pretrain_row_count,
+        source.test_row_count,
+        times,
+    )
+
+
+def _create_schema_hints(
+    source: DatasetSource, data: DataConfig, input_names: pd.Index, target: TargetHint
+) -> SchemaHints:
+    """Combine what `source` and `data` declare of the input columns. `data` takes precedence."""
+    declared = (
+        *source.declared,
+        *declare_columns(source.table.columns, data.bounds, data.categories, source.name),
+    )
+    nominal = [*_find_key_columns(source, "categorical", data.categorical), *source.nominal]
+    if source.original is not None:
+        nominal += list_categorical_columns(source.original)
+    return SchemaHints(
+        tuple({column.name: column for column in declared if column.name in input_names}.values()),
+        tuple(name for name in input_names if name in nominal or is_code_name(name)),
+        data.segments,
+        target,
+    )
 
 
 def _encode_target(
@@ -332,6 +362,7 @@ def generalize_negative_label(table: LabeledTable, data: DataConfig) -> LabeledT
 def _find_label_values(
     original: pd.DataFrame | None, target: ColumnExpression, label_names: tuple[str, ...]
 ) -> tuple[Label, ...] | None:
+    """Return each of `label_names` as the most common value that spells it in `original`."""
     if original is None or target.satisfied_label or not label_names:
         return None
     rarest_first = original.rename(columns=str)[target.columns[0]].value_counts().index[::-1]
