@@ -108,6 +108,15 @@ class EncodedDataset:
     def stratum_count(self) -> int:
         return self.target.count_strata(self.group_count)
 
+    def sum_by_stratum(self, values: np.ndarray) -> np.ndarray:
+        """Sum `values` [row, column] over each stratum, as [stratum, column].
+
+        A row counts by its class weights, and not by `weights`.
+        """
+        class_weights = self.target.compute_class_weights(self.labels)
+        masks = (self.sensitive_features == index for index in range(self.group_count))
+        return np.vstack([class_weights[mask].T @ values[mask] for mask in masks])
+
     def compute_moments(self, x: np.ndarray) -> np.ndarray:
         """Return the sum of x·xᵀ over each stratum, where `x` has a vector for each row."""
         groups = self.sensitive_features

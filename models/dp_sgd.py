@@ -23,14 +23,14 @@ from fairveil.models.boosting.adjusted import shift_scores
 from fairveil.models.classifier import FairClassifier
 from fairveil.models.config import ConstraintConfig, PrivacyConfig
 from fairveil.models.data import EncodedDataset, Predictions, decide_by_scores
+from fairveil.models.fairness.adjustment import ADJUSTMENT_FRACTION
 from fairveil.models.fairness.decision_rule import DEFAULT_THRESHOLD, DecisionRule
 from fairveil.models.fitting import FitContext, FitResult
-from fairveil.models.laftr.scaling import scale_features
+from fairveil.models.laftr.scaling import SCALING_FRACTION, scale_features
 from fairveil.models.linear.networks import convert_to_features
 from fairveil.models.linear.regression import MomentRegression
 from fairveil.models.nn.array_network import BATCH_SIZE
 
-_ADJUSTMENT_FRACTION, _SCALING_FRACTION = 0.1, 0.03  # of the remaining budget, as for LAFTR
 _MAX_GRADIENT_VALUE_COUNT = 2**24  # the most values of per-row gradients that are held at once
 _PROBE_ROW_COUNT = 16
 
@@ -101,10 +101,10 @@ class OpacusClassifier(ConstraintConfig, PrivacyConfig, FairClassifier):
         schema, budget = context.schema, context.budgets.training
         regression = None
         if config.has_bound:
-            sums = budget.reserve(fraction=_ADJUSTMENT_FRACTION)
+            sums = budget.reserve(fraction=ADJUSTMENT_FRACTION)
             regression = MomentRegression.from_rows(schema, train, sums)
         scaling, features = scale_features(
-            train.features, budget.reserve(fraction=_SCALING_FRACTION), schema.build_ramp_basis()
+            train.features, budget.reserve(fraction=SCALING_FRACTION), schema.build_ramp_basis()
         )
         matrix = scaling.build_affine_matrix()[:, 1:]
         with torch.random.fork_rng(devices=[]):

@@ -167,7 +167,14 @@ TargetHint = BinaryTarget | MulticlassTarget | AmountHint
 BINARY_TARGET = BinaryTarget()
 
 
+def get_knot_slice(edge_count: int) -> slice:
+    """Return the slice that selects `KNOT_COUNT` evenly spaced ones of an amount's edges."""
+    stride = max(1, edge_count // KNOT_COUNT)
+    return slice(stride // 2, None, stride)
+
+
 def create_class_target(class_names: tuple[str, ...]) -> BinaryTarget | MulticlassTarget:
+    """Return the binary target for two `class_names`, and a multiclass one for more."""
     return BINARY_TARGET if len(class_names) == 2 else MulticlassTarget(class_names)
 
 

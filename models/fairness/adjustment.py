@@ -24,6 +24,7 @@ from fairveil.models.fairness.shifts import LinearTerms, ShiftedPredictor
 from fairveil.models.nn.network import Network
 from fairveil.models.target import BINARY_TARGET
 
+ADJUSTMENT_FRACTION = 0.1  # of the remaining privacy budget, for an adjustment beside DP-SGD
 MAX_COMPONENT_COUNT = 256
 LOGITS_PER_PROBABILITY = 6
 MAX_OPTIMISM_FRACTION = 0.25
@@ -77,10 +78,7 @@ class ScoreAdjustment:
         covariance = np.atleast_2d(np.cov(terms[:, :-1].T))
         ridge = np.trace(covariance) / len(terms) + 1e-9
         precision = np.linalg.inv(covariance + ridge * np.eye(len(covariance)))
-        class_weights = train.target.compute_class_weights(train.labels)
-        masks = (train.sensitive_features == index for index in range(train.group_count))
-        sums = np.vstack([class_weights[mask].T @ terms[mask] for mask in masks])
-        return cls(sums, precision, apply_shift)
+        return cls(train.sum_by_stratum(terms), precision, apply_shift)
 
     def compute_directions(self, sets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return a shift for each of `sets` [set, stratum], and the response matrix.

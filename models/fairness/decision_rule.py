@@ -9,6 +9,7 @@ from fairveil.models.data import Predictions, Predictor
 DEFAULT_THRESHOLD = 0.5
 # The edges of the score histograms. They are denser near 0 and 1, where a rare label's scores lie.
 SCORE_EDGES = np.sin(np.linspace(0, np.pi / 2, 25)) ** 2
+SCORE_BIN_COUNT = len(SCORE_EDGES) - 1
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from fairveil.models.config import MethodConfig
 from fairveil.models.data import EncodedDataset
 from fairveil.models.fairness.decision_rule import (
     DEFAULT_THRESHOLD,
+    SCORE_BIN_COUNT,
     SCORE_EDGES,
     DecisionRule,
     bin_scores,
@@ -71,9 +72,8 @@ class ReferenceRows:
 
     def fit_calibration(self, scores: np.ndarray, sums: RowSums) -> tuple[float, ...]:
         """Fit `DecisionRule.calibration` to these rows' raw `scores`."""
-        bin_count = len(SCORE_EDGES) - 1
-        bins = self.dataset.labels * bin_count + bin_scores(scores)
-        counts = sums.release(np.bincount(bins, minlength=2 * bin_count), sensitivity=1)
+        bins = self.dataset.labels * SCORE_BIN_COUNT + bin_scores(scores)
+        counts = sums.release(np.bincount(bins, minlength=2 * SCORE_BIN_COUNT), sensitivity=1)
         negatives, positives = (np.diff(fit_cumulative(row)) for row in counts.reshape(2, -1))
         return _fit_calibration(negatives, positives)
 

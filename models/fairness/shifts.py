@@ -15,7 +15,7 @@ import numpy as np
 from fairveil.core.errors import UserError
 from fairveil.models.data import Predictions, Predictor, decide_by_scores
 from fairveil.models.fairness.decision_rule import DecisionRule
-from fairveil.models.target import KNOT_COUNT
+from fairveil.models.target import get_knot_slice
 
 _MIN_PROBABILITY = 1e-9
 
@@ -87,6 +87,7 @@ def get_unshifted(predictor: Predictor) -> Predictor:
 def compute_scores(
     base: Predictor, features: np.ndarray, sensitive_features: np.ndarray | None
 ) -> np.ndarray:
+    """Return the scores of `base`, or raise `UserError` if it gives only decisions."""
     if (scores := base.predict(features, sensitive_features).scores) is None:
         raise UserError(
             "max_gap adjusts scores, and this classifier has no `predict_proba`. Remove it."
@@ -96,8 +97,7 @@ def compute_scores(
 
 def select_knots(rule: DecisionRule) -> np.ndarray:
     """Return the `KNOT_COUNT` evenly spread edges of an amount's `rule`, or none for classes."""
-    stride = max(1, len(rule.edges) // KNOT_COUNT)
-    return np.array(rule.edges[stride // 2 :: stride], float)
+    return np.array(rule.edges[get_knot_slice(len(rule.edges))], float)
 
 
 def apply_shifts(scores: np.ndarray, shifts: np.ndarray, knots: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ from fairveil.core.settings import declare_parameters
 from fairveil.models.base import FairEstimator
 from fairveil.models.classifier import FairClassifier
 from fairveil.models.data import EncodedDataset
+from fairveil.models.fairness.adjustment import ADJUSTMENT_FRACTION
 from fairveil.models.fairness.decision_rule import DecisionRule
 from fairveil.models.fairness.metrics.binary import BINARY_METRICS
 from fairveil.models.fairness.shifts import get_unshifted
@@ -23,8 +24,6 @@ from fairveil.models.linear.regression import MomentRegression
 from fairveil.models.nn.network import Network
 from fairveil.models.regressor import FairRegressor
 
-# The fraction of the privacy budget for the adjustment that meets a bound.
-ADJUSTMENT_FRACTION = 0.1
 _LINEAR_FAIRNESS_SCALE = 8  # the head's λ that closes a gap about as γ = 1 does
 _MIN_SPARSE_RATIO = 5  # the features per column from which a sparse first layer is faster
 _SEED_STRIDE = 2**32 // 100  # the difference between the seeds of the adequacy rule's attempts

@@ -25,6 +25,7 @@ from torch import nn
 
 from fairveil.models.data import EncodedDataset
 from fairveil.models.fairness.decision_rule import (
+    SCORE_BIN_COUNT,
     SCORE_EDGES,
     ThresholdedPredictor,
     bin_scores,
@@ -190,7 +191,7 @@ def fit_erased_components(
 
 def release_cumulative_scores(scores: np.ndarray, sums: RowSums) -> np.ndarray:
     """Release the number of `scores` below each of `SCORE_EDGES`. A row adds 1 to one bin."""
-    counts = np.bincount(bin_scores(scores), minlength=len(SCORE_EDGES) - 1)
+    counts = np.bincount(bin_scores(scores), minlength=SCORE_BIN_COUNT)
     return fit_cumulative(sums.release(counts, sensitivity=1))
 
 

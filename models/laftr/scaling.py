@@ -9,6 +9,7 @@ from torch import nn
 
 from fairveil.models.privacy.row_sums import RowSums
 
+SCALING_FRACTION = 0.03  # of the remaining privacy budget, for the release of `scale_features`
 _VARIANCE_FLOOR = 0.02
 _TARGET_STD = 1 / 3
 _CHUNK_SIZE = 2**16  # a number of values that fits in the CPU's cache

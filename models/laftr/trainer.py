@@ -40,14 +40,13 @@ from fairveil.models.laftr.game import (
 )
 from fairveil.models.laftr.optimizers import Optimizer
 from fairveil.models.laftr.overflow import OverflowGuard
-from fairveil.models.laftr.scaling import scale_features
+from fairveil.models.laftr.scaling import SCALING_FRACTION, scale_features
 from fairveil.models.nn.mlp import build_mlp
 from fairveil.models.nn.network import Network, create_linear
 from fairveil.models.privacy.budget import Budget, PrivacyBudget
 from fairveil.models.privacy.row_sums import ExactSums, PrivateRowSums, RowSums
 from fairveil.models.target import AmountTarget, MulticlassTarget, Target
 
-_SCALING_FRACTION = 0.03
 # What a row adds to the decision counts in the joint release, as a fraction of `clip`.
 _COUNT_WEIGHT = 0.2
 _MAX_FEATURE = 1e6
@@ -77,7 +76,7 @@ class LAFTRMechanisms:
             budget.invalidate_guarantee()
         schedule = config.get_schedule(budget.row_count)
         return cls(
-            budget.reserve(fraction=_SCALING_FRACTION, steps=fit_count),
+            budget.reserve(fraction=SCALING_FRACTION, steps=fit_count),
             budget.reserve(sample_rate=schedule.sample_rate, steps=fit_count * schedule.step_count),
             schedule.sample_rate,
         )

@@ -66,9 +66,7 @@ class MomentRegression:
 
         It stores no second moments by stratum, so its memory does not grow with the classes.
         """
-        weights = rows.target.compute_class_weights(rows.labels)
-        masks = (rows.sensitive_features == index for index in range(rows.group_count))
-        sums = np.vstack([weights[mask].T @ terms[mask] for mask in masks])
+        sums = rows.sum_by_stratum(terms)
         return cls(schema, sums[:, None], rows.group_count, total_moments=terms.T @ terms)
 
     @classmethod

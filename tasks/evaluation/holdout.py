@@ -8,7 +8,7 @@ import numpy as np
 
 from fairveil.models.config import MethodConfig
 from fairveil.models.data import EncodedDataset, Predictions
-from fairveil.models.fairness.decision_rule import SCORE_EDGES, ThresholdedPredictor, bin_scores
+from fairveil.models.fairness.decision_rule import SCORE_BIN_COUNT, ThresholdedPredictor, bin_scores
 from fairveil.models.fairness.metrics.base import Ranking
 from fairveil.models.fairness.metrics.lookup import get_task_metrics
 from fairveil.models.fairness.scorer import (
@@ -29,7 +29,6 @@ CURVE_FRACTION, SCHEDULED_CURVE_FRACTION = 0.1, 0.4
 # The fractions of the test rows' budget for the explanation and then for the scores. The counts
 # get the rest.
 SMALL_TEST_FRACTIONS, LARGE_TEST_FRACTIONS, MIN_LARGE_TEST_COUNT = (0.2, 0.25), (0.05, 0.07), 10_000
-SCORE_BIN_COUNT = len(SCORE_EDGES) - 1
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fairveil.models.fairness.decision_rule import SCORE_EDGES
+from fairveil.models.fairness.decision_rule import SCORE_BIN_COUNT
 from fairveil.models.fairness.metrics.base import Ranking
 
 BIN_COUNT, MIN_BIN_SIZE = 10, 10
@@ -41,11 +41,7 @@ class ScoreTable:
         )
         # Noise in a histogram makes its cumulative sum a Brownian bridge.
         variance += (
-            self._noise**2
-            * group_count
-            * (len(SCORE_EDGES) - 1)
-            / 12
-            * np.sum(np.power(sizes, -2.0))
+            self._noise**2 * group_count * SCORE_BIN_COUNT / 12 * np.sum(np.power(sizes, -2.0))
         )
         low, high = np.clip(auc + np.array([-1.96, 1.96]) * np.sqrt(variance), 0, 1)
         figures = {

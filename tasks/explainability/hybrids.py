@@ -288,10 +288,7 @@ def _decompose_shifted(
             bias.astype(np.float32),
             lambda scores, shifts: apply_shifts(scores, shifts.T, knots),
         )
-    from fairveil.models.boosting.adjusted import (
-        TreeTerms,
-        compute_terms,
-    )  # Numba is slow to import
+    from fairveil.models.boosting.adjusted import TreeTerms, compute_terms  # it imports Numba
 
     if not isinstance(terms, TreeTerms):
         return None

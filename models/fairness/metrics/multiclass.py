@@ -22,7 +22,7 @@ CORRECT, WRONG_BY_DECISION, WRONG_BY_LABEL = range(3)
 # The factors on those three rows in a release. A correct prediction adds to the first, and a wrong
 # one to the other two, so each person adds a vector of norm 1.
 RELEASE_WEIGHTS = np.sqrt([[1.0], [0.6], [0.4]])
-_SCORES = "accuracy", "balanced_accuracy", "dp_gap", "tpr_gap"
+_MAIN_METRICS = "accuracy", "balanced_accuracy", "dp_gap", "tpr_gap"
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,11 @@ class MulticlassMetrics(TaskMetrics):
 
     names = MetricNames(
         main="accuracy",
-        validation=_SCORES,
+        validation=_MAIN_METRICS,
         gaps=("dp_gap", "tpr_gap"),
         intervals=("accuracy", "balanced_accuracy"),
         group_intervals=("accuracy", "balanced_accuracy", "rate", "recall"),
-        paired=_SCORES,
+        paired=_MAIN_METRICS,
     )
     baseline_name = "the majority class"
 

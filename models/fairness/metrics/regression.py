@@ -23,13 +23,13 @@ from fairveil.models.fairness.metrics.base import (
 )
 from fairveil.models.goals import Criterion
 from fairveil.models.privacy.row_sums import RowSums
-from fairveil.models.target import KNOT_COUNT, AmountTarget
+from fairveil.models.target import KNOT_COUNT, AmountTarget, get_knot_slice
 
 # The fractions of a row's squared norm in a release: for its bin, and for each of its terms.
 HISTOGRAM_FRACTION, TERM_FRACTIONS = 0.5, np.array([0.05, 0.07, 0.07, 0.04, 0.22, 0.05])
 TERM_COUNT = len(TERM_FRACTIONS)
 BOOTSTRAP_FOLD_COUNT = 200
-_SCORES = "rmse", "mae", "r2", "dp_gap", "mean_gap"
+_MAIN_METRICS = "rmse", "mae", "r2", "dp_gap", "mean_gap"
 
 
 def compute_row_terms(labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
@@ -44,7 +44,7 @@ def compute_row_terms(labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
 
 
 def is_amount_metric(metric: str) -> bool:
-    """Tell whether `metric`, which may end in an attribute's name, is in the amount's own unit."""
+    """Return whether `metric`, with or without a suffix such as `[sex]`, has the amount's unit."""
     name = metric.partition("[")[0]
     return name == "mean_gap" or name in RegressionMetrics.names.group_intervals
 
@@ -62,11 +62,11 @@ class RegressionMetrics(TaskMetrics):
 
     names = MetricNames(
         main="r2",
-        validation=_SCORES,
+        validation=_MAIN_METRICS,
         gaps=("dp_gap", "mean_gap"),
         intervals=("rmse", "mae", "r2", "mean_gap"),
         group_intervals=("mean_prediction", "mean_amount", "mean_error", "rmse", "mae"),
-        paired=_SCORES,
+        paired=_MAIN_METRICS,
     )
     baseline_name = "the mean amount"
 
@@ -199,8 +199,8 @@ class RegressionMetrics(TaskMetrics):
         return np.transpose(weights) / (KNOT_COUNT * widths)
 
     def list_shift_ids(self, comparison_count: int) -> np.ndarray:
-        shift_ids, stride = np.full(comparison_count, -1), comparison_count // KNOT_COUNT
-        shift_ids[stride // 2 :: stride] = np.arange(KNOT_COUNT)
+        shift_ids = np.full(comparison_count, -1)
+        shift_ids[get_knot_slice(comparison_count)] = np.arange(KNOT_COUNT)
         return shift_ids
 
     def list_rankings(self, scores: np.ndarray, labels: np.ndarray) -> list[Ranking]:
