@@ -142,7 +142,7 @@ class MethodConfig:
             )
 
     def find_one_sided_setting(self) -> str | None:
-        """Name a setting whose meaning would change if the two labels were swapped."""
+        """Return a setting whose meaning would change if the two labels were swapped."""
         goal = self.get_fairness_goal()
         is_set = {
             "min_ratio": goal.min_ratio,
@@ -153,7 +153,7 @@ class MethodConfig:
         return next((name for name, value in is_set.items() if value), None)
 
     def needs_calibration(self) -> bool:
-        """Whether the fitted model's raw scores are no probabilities, and can be mapped to them."""
+        """Return whether the fitted model's raw scores must be calibrated to be probabilities."""
         return False
 
     def apply_defaults(self) -> Self:
@@ -169,15 +169,15 @@ class MethodConfig:
         """Raise `UserError` if the method cannot train on features of this shape."""
 
     def reads_validation_rows(self) -> bool:
-        """Whether training itself makes choices on the validation rows."""
+        """Return whether training itself makes choices on the validation rows."""
         return False
 
     def prefers_gpu(self, row_count: int) -> bool:
-        """Whether `device: auto` takes a GPU. It applies only if the tags have `uses_gpu`."""
+        """Return whether `device: auto` selects a GPU, for a method whose tags have `uses_gpu`."""
         return True
 
     def select_device(self, row_count: int, *, has_gpu: bool) -> str:
-        """The PyTorch device for a fit. Encrypted workers choose theirs separately."""
+        """Return the PyTorch device for a fit. Encrypted workers choose theirs separately."""
         is_requested = self.device == "cuda" or (
             self.device == "auto" and self.prefers_gpu(row_count)
         )
@@ -191,11 +191,14 @@ class MethodConfig:
         has_owners: bool = False,
         has_cluster_noise: bool = False,
     ) -> EncryptionOptions | None:
-        """None for a method that trains on plaintext."""
+        """Return how to encrypt the training rows, or None if the method trains on plaintext."""
         return None
 
     def estimate_fit_seconds(self, row_count: int, feature_count: int) -> float:
-        """On one core, without the encrypted workers' time. Accurate to about a factor of two."""
+        """Estimate a fit's time on one core, to about a factor of two.
+
+        The time of encrypted workers is not included.
+        """
         return 0.3 + 1e-7 * row_count * feature_count
 
 

@@ -35,10 +35,10 @@ class CurveRecorder:
         self, metrics: dict[str, float], decide: Callable[[Any], np.ndarray] | None = None, /
     ) -> None:
         if decide and self._releases.has_curve_point(len(self.curves) + 1):
-            rows, task = self._validation, get_task_metrics(self._validation.target)
-            predictions = task.convert_epoch_outputs(decide(rows.features))
-            counts = task.release_counts(predictions, rows, self._releases.curves)
-            metrics = metrics | task.compute_validation_metrics(counts)
+            rows, task_metrics = self._validation, get_task_metrics(self._validation.target)
+            predictions = task_metrics.convert_epoch_outputs(decide(rows.features))
+            counts = task_metrics.release_counts(predictions, rows, self._releases.curves)
+            metrics = metrics | task_metrics.compute_validation_metrics(counts)
         is_replayed = self._recorder.replayed_count > self._replayed_count
         self._replayed_count = self._recorder.replayed_count
         seconds = np.nan if is_replayed else time.perf_counter() - self._epoch_start

@@ -84,17 +84,17 @@ class EncryptedEstimator(EncryptedConfig, FairEstimator):
         if config.encryption == "ckks":
             metrics["encrypted_steps"] = float(epoch_count * len(batch_sizes))
 
-        fit = TrainedHead(weights, aggregator, schema, config, train, step_rows, held_out)
+        head = TrainedHead(weights, aggregator, schema, config, train, step_rows, held_out)
         weights, fraction = (
-            finish_class_head(fit) if schema.target.score_shape else shrink_head(fit)
+            finish_class_head(head) if schema.target.score_shape else shrink_head(head)
         )
         if fraction is not None:
             metrics["retained_step_fraction"] = fraction
         network, adjustment, base_rate, means = build_network(weights, schema), None, None, None
         if config.has_bound and isinstance(schema.target, BinaryTarget):
-            adjustment = build_adjustment(weights, fit.regression)
+            adjustment = build_adjustment(weights, head.regression)
         elif config.has_bound:
-            adjustment = build_input_adjustment(network, fit.regression)
+            adjustment = build_input_adjustment(network, head.regression)
         if not train.public_row_count and (config.precondition or config.fairness_weight):
             sizes = aggregator.aggregate_moments()[:, -1, -1]
             base_rate = float(BINARY_TARGET.select_positive(sizes).sum() / sizes.sum())

@@ -1,4 +1,4 @@
-"""Make the final weights from those of the last gradient step. All of this runs in plaintext."""
+"""Compute the final weights from those of the last gradient step. This runs in plaintext."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -61,7 +61,7 @@ class TrainedHead:
 
 
 def can_shrink(config: QuadraticConfig) -> bool:
-    """Tell whether the steps start from a linear fit that has the same fairness term as they do."""
+    """Return whether the gradient steps start from a linear fit with the same fairness term."""
     has_same_term = config.penalty == "weighted" or not config.fairness_weight
     return config.epochs != 0 and config.precondition and has_same_term
 

@@ -102,7 +102,7 @@ class ScoreAdjustment:
         return (self.degrees_of_freedom or 0) * (overlaps - 1 / stratum_sizes.sum())
 
     def can_count_training_rows(self, sets: np.ndarray) -> bool:
-        """Tell whether the optimism is a small enough part of the response to be corrected."""
+        """Return whether the optimism is a small enough part of the response to be corrected."""
         optimism, response = self.compute_optimism(sets), self.compute_directions(sets)[1]
         is_small = optimism.trace() <= MAX_OPTIMISM_FRACTION * response.trace()
         return self.degrees_of_freedom is not None and bool(is_small)

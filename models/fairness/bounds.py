@@ -65,7 +65,7 @@ class Bound(ABC):
 
     @abstractmethod
     def is_met_by(self, value: float) -> bool:
-        """Tell whether `value` of the metric is within the limit. NaN is not."""
+        """Return whether `value` of the metric is within the limit. NaN is not."""
 
     @abstractmethod
     def format_condition(self) -> str:

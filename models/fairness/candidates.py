@@ -75,7 +75,7 @@ class Candidate:
         return float(events[:, 1].sum() / max(events.sum(), 1))
 
     def describe_shortfall(self) -> str:
-        """Say why the bounds are not promised for new rows, and which ones are."""
+        """Return a clause that explains why the bounds may fail on new rows, and which hold."""
         supported = " and ".join(bound.format_condition() for bound in self.supported_bounds)
         confidence = f"with {100 * self.system.confidence:g}% confidence"
         if self.target_factor > 1:
@@ -96,7 +96,7 @@ def create_candidate(
     rule: DecisionRule,
     earlier: Sequence[Candidate],
 ) -> Candidate:
-    """Judge `predictor` by its `counts` and their `estimate` of the rates on new rows.
+    """Create the candidate of `predictor`, from its `counts` and the `estimate` of its rates.
 
     `earlier` has the previous candidates, of which the first is the unadjusted model. Any matrix
     after the groups' counts the people without a group, who are in no gap.

@@ -26,6 +26,7 @@ def search_in_one_round(
     system: BoundSystem,
     rule: DecisionRule,
 ) -> Candidate:
+    """Score all candidates in one call of `scorer`, and return the best one for `system`."""
     directions, response = adjustment.compute_directions(system.sets)
     scores = adjustment.estimate_mean_scores(system.sets)
     center = solve_multipliers(scores, response, np.zeros(len(scores)), system.family_ids)

@@ -108,6 +108,7 @@ def derive_threshold(config: MethodConfig, base_rate: float, error: float = 0) -
 
 
 def create_rule(threshold: float, calibration: tuple[float, ...]) -> DecisionRule:
+    """Return the rule that decides at `threshold` on the score after `calibration`, if any."""
     raw_threshold = np.interp(threshold, calibration, SCORE_EDGES) if calibration else threshold
     return DecisionRule(float(raw_threshold), calibration)
 

@@ -104,7 +104,7 @@ def fit_quantizer(
     max_leak_auc: float,
     width: int,
 ) -> tuple[ThresholdedPredictor, float | None]:
-    """Give a fitted network a representation that hides the group.
+    """Fit the quantizer of a network, whose output is a representation that hides the group.
 
     Args:
         predictor: A `Network`, which a bound may have shifted, and its final decision rule.

@@ -29,7 +29,9 @@ def derive_logit_map(regression: MomentRegression, slopes: np.ndarray) -> np.nda
 
 
 def fit_logit_map(scores: np.ndarray, indicators: np.ndarray) -> np.ndarray:
-    """Return such a map by a multinomial logistic regression, on rows that may be read.
+    """Fit the matrix [class + 1, class] that maps the scores and a 1 to the classes' logits.
+
+    It is a multinomial logistic regression, which reads its rows without noise.
 
     `scores` and `indicators` are [row, class]. Unlike scikit-learn's, this fit gives a logit to a
     class that no row has. Scores are whitened, except along directions in which they hardly vary.

@@ -44,7 +44,10 @@ def build_linear_encoder(coefficients: np.ndarray, schema: Schema, latent_size: 
 
 
 def build_input_adjustment(network: Network, regression: MomentRegression) -> ScoreAdjustment:
-    """Give a network a linear term of its input features, which no adversary has made fair."""
+    """Return the adjustment that shifts the score of `network` by a linear term of its inputs.
+
+    The term reads the input features, since an adversary may have made the latent hide the group.
+    """
 
     def apply_shift(shift: np.ndarray, rule: DecisionRule) -> Predictor:
         weights, threshold = convert_to_features(shift.T, regression.schema), rule.raw_threshold
@@ -65,4 +68,5 @@ def build_input_adjustment(network: Network, regression: MomentRegression) -> Sc
 
 
 def convert_to_features(coefficients: np.ndarray, schema: Schema) -> np.ndarray:
+    """Convert a `MomentRegression`'s `coefficients` to weights on the features and a constant 1."""
     return compute_norm_bound(schema) * build_input_transform(schema) @ coefficients

@@ -71,6 +71,7 @@ class MomentRegression:
 
     @classmethod
     def from_rows(cls, schema: Schema, train: EncodedDataset, sums: RowSums) -> "MomentRegression":
+        """Return the regression on the moments of `train`, which `sums` releases once."""
         norm_bound = compute_norm_bound(schema)
         moments = train.compute_moments(transform_inputs(train.features, schema))
         if not sums.noise_multiplier:  # each stratum then keeps its own covariance
@@ -133,7 +134,7 @@ class MomentRegression:
         return self._compute_precision(self.schema.target)
 
     def _compute_precision(self, target: Target) -> np.ndarray:
-        """Return that map for `target`, whose spread matters only in relation to the noise."""
+        """Compute `precision` for `target`, whose spread matters only in relation to the noise."""
         covariance, width = self.covariance, len(self.mean)
         label_noise_std = (
             self.noise_std

@@ -1,4 +1,4 @@
-"""Read the scores of any scikit-learn classifier or regressor, and check what they are worth."""
+"""Read the scores of any scikit-learn classifier or regressor, and detect overfitted ones."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -24,7 +24,7 @@ _REFERENCE_SETTINGS = {"max_iter": 60, "max_leaf_nodes": 8, "random_state": 0}
 
 @dataclass(frozen=True)
 class ScoreReader:
-    """Converts a model's probabilities or margins to scores for the label `positive_index`.
+    """A converter of a model's probabilities or margins to scores for the label `positive_index`.
 
     Attributes:
         boundary: The probability or the margin above which the model itself gives that label.
@@ -79,7 +79,7 @@ class ScoreReader:
 
 @dataclass(frozen=True)
 class ClassScoreReader:
-    """Converts a model's probabilities or margins to a score for each of several classes."""
+    """A converter of a model's probabilities or margins to a score for each of several classes."""
 
     class_count: int
     has_probabilities: bool
@@ -107,7 +107,7 @@ class ClassScoreReader:
 
 @dataclass(frozen=True)
 class AmountReader:
-    """Reads a regressor's predictions, which are its scores as they are."""
+    """A reader of a regressor's predicted amounts, which need no conversion."""
 
     def read_values(self, estimator: Any, X: Any) -> np.ndarray:
         amounts = np.array(estimator.predict(X), float)
@@ -126,7 +126,7 @@ Reader = ScoreReader | ClassScoreReader | AmountReader
 
 
 def is_memorized(features: np.ndarray, labels: np.ndarray, scores: np.ndarray) -> bool:
-    """Tell whether `scores` fit `labels` too well to be from a model that has not seen the rows.
+    """Return whether `scores` fit `labels` too well to be from a model that has not seen the rows.
 
     `features` are the rows' other columns. Float `labels` are amounts. Of several classes, the most
     common one is tested against the others. A mild overfit is not detected.

@@ -22,7 +22,7 @@ MOMENTS_FRACTION = 0.8
 
 
 def compute_moments_allowance(row_count: int, width: int) -> float:
-    """The fraction by which the moments' sensitivity is widened for CKKS error.
+    """Return the fraction by which the moments' sensitivity is widened for CKKS error.
 
     Neighboring data sets are compared under the same encryption randomness. Their errors then
     cancel, except for the changed row's share and the rounding of whatever depends on that row.
@@ -33,7 +33,9 @@ def compute_moments_allowance(row_count: int, width: int) -> float:
 def compute_step_allowance(
     weights: QuadraticWeights, constant: float, row_count: int, max_error: float
 ) -> float:
-    """The same for a step, where `max_error` bounds ‖δ‖. It is over ten times what was measured.
+    """Return the fraction by which a step's sensitivity is widened for CKKS error.
+
+    `max_error` bounds ‖δ‖. The result is over ten times the error that was measured.
 
     The error is inversely proportional to the scaled size of z, which the key holder chooses by the
     cube root below. A unit's sums are divided by the root of its outgoing weight, error included.
@@ -51,7 +53,7 @@ def compute_step_allowance(
 
 
 def bound_quadratic_form(form: np.ndarray, constant: float) -> float:
-    """An upper bound on xᵀ·form·x over the rows x of norm ≤ 1 that end in `constant`.
+    """Return an upper bound on xᵀ·form·x over the rows x of norm ≤ 1 that end in `constant`.
 
     Adding t·(x_last² − constant²), which is zero, gives a bound for every t. The least is tight.
     """
@@ -71,7 +73,7 @@ def bound_quadratic_form(form: np.ndarray, constant: float) -> float:
 
 
 def compute_row_bounds(weights: QuadraticWeights, constant: float) -> tuple[float, float]:
-    """The largest ‖δ‖ and ‖z‖ that any row can have."""
+    """Return the largest output error ‖δ‖ and pre-activation ‖z‖ that any row can have."""
     max_errors = []
     for outgoing, bias in zip(weights.w2.T, weights.bias, strict=True):
         form = weights.w1 * outgoing @ weights.w1.T
@@ -86,7 +88,7 @@ def compute_row_bounds(weights: QuadraticWeights, constant: float) -> tuple[floa
 
 @dataclass(frozen=True)
 class DPAggregator(AggregatorWrapper):
-    """Adds Gaussian noise to the sums of `inner` before anything else reads them."""
+    """A `GradientAggregator` that adds Gaussian noise to the sums of `inner`."""
 
     constant: float
     moments_mechanism: RowSums

@@ -13,7 +13,9 @@ from fairveil.models.target import BINARY_TARGET
 def compute_hidden_avg(
     w1: Tensor, w2: Tensor, moments: Tensor, config: QuadraticConfig, class_count: int = 2
 ) -> Tensor:
-    """AVG (Eq. 6) on the hidden layer. A stratum's sum of (x·w)² is wᵀ·M·w, M being its moments.
+    """Compute AVG (Eq. 6) on the hidden layer.
+
+    A stratum's sum of (x·w)² is wᵀ·M·w, where M is its entry of `moments`.
 
     The literal form shrinks with W1, and W2 can grow to undo that at no cost. Weighing each unit by
     the norm of its outgoing weights makes the term invariant to such a rescaling.
@@ -33,7 +35,7 @@ def compute_hidden_avg(
 def compute_decision_avg(
     w1: Tensor, w2: Tensor, bias: Tensor, moments: Tensor, fairness: Criterion
 ) -> Tensor:
-    """AVG on the groups' rates of positive decisions, since equal mean scores are not equal rates.
+    """Compute AVG on the groups' rates of positive decisions, which may differ at equal means.
 
     The margin is xᵀ·A·x plus a constant, so a stratum's moments give its mean, and its variance if
     the rows are Gaussian. That suits a bottleneck's features better than one-hot columns.

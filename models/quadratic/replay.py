@@ -18,7 +18,10 @@ from fairveil.models.quadratic.weights import BatchSums, QuadraticWeights
 
 @dataclass(frozen=True)
 class ReplayAggregator(AggregatorWrapper):
-    """It must be the outermost wrapper, so that it stores sums after any noise."""
+    """A `GradientAggregator` that stores the sums of `inner`, and replays them in a resumed fit.
+
+    It must be the outermost wrapper, so that it stores the sums after any noise is added.
+    """
 
     recorder: StepRecorder
 

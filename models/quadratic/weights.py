@@ -25,7 +25,7 @@ class QuadraticWeights(NamedTuple):
         return (x @ self.w1) ** 2 @ self.w2 + self.bias
 
     def compute_error_bound(self) -> float:
-        """No row of norm 1 has a larger ‖δ‖."""
+        """Return an upper bound on the output's error ‖δ‖ for any row of norm at most 1."""
         folded = self.w1 * np.sqrt(np.linalg.norm(self.w2, axis=1))
         return float(np.linalg.norm(folded, 2) ** 2 + np.linalg.norm(self.bias) + 1)
 
@@ -44,7 +44,7 @@ class BatchSums(NamedTuple):
 
 
 def compute_gradient(weights: QuadraticWeights, sums: BatchSums) -> QuadraticWeights:
-    """The gradient of the batch's mean squared error."""
+    """Return the gradient of the batch's mean squared error at `weights`, from its `sums`."""
     products = sums.products / sums.row_count
     return QuadraticWeights(
         w1=2 * np.einsum("kjh,hk->jh", products, weights.w2),

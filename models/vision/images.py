@@ -53,7 +53,7 @@ def load_image_files(paths: Iterable[str | Path]) -> list[ImageFile]:
 
 
 def read_image(file: ImageFile, preprocessing: Preprocessing) -> Tensor:
-    """The central square that a network sees: upright 8-bit RGB, (3, size, size)."""
+    """Return the central square of the image in `file`, as upright 8-bit RGB (3, size, size)."""
     data = _read_file(file.path)
     if _compute_digest(data) != file.digest:
         raise UserError(f"{file.path} changed while the study was running. Run the study again.")

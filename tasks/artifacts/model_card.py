@@ -102,7 +102,7 @@ def describe_site_trust(honest_count: int) -> str:
 
 
 def describe_encrypted_work(metrics: Mapping[str, float], *, has_owners: bool) -> str:
-    """Say which part of a fit of `kind: encrypted` ran on ciphertexts, by its `metrics`."""
+    """Describe which part of a fit of `kind: encrypted` ran on ciphertexts, by its `metrics`."""
     if step_count := metrics.get("encrypted_steps"):
         text = f"{step_count:,.0f} gradient steps ran on ciphertexts"
         text += (
@@ -130,6 +130,7 @@ def describe_encrypted_work(metrics: Mapping[str, float], *, has_owners: bool) -
 def describe_key_holder(
     epsilon: float | None, max_epsilon: float | None, *, is_remote: bool
 ) -> str:
+    """Describe what the key holder can learn, given its `epsilon` and the server's limit."""
     if not epsilon:
         return "The key holder is trusted."
     if max_epsilon:
@@ -152,43 +153,20 @@ def describe_key_holder(
 def render_model_card(
     metadata: ModelMetadata, output: TrialOutput, goal: FairnessGoal, serialization_error: str
 ) -> str:
-    metrics = output.metrics
+    """Return the text of `CARD_FILE`. `serialization_error` is empty if the model was saved."""
     unused_keys = () if isinstance(output.evaluation.target, BinaryTarget) else ("threshold",)
     settings = {key: value for key, value in metadata.method.items() if key not in unused_keys}
-    bound = f"{goal.format_bound()} " if output.constraint_status else ""
-    noise = ", ".join(f"{std:.2g} in {name}" for name, std in output.noise_stds.items())
-    by_attribute = [
-        _format_figure(name, value)
-        for name, value in output.evaluation.metrics.items()
-        if "[" in name and name.partition("[")[0] in CARD_METRICS
+    model_lines = [
+        f"Kind {settings['kind']}, trained on {metadata.trained_on}.",
+        *_describe_outputs(metadata, output.evaluation),
     ]
+    if serialization_error:
+        model_lines.append(f"This directory cannot predict, as {serialization_error}")
+    test_lines = _describe_test_results(output, goal)
     sections = {
-        "Model": [
-            f"Kind {settings['kind']}, trained on {metadata.trained_on}.",
-            *_describe_outputs(metadata, output.evaluation),
-            *(
-                [f"This directory cannot predict, as {serialization_error}"]
-                if serialization_error
-                else []
-            ),
-        ],
+        "Model": model_lines,
         "Privacy guarantees": output.guarantees,
-        "Measured on the test rows, and no guarantee for other populations": [
-            ", ".join(
-                _format_figure(name, metrics[name]) for name in CARD_METRICS if name in metrics
-            ),
-            *(
-                [
-                    "All come from noised counts, the groups' rows too. The noise's standard "
-                    f"deviation is {noise}."
-                ]
-                if noise
-                else []
-            ),
-            *([", ".join(by_attribute)] if by_attribute else []),
-            *(output.unmerged.warnings if output.unmerged else []),
-            *([bound + output.verdict] if output.verdict else []),
-        ],
+        "Measured on the test rows, and no guarantee for other populations": test_lines,
         "Groups": [
             f"{row['group']}: {row['rows']} rows, "
             + ", ".join(
@@ -243,6 +221,32 @@ def _describe_outputs(metadata: ModelMetadata, evaluation: Evaluation) -> list[s
         f"It distinguishes {positive!r} from {negative!r}, by: {columns}.",
         f"It decides {positive!r} where the score is over {metadata.rule.threshold:.4g}.",
     ]
+
+
+def _describe_test_results(output: TrialOutput, goal: FairnessGoal) -> list[str]:
+    """Return the lines with the test metrics, their privacy noise and the verdict."""
+    metrics = output.metrics
+    lines = [
+        ", ".join(_format_figure(name, metrics[name]) for name in CARD_METRICS if name in metrics)
+    ]
+    if noise := ", ".join(f"{std:.2g} in {name}" for name, std in output.noise_stds.items()):
+        lines.append(
+            "All come from noised counts, the groups' rows too. The noise's standard "
+            f"deviation is {noise}."
+        )
+    by_attribute = [
+        _format_figure(name, value)
+        for name, value in output.evaluation.metrics.items()
+        if "[" in name and name.partition("[")[0] in CARD_METRICS
+    ]
+    if by_attribute:
+        lines.append(", ".join(by_attribute))
+    if output.unmerged:
+        lines += output.unmerged.warnings
+    if output.verdict:
+        bound = f"{goal.format_bound()} " if output.constraint_status else ""
+        lines.append(bound + output.verdict)
+    return lines
 
 
 def _format_figure(name: str, value: float) -> str:

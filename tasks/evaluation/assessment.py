@@ -43,7 +43,7 @@ def score_validation_rows(
     limit on each bounded metric that holds on new rows.
     """
     goal, predictor, candidate = method.fairness, model.predictor, model.candidate
-    task = get_task_metrics(splits.schema.target)
+    task_metrics = get_task_metrics(splits.schema.target)
     if candidate:
         counts, gap_counts, noise = candidate.counts
     else:
@@ -52,24 +52,26 @@ def score_validation_rows(
             [predictor.base], predictor.rule, releases.validation
         )
         counts = gap_counts = counts[: holdout.group_count]
-    margins = task.compute_baseline_margin(
-        task.sample_counts(counts, noise), is_balanced=is_balanced
+    margins = task_metrics.compute_baseline_margin(
+        task_metrics.sample_counts(counts, noise), is_balanced=is_balanced
     )
     exceeds_baseline = np.mean(margins > 0) >= MIN_MARGIN_PROBABILITY and (
         not candidate or candidate.exceeds_baseline
     )
     gaps = {
         name: value
-        for name, value in task.compute_metrics(gap_counts).items()
-        if name in task.names.gaps and name in task.names.validation
+        for name, value in task_metrics.compute_metrics(gap_counts).items()
+        if name in task_metrics.names.gaps and name in task_metrics.names.validation
     }
-    gaps |= compute_attribute_gaps(gap_counts, splits.metadata.attributes, task)
+    gaps |= compute_attribute_gaps(gap_counts, splits.metadata.attributes, task_metrics)
     supported = candidate.supported_bounds if candidate else []
-    is_collapsed = task.has_collapsed(counts, goal)
-    return task.compute_validation_metrics(counts) | {
+    is_collapsed = task_metrics.has_collapsed(counts, goal)
+    return task_metrics.compute_validation_metrics(counts) | {
         **{f"validation_{name}": value for name, value in gaps.items()},
         **{f"supported_{bound.metric}": bound.limit for bound in supported},
-        "validation_gap_error": task.estimate_gap_error(gap_counts, goal.measured_criterion, noise),
+        "validation_gap_error": task_metrics.estimate_gap_error(
+            gap_counts, goal.measured_criterion, noise
+        ),
         "validation_collapsed": float(is_collapsed),
         "validation_useful": float(exceeds_baseline and not is_collapsed),
     }
@@ -94,13 +96,11 @@ def assess_test_rows(
     if not measurement.is_synthetic:
         measurement = measure_exactly(measurement.predictions, measurement.rows, attributes)
     counts, noise = measurement.counts[:group_count], measurement.count_noise
-    task = measurement.metrics
+    task_metrics = measurement.metrics
     thresholds = {"threshold": threshold} if splits.schema.target.task == "binary" else {}
-    status, verdict = (
-        None,
-        describe_baseline_failure(
-            task, counts, goal, is_balanced=is_balanced, is_noised=bool(method.privacy.epsilon)
-        ),
+    status, is_noised = None, bool(method.privacy.epsilon)
+    verdict = describe_baseline_failure(
+        task_metrics, counts, goal, is_balanced=is_balanced, is_noised=is_noised
     )
     if model.candidate:
         status, reason = evaluate_constraint(
@@ -113,8 +113,8 @@ def assess_test_rows(
         evaluation=evaluate_measurement(measurement, attributes, goal.measured_criterion),
         unmerged=unmerged,
         other_metrics=metrics | thresholds | (unmerged.gaps if unmerged else {}),
-        noise_stds=task.compute_noise_stds(counts, noise) if noise else {},
-        is_collapsed=task.has_collapsed(counts, goal),
+        noise_stds=task_metrics.compute_noise_stds(counts, noise) if noise else {},
+        is_collapsed=task_metrics.has_collapsed(counts, goal),
         constraint_status=status,
         verdict=verdict,
         settings=method.settings,

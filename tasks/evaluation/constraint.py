@@ -51,44 +51,49 @@ def evaluate_constraint(
 def _describe_useless_model(
     candidate: "Candidate", counts: np.ndarray, goal: FairnessGoal, measured: str, is_balanced: bool
 ) -> str:
-    """Say why the model is of no use whatever its gaps are, or return an empty string."""
-    task = candidate.system.metrics
-    if task.has_collapsed(counts, goal):
-        return f"nearly everyone gets one {task.output_name}, so the gap means nothing. {_HINT}"
+    """Return the reason why the model is not useful whatever its gaps are, or an empty string."""
+    task_metrics = candidate.system.metrics
+    if task_metrics.has_collapsed(counts, goal):
+        return f"nearly everyone gets one {task_metrics.output_name}, so the gap means nothing. {_HINT}"
     if (
         candidate.measured_factor <= 1
         and not candidate.exceeds_baseline
         and candidate.unadjusted_margin > 0
     ):
-        name = "balanced_accuracy" if is_balanced else task.names.main
-        score = task.compute_metrics(candidate.counts.held_out)[name]
-        trivial = score - candidate.baseline_margin
+        name = "balanced_accuracy" if is_balanced else task_metrics.names.main
+        score = task_metrics.compute_metrics(candidate.counts.held_out)[name]
+        baseline_score = score - candidate.baseline_margin
         return (
             "no useful model meets it without reading the group. The best that does has a "
             f"validation {name.replace('_', ' ')} of {score:.3f}, against "
-            f"{abs(trivial):.3f} for {task.baseline_name} and "
-            f"{trivial + candidate.unadjusted_margin:.3f} without the bound; "
+            f"{abs(baseline_score):.3f} for {task_metrics.baseline_name} and "
+            f"{baseline_score + candidate.unadjusted_margin:.3f} without the bound; "
             f"{measured}. Loosen the bound or, where that is lawful, set data.sensitive_as_input."
         )
-    test_margin = float(task.compute_baseline_margin(counts, is_balanced=is_balanced))
+    test_margin = float(task_metrics.compute_baseline_margin(counts, is_balanced=is_balanced))
     if min(candidate.baseline_margin, test_margin) <= 0:
-        return f"it does no better than {task.baseline_name}; {measured}. {_HINT}"
+        return f"it does no better than {task_metrics.baseline_name}; {measured}. {_HINT}"
     return ""
 
 
 def describe_baseline_failure(
-    task: TaskMetrics, counts: np.ndarray, goal: FairnessGoal, *, is_balanced: bool, is_noised: bool
+    task_metrics: TaskMetrics,
+    counts: np.ndarray,
+    goal: FairnessGoal,
+    *,
+    is_balanced: bool,
+    is_noised: bool,
 ) -> str:
     """Return a warning if the model does not beat a constant one, and else an empty string."""
-    if task.has_collapsed(counts, goal):
+    if task_metrics.has_collapsed(counts, goal):
         finding = (
-            f"The model has collapsed: nearly everyone gets one {task.output_name}, so its gaps "
+            f"The model has collapsed: nearly everyone gets one {task_metrics.output_name}, so its gaps "
             "mean nothing."
         )
-    elif task.compute_baseline_margin(counts, is_balanced=is_balanced) <= 0:
-        finding = f"The model is no better than always predicting {task.baseline_name}."
+    elif task_metrics.compute_baseline_margin(counts, is_balanced=is_balanced) <= 0:
+        finding = f"The model is no better than always predicting {task_metrics.baseline_name}."
     else:
         return ""
     privacy_hint = "a larger epsilon, fewer columns, declared bounds and categories, "
     hints = (privacy_hint if is_noised else "") + ("less fairness, " if goal.is_fair else "")
-    return f"{finding} Try more rows, {hints}or {task.last_hint}."
+    return f"{finding} Try more rows, {hints}or {task_metrics.baseline_failure_hint}."

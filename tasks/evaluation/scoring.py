@@ -39,11 +39,15 @@ def evaluate_measurement(
     `attributes` come from `list_attributes`. If `measurement` has one more group than they do, it
     holds the people who have no group.
     """
-    group_names, task, counts = attributes[0].values, measurement.metrics, measurement.counts
+    group_names, task_metrics, counts = (
+        attributes[0].values,
+        measurement.metrics,
+        measurement.counts,
+    )
     group_count, samples = len(group_names), measurement.sample_counts()
-    metrics = task.compute_metrics(counts, group_count)
-    sampled = task.compute_metric_arrays(samples, group_count)
-    for name in task.names.intervals:
+    metrics = task_metrics.compute_metrics(counts, group_count)
+    sampled = task_metrics.compute_metric_arrays(samples, group_count)
+    for name in task_metrics.names.intervals:
         low, high = _compute_interval(metrics[name], sampled[name])
         metrics |= {f"{name}_low": float(low), f"{name}_high": float(high)}
     metrics |= _compute_gap_intervals(measurement, attributes, criterion)
@@ -55,7 +59,7 @@ def evaluate_measurement(
     curves: dict[str, np.ndarray] = {}
     if not isinstance(target := measurement.rows.target, AmountTarget):
         metrics |= _measure_rankings(measurement, groups, curves)
-    errors = {name: [float(np.std(sampled[name]))] for name in task.names.paired}
+    errors = {name: [float(np.std(sampled[name]))] for name in task_metrics.names.paired}
     if not measurement.is_synthetic and len(measurement.rows) >= FOLD_COUNT * MIN_FOLD_SIZE:
         errors = _compute_jackknife_errors(measurement, group_count)
     return Evaluation(
@@ -72,11 +76,11 @@ def evaluate_measurement(
 
 def _compute_group_rates(measurement: Measurement, samples: np.ndarray) -> dict[str, np.ndarray]:
     """Return each group's figures and their intervals, such as `rate[a]` and `rate_low[a]`."""
-    task = measurement.metrics
-    rates, sampled = map(task.compute_group_rates, (measurement.counts, samples))
+    task_metrics = measurement.metrics
+    rates, sampled = map(task_metrics.compute_group_rates, (measurement.counts, samples))
     for name in sampled:
         base_name, bracket, class_name = name.partition("[")
-        if base_name in task.names.group_intervals:
+        if base_name in task_metrics.names.group_intervals:
             low, high = (f"{base_name}_{end}{bracket}{class_name}" for end in ("low", "high"))
             rates[low], rates[high] = _compute_interval(rates[name], sampled[name])
     return rates
@@ -86,14 +90,14 @@ def _compute_gap_intervals(
     measurement: Measurement, attributes: Sequence[Attribute], criterion: Criterion
 ) -> dict[str, float]:
     """Return the interval of the criterion's gap, and each crossed attribute's figures."""
-    task, counts = measurement.metrics, measurement.counts
+    task_metrics, counts = measurement.metrics, measurement.counts
     figures = {"gap_low": np.nan, "gap_high": np.nan} | compute_attribute_gaps(
-        counts, attributes, task
+        counts, attributes, task_metrics
     )
     for attribute in attributes if counts.any() else attributes[1:]:
         sums, noise = attribute.sum_counts(counts), attribute.scale_noise(measurement.count_noise)
-        intervals = {"gap": compute_gap_interval(sums, criterion, noise, metrics=task)}
-        if attribute.is_part and "selection_rate_ratio" in task.names.gaps:
+        intervals = {"gap": compute_gap_interval(sums, criterion, noise, metrics=task_metrics)}
+        if attribute.is_part and "selection_rate_ratio" in task_metrics.names.gaps:
             intervals["selection_rate_ratio"] = compute_ratio_interval(sums, noise)
         figures |= {
             attribute.name_metric(f"{name}_{end}"): value
@@ -149,12 +153,14 @@ def _compute_jackknife_errors(measurement: Measurement, group_count: int) -> dic
     The squared contributions sum to the metric's variance. The squared differences between two
     models' contributions sum to the variance of their paired comparison.
     """
-    task, rows, predictions = measurement.metrics, measurement.rows, measurement.predictions
+    task_metrics, rows, predictions = measurement.metrics, measurement.rows, measurement.predictions
     fold_slices = (slice(start, None, FOLD_COUNT) for start in range(FOLD_COUNT))
-    folds = [task.count_predictions(predictions.select(fold), rows[fold]) for fold in fold_slices]
-    metrics = task.compute_metric_arrays(measurement.counts - np.array(folds), group_count)
+    folds = [
+        task_metrics.count_predictions(predictions.select(fold), rows[fold]) for fold in fold_slices
+    ]
+    metrics = task_metrics.compute_metric_arrays(measurement.counts - np.array(folds), group_count)
     scale = np.sqrt((FOLD_COUNT - 1) / FOLD_COUNT)
     return {
         name: (scale * (metrics[name] - metrics[name].mean())).tolist()
-        for name in task.names.paired
+        for name in task_metrics.names.paired
     }

@@ -20,7 +20,10 @@ def evaluate_unmerged_groups(
     policy, unmerged = splits.metadata.create_policy(method.privacy), splits.unmerged_test_groups
     if not (unmerged and len(group_ids := policy.filter_training_rows(unmerged.ids))):
         return None
-    rows, task = measurement.rows.with_groups(group_ids, len(unmerged.names)), measurement.metrics
+    rows, task_metrics = (
+        measurement.rows.with_groups(group_ids, len(unmerged.names)),
+        measurement.metrics,
+    )
     attributes = list_attributes(splits.metadata.sensitive, unmerged.names)
     separated = measure_exactly(measurement.predictions, rows, attributes)
     criterion, counts = method.fairness.measured_criterion, separated.counts
@@ -31,9 +34,9 @@ def evaluate_unmerged_groups(
         unadjusted_counts = measure_exactly(unadjusted, rows, attributes).counts
 
     def describe_widening(apart: Attribute, merged: Attribute) -> str:
-        bound = MaxGap(apart, criterion, 1, task)
+        bound = MaxGap(apart, criterion, 1, task_metrics)
         check, before = bound.check(counts), bound.check(unadjusted_counts).value
-        merged_gap = MaxGap(merged, criterion, 1, task).check(measurement.counts).value
+        merged_gap = MaxGap(merged, criterion, 1, task_metrics).check(measurement.counts).value
         if len(apart.values) == len(merged.values) or not check.low > min(merged_gap, before):
             return ""
         text = (
@@ -49,7 +52,7 @@ def evaluate_unmerged_groups(
         gaps={
             f"unmerged_{name}": value
             for name, value in evaluation.metrics.items()
-            if name.partition("[")[0] in task.names.gaps
+            if name.partition("[")[0] in task_metrics.names.gaps
         },
         warnings=list(filter(None, map(describe_widening, attributes, splits.metadata.attributes))),
     )

@@ -49,9 +49,8 @@ def explain_file(
         for codes, texts in [factorize_values(values)]
     ]
     groups = np.zeros(1, int) if groups is None else groups
-    return explain_rows(ShapleyExplainer(model), features, groups, [f"row {row_number}"], [labels])[
-        0
-    ]
+    explainer = ShapleyExplainer(model)
+    return explain_rows(explainer, features, groups, [f"row {row_number}"], [labels])[0]
 
 
 def explain_rows(

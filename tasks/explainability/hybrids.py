@@ -378,7 +378,7 @@ def _compute_linear_terms(
 
 
 def _is_deep_perceptron(layers: list[_Layer]) -> bool:
-    """Tell whether `layers` are several pairs of a LeakyReLU and a linear layer."""
+    """Return whether `layers` are several pairs of a LeakyReLU and a linear layer."""
     names, depth = [name for name, _ in layers], len(layers) // 2
     return depth > 1 and names == ["leaky_relu", "linear"] * depth
 

@@ -13,7 +13,11 @@ from fairveil.core.system.threads import map_in_threads
 from fairveil.models.target import AmountTarget
 from fairveil.tasks.artifacts.saved_model import SavedModel
 from fairveil.tasks.explainability.hybrids import list_batches
-from fairveil.tasks.explainability.shapley import STAGE_SAMPLE_COUNTS, Ranking, ShapleyExplainer
+from fairveil.tasks.explainability.shapley import (
+    STAGE_SAMPLE_COUNTS,
+    ColumnRanking,
+    ShapleyExplainer,
+)
 from fairveil.tasks.explainability.value_labels import format_value_label
 
 NO_REASON = "none: a typical row gets this decision too"
@@ -40,7 +44,7 @@ def list_reasons(
         )
     names, explainer = model.metadata.input_columns, ShapleyExplainer(model)
 
-    def rank_batch(batch: slice) -> Ranking:
+    def rank_batch(batch: slice) -> ColumnRanking:
         batch_groups = None if groups is None else groups[batch]
         return explainer.rank_columns(features[batch], batch_groups, decisions[batch], count)
 
@@ -51,7 +55,7 @@ def list_reasons(
         ranked = list(map(rank_batch, batches[:1]))  # fills the explainer's caches
         hybrid_count = len(table) * STAGE_SAMPLE_COUNTS[0]
         ranked += map_in_threads(rank_batch, batches[1:], row_count=hybrid_count)
-    empty = Ranking(np.empty((0, count), np.int16), np.empty((0, count), bool))
+    empty = ColumnRanking(np.empty((0, count), np.int16), np.empty((0, count), bool))
     column_ids = np.concatenate([part.columns for part in (empty, *ranked)], dtype=np.int16)
     texts, text_ids = list[str](), np.full(column_ids.shape, -1)
     for index, values in enumerate(select_columns(table, names, "the table")):

@@ -52,7 +52,7 @@ class _Pilot(NamedTuple):
     importances: np.ndarray  # each column's mean absolute contribution
 
 
-class Ranking(NamedTuple):
+class ColumnRanking(NamedTuple):
     """Each row's main columns. Both arrays are [row, rank]."""
 
     columns: np.ndarray  # padded with -1
@@ -115,7 +115,7 @@ class ShapleyExplainer:
 
     def rank_columns(
         self, features: np.ndarray, groups: np.ndarray | None, decisions: np.ndarray, count: int
-    ) -> Ranking:
+    ) -> ColumnRanking:
         """Return the `count` columns that support each row's decision most.
 
         For an amount, they are those that move it most in either direction. Each stage takes
@@ -150,7 +150,9 @@ class ShapleyExplainer:
         ranked = np.take_along_axis(np.where(support > MIN_CONTRIBUTION, columns, -1), order, 1)
         is_positive = np.take_along_axis(totals > 0, order, 1)
         padding = [(0, 0), (0, count - ranked.shape[1])]
-        return Ranking(np.pad(ranked, padding, constant_values=-1), np.pad(is_positive, padding))
+        return ColumnRanking(
+            np.pad(ranked, padding, constant_values=-1), np.pad(is_positive, padding)
+        )
 
     def _compute_support(self, decisions: np.ndarray, values: np.ndarray) -> np.ndarray:
         """Return how far the contributions `values` [row, column] account for `decisions`."""

@@ -5,9 +5,8 @@ import numpy as np
 from fairveil.tasks.output import Explanation
 
 MAX_NAMED_COUNT = 3
-MIN_RELATIVE_IMPORTANCE = (
-    0.1  # a column that matters less than this, beside the first, is not named
-)
+# A column is named only if it has at least this fraction of the largest importance.
+MIN_RELATIVE_IMPORTANCE = 0.1
 VERTICAL_REGIONS, HORIZONTAL_REGIONS = ("top", "middle", "bottom"), ("left", "center", "right")
 
 

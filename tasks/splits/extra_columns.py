@@ -1,4 +1,4 @@
-"""Read the columns that are not inputs: row weights, and an existing model's outputs."""
+"""Read the columns that are not inputs: row weights, times, and an existing model's outputs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -45,7 +45,7 @@ class TaskMetrics(ABC):
     names: ClassVar[MetricNames]
     baseline_name: ClassVar[str]  # the constant prediction that a useful model beats
     output_name: ClassVar[str] = "prediction"  # what the model gives each person
-    last_hint: ClassVar[str] = "more informative columns"  # for a model that is not useful
+    baseline_failure_hint: ClassVar[str] = "more informative columns"  # ends the warning
 
     @abstractmethod
     def count_predictions(self, predictions: Predictions, rows: EncodedDataset) -> np.ndarray:
@@ -137,7 +137,7 @@ class TaskMetrics(ABC):
     def sample_row_counts(
         self, counts: np.ndarray, predictions: Predictions, rows: EncodedDataset
     ) -> np.ndarray:
-        """Do as `sample_counts` does, for exact `counts` whose rows are known."""
+        """Draw plausible values of the true counts, given the exact `counts` of known `rows`."""
         return self.sample_counts(counts, 0)
 
     def refine_edges(
@@ -154,7 +154,7 @@ class TaskMetrics(ABC):
         return Predictions(outputs) if outputs.ndim == 1 else decide_by_scores(outputs)
 
     def has_collapsed(self, counts: np.ndarray, goal: FairnessGoal) -> bool:
-        """Tell whether nearly all rows get one prediction, though `goal` does not ask for that."""
+        """Return whether nearly all rows get one prediction, though `goal` does not ask for it."""
         return self.is_collapsed(counts)
 
     def compute_metrics(
@@ -213,5 +213,5 @@ def compute_gap_error(variances: np.ndarray) -> float:
 
 
 def is_rare_outcome(outcome_count: float, label_count: float, row_count: float) -> bool:
-    """Tell whether `outcome_count` predictions are few, among the rows and beside their labels."""
+    """Return whether `outcome_count` is under 5% of `row_count` and 20% of `label_count`."""
     return bool(outcome_count < min(0.05 * row_count, 0.2 * label_count))

@@ -36,7 +36,7 @@ class BinaryMetrics(TaskMetrics):
     )
     baseline_name = "the majority label"
     output_name = "decision"
-    last_hint = "threshold: balanced"
+    baseline_failure_hint = "threshold: balanced"
 
     def count_predictions(self, predictions: Predictions, rows: EncodedDataset) -> np.ndarray:
         return compute_confusion_matrices(predictions.decisions, rows)
@@ -170,6 +170,6 @@ BINARY_METRICS = BinaryMetrics()
 def compute_confusion_matrices(decisions: np.ndarray, rows: EncodedDataset) -> np.ndarray:
     """Return the weighted counts of `rows` as [group, class, decision], for two or more classes."""
     class_count = rows.target.class_count
-    cell_ids = class_count * rows.stratum_ids + decisions
-    counts = np.bincount(cell_ids, rows.weights, class_count * rows.stratum_count)
+    entry_ids = class_count * rows.stratum_ids + decisions
+    counts = np.bincount(entry_ids, rows.weights, class_count * rows.stratum_count)
     return counts.reshape(rows.group_count, class_count, class_count)

@@ -15,6 +15,7 @@ METRIC_NAMES: dict[Task, MetricNames] = {
 
 
 def get_task_metrics(target: Target) -> TaskMetrics:
+    """Return the object that counts, releases and measures the predictions of `target`."""
     match target:
         case MulticlassTarget():
             return MulticlassMetrics(target)
