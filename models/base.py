@@ -53,10 +53,14 @@ from fairveil.models.preprocessing.schema import (
 )
 from fairveil.models.preprocessing.shift import detect_distribution_shift
 from fairveil.models.privacy.budget import Budget
-from fairveil.models.target import TargetHint
+from fairveil.models.target import AmountTarget, TargetHint
 
 MAX_RATE_ERROR = 0.15  # as a fraction of `selection_rate`
 MAX_VALIDATED_ROW_COUNT = 2_000  # the most training rows on which a plug-in's scores are checked
+_AMOUNT_SCORE_HINT = (
+    "`Predictions.scores` must hold each predicted amount as a fraction of its range, as "
+    "`train.labels` does, clipped to [0, 1]."
+)
 
 
 class Weighting(TypedDict, total=False):
@@ -436,14 +440,23 @@ def _validate_distinct_people(table: pd.DataFrame, rows: EncodedDataset) -> None
 
 
 def _validate_scores(predictor: Predictor, rows: EncodedDataset) -> None:
+    """Raise `UserError` unless a plug-in's scores on `rows` have the form that the target needs."""
     scores = predictor.predict(rows.features, rows.sensitive_features).scores
-    if scores is not None and scores.shape != (shape := (len(rows), *rows.target.score_shape)):
+    is_amount = isinstance(rows.target, AmountTarget)
+    if scores is None:
+        if is_amount:
+            raise UserError(f"`Predictions.scores` is None. {_AMOUNT_SCORE_HINT}")
+        return
+    if scores.shape != (shape := (len(rows), *rows.target.score_shape)):
         raise UserError(f"`Predictions.scores` has the shape {scores.shape}. Expected {shape}.")
-    if scores is not None and not ((scores >= 0) & (scores <= 1)).all():
-        raise UserError(
-            "the classifier's scores are not all in [0, 1]. `predict_proba` and "
-            "`Predictions.scores` must be probabilities: apply a sigmoid to logits."
-        )
+    if ((scores >= 0) & (scores <= 1)).all():
+        return
+    if is_amount:
+        raise UserError(f"the regressor's scores are not all in [0, 1]. {_AMOUNT_SCORE_HINT}")
+    raise UserError(
+        "the classifier's scores are not all in [0, 1]. `predict_proba` and "
+        "`Predictions.scores` must be probabilities: apply a sigmoid to logits."
+    )
 
 
 def _select_device(config: MethodConfig, row_count: int) -> str:

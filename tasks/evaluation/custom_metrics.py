@@ -19,7 +19,9 @@ _RESERVED_NAMES = (
     r"configuration|repeat|model|status|error|verdict|note|collapsed|accuracy|positive_rate|delta|"
     r"epsilon_spent|leak_auc|fro|ks|tries|adequate|memory_gb|lost_starts|stopped_epoch|metric|value|"
     r"attempt|done|epoch|objective|threshold|recommended|auc|precision|(balanced|majority)_accuracy|"
-    r"rmse|mae|r2|mean_gap|selection_rate_ratio|calibration_error|\w+_(low|high)"
+    r"rmse|mae|r2|mean_gap|selection_rate_ratio|calibration_error|\w+_(low|high)|"
+    r"(supported|unmerged)_((dp|tpr|fpr|eo|mean)_gap|selection_rate_ratio)|"
+    r"encrypted_steps|retained_step_fraction"
 )
 
 
@@ -53,6 +55,7 @@ def load_metrics(paths: Mapping[str, str], plugins: PluginLoader) -> dict[str, M
 
 
 def reads_scores(metric: Metric) -> bool:
+    """Return whether the name of the second parameter of `metric` asks for scores."""
     return any(
         re.search("score|prob", name) for name in list(inspect.signature(metric).parameters)[1:2]
     )

@@ -1,6 +1,7 @@
 """Boosting and the baseline on several classes and on an amount, with and without a bound."""
 
 from itertools import combinations
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,10 +12,14 @@ from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostin
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from fairveil import BoostingClassifier, BoostingRegressor, LinearRegressor, LogisticClassifier
+from fairveil.core.errors import UserError
+from fairveil.models.data import Predictions
 from fairveil.models.fairness.shifts import apply_shifts
+from fairveil.models.fitting import FitResult
 from fairveil.models.preprocessing.fitting import fit_schema
 from fairveil.models.preprocessing.schema import SchemaHints
 from fairveil.models.privacy.budget import ExactBudget, PrivacyBudget
+from fairveil.models.regressor import FairRegressor
 from fairveil.models.target import AmountHint
 from tests.support.outcomes import GRADES, generate_outcomes
 
@@ -171,3 +176,19 @@ def test_too_many_classes_or_strata_are_refused():
         LogisticClassifier().fit(X, X.index % 17, sensitive_features=groups)
     with pytest.raises(ValueError, match="16 classes × 9 groups is over the limit of 128"):
         LogisticClassifier().fit(X, X.index % 16, sensitive_features=X.index % 9)
+
+
+@pytest.mark.parametrize(
+    "create_predictions", [Predictions, lambda amounts: Predictions(amounts, amounts)]
+)
+def test_plugin_regressor_whose_scores_are_not_fractions_is_refused(create_predictions):
+    def predict(features, sensitive_features=None):
+        return create_predictions(np.full(len(features), 52_000.0))
+
+    class ConstantRegressor(FairRegressor):
+        def fit_predictor(self, config, train, context):
+            return FitResult(SimpleNamespace(predict=predict))
+
+    X, y, _ = load_rows("regression", 200)
+    with pytest.raises(UserError, match="each predicted amount as a fraction of its range"):
+        ConstantRegressor().fit(X, y)

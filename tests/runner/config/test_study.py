@@ -72,6 +72,8 @@ def test_saved_study_gives_the_same_trials(study):
         ("search={space: {method.epochs: {randint: [9, 2]}}}", "lower bound"),
         ("search={space: {method.epochs: [1]}, metric: accuracy}", "search.metric.*validation_"),
         ("metrics={accuracy: sklearn.metrics:f1_score}", "one of fairveil's columns"),
+        ("metrics={supported_dp_gap: sklearn.metrics:f1_score}", "one of fairveil's columns"),
+        ("metrics={encrypted_steps: sklearn.metrics:f1_score}", "one of fairveil's columns"),
         ("metrics=[sklearn.metrics:fbeta_score]", "metrics.fbeta_score.*beta"),
         ("repeats", "KEY=VALUE"),
         ("method={kind: logistic, kind: encrypted}", "given twice"),
