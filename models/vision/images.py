@@ -5,7 +5,7 @@ Files are opened by Pillow, torchvision's image backend, and transformed by torc
 
 import hashlib
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -62,12 +62,6 @@ def read_image(file: ImageFile, preprocessing: Preprocessing) -> Tensor:
     image = transforms.center_crop(image, [min(image.size)] * 2)
     image = transforms.resize(image, [size, size], InterpolationMode(preprocessing.interpolation))
     return transforms.pil_to_tensor(image)
-
-
-def read_image_batch(files: Sequence[ImageFile], preprocessing: Preprocessing) -> Tensor:
-    """Return a network's input, as normalized float32 (images, 3, size, size)."""
-    pixels = torch.stack([read_image(file, preprocessing) for file in files])
-    return normalize_pixels(pixels, preprocessing)
 
 
 def normalize_pixels(pixels: Tensor, preprocessing: Preprocessing) -> Tensor:

@@ -54,7 +54,8 @@ def _describe_useless_model(
     """Return the reason why the model is not useful whatever its gaps are, or an empty string."""
     task_metrics = candidate.system.metrics
     if task_metrics.has_collapsed(counts, goal):
-        return f"nearly everyone gets one {task_metrics.output_name}, so the gap means nothing. {_HINT}"
+        output_name = task_metrics.output_name
+        return f"nearly everyone gets one {output_name}, so the gap means nothing. {_HINT}"
     if (
         candidate.measured_factor <= 1
         and not candidate.exceeds_baseline
@@ -87,8 +88,8 @@ def describe_baseline_failure(
     """Return a warning if the model does not beat a constant one, and else an empty string."""
     if task_metrics.has_collapsed(counts, goal):
         finding = (
-            f"The model has collapsed: nearly everyone gets one {task_metrics.output_name}, so its gaps "
-            "mean nothing."
+            f"The model has collapsed: nearly everyone gets one {task_metrics.output_name}, so "
+            "its gaps mean nothing."
         )
     elif task_metrics.compute_baseline_margin(counts, is_balanced=is_balanced) <= 0:
         finding = f"The model is no better than always predicting {task_metrics.baseline_name}."

@@ -39,11 +39,8 @@ def evaluate_measurement(
     `attributes` come from `list_attributes`. If `measurement` has one more group than they do, it
     holds the people who have no group.
     """
-    group_names, task_metrics, counts = (
-        attributes[0].values,
-        measurement.metrics,
-        measurement.counts,
-    )
+    group_names = attributes[0].values
+    task_metrics, counts = measurement.metrics, measurement.counts
     group_count, samples = len(group_names), measurement.sample_counts()
     metrics = task_metrics.compute_metrics(counts, group_count)
     sampled = task_metrics.compute_metric_arrays(samples, group_count)

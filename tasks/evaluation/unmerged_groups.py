@@ -20,10 +20,8 @@ def evaluate_unmerged_groups(
     policy, unmerged = splits.metadata.create_policy(method.privacy), splits.unmerged_test_groups
     if not (unmerged and len(group_ids := policy.filter_training_rows(unmerged.ids))):
         return None
-    rows, task_metrics = (
-        measurement.rows.with_groups(group_ids, len(unmerged.names)),
-        measurement.metrics,
-    )
+    rows = measurement.rows.with_groups(group_ids, len(unmerged.names))
+    task_metrics = measurement.metrics
     attributes = list_attributes(splits.metadata.sensitive, unmerged.names)
     separated = measure_exactly(measurement.predictions, rows, attributes)
     criterion, counts = method.fairness.measured_criterion, separated.counts

@@ -3,9 +3,11 @@
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
 
 from fairveil.models.vision.backbone import BackboneSpec
+from fairveil.models.vision.images import normalize_pixels, read_image
 
 RESNET = BackboneSpec("resnet18.a1_in1k")
 
@@ -18,3 +20,9 @@ def write_images(directory: Path, count: int, seed: int = 0) -> list[Path]:
         colors = random.integers(0, 256, (6, 6, 3), dtype=np.uint8)
         Image.fromarray(colors).resize((224, 224), Image.Resampling.BICUBIC).save(path)
     return paths
+
+
+def read_image_batch(files, preprocessing):
+    """Return a network's input, as normalized float32 (images, 3, size, size)."""
+    pixels = torch.stack([read_image(file, preprocessing) for file in files])
+    return normalize_pixels(pixels, preprocessing)

@@ -14,8 +14,8 @@ from fairveil.models.vision.feature_cache import (
     list_missing_chunks,
     open_cache,
 )
-from fairveil.models.vision.images import load_image_files, read_image_batch
-from tests.support.images import RESNET, write_images
+from fairveil.models.vision.images import load_image_files
+from tests.support.images import RESNET, read_image_batch, write_images
 
 
 @pytest.fixture(scope="module")

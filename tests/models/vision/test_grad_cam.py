@@ -5,9 +5,9 @@ from captum.attr import LayerGradCam
 
 from fairveil.models.vision.backbone import load_backbone
 from fairveil.models.vision.grad_cam import compute_attention_maps, compute_grad_cam
-from fairveil.models.vision.images import load_image_files, read_image_batch
+from fairveil.models.vision.images import load_image_files
 from fairveil.models.vision.network import ImageNetwork
-from tests.support.images import RESNET, write_images
+from tests.support.images import RESNET, read_image_batch, write_images
 
 
 class Square(torch.nn.Module):

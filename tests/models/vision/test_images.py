@@ -7,8 +7,8 @@ from PIL import ExifTags, Image
 
 from fairveil.core.errors import UserError
 from fairveil.models.vision.backbone import Preprocessing
-from fairveil.models.vision.images import load_image_files, read_image, read_image_batch
-from tests.support.images import write_images
+from fairveil.models.vision.images import load_image_files, read_image
+from tests.support.images import read_image_batch, write_images
 
 SMALL = Preprocessing(32, "bicubic", mean=(0.5, 0.5, 0.5), std=(0.5, 0.25, 0.5))
 RED, BLUE = (255, 0, 0), (0, 0, 255)
