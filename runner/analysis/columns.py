@@ -33,6 +33,11 @@ def _list_derived_columns(names: MetricNames, *others: str) -> Iterator[str]:
     yield from (f"validation_{name}" for name in names.validation)
 
 
+def _list_probe_columns(names: MetricNames) -> list[str]:
+    """Return the `probe_*` columns that `run_probes` gives for classes or for an amount."""
+    return [f"probe_{name}" for name in names.validation if name in (names.main, *PROBE_METRICS)]
+
+
 _MAIN_BINARY = "accuracy", "dp_gap", "tpr_gap", "eo_gap", "eo_gap_sum"
 _COMBINED = "acc_fair_dp", "acc_fair_eo"
 TASK_COLUMNS: dict[Task, TaskColumns] = {
@@ -60,7 +65,10 @@ TASK_COLUMNS: dict[Task, TaskColumns] = {
     "multiclass": TaskColumns(
         MulticlassMetrics.names,
         required=("accuracy", "dp_gap", "tpr_gap", "auc", *_ACCURACIES, "calibration_error"),
-        optional=("delta", *_list_derived_columns(MulticlassMetrics.names, "auc")),
+        optional=(
+            *("delta", *_list_derived_columns(MulticlassMetrics.names, "auc")),
+            *_list_probe_columns(MulticlassMetrics.names),
+        ),
         tested=(*MulticlassMetrics.names.paired, "auc", "leak_auc", "fro", "ks"),
         pooled=MulticlassMetrics.names.validation,
         scores=("auc", "balanced_accuracy"),
@@ -71,7 +79,10 @@ TASK_COLUMNS: dict[Task, TaskColumns] = {
     "regression": TaskColumns(
         RegressionMetrics.names,
         required=("r2", "rmse", "mae", "dp_gap", "mean_gap"),
-        optional=("delta", *_list_derived_columns(RegressionMetrics.names)),
+        optional=(
+            *("delta", *_list_derived_columns(RegressionMetrics.names)),
+            *_list_probe_columns(RegressionMetrics.names),
+        ),
         tested=(*RegressionMetrics.names.paired, "leak_auc", "fro", "ks"),
         pooled=RegressionMetrics.names.validation,
         scores=("rmse", "mae"),

@@ -1,5 +1,6 @@
 """Read a plaintext table into the rows that an audit measures."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -29,6 +30,7 @@ from fairveil.runner.audit.targets import (
     evaluate_outputs,
     has_third_label,
     infer_audit_task,
+    list_class_score_names,
     read_task_outputs,
 )
 from fairveil.tasks.expressions import THRESHOLD_PATTERN, list_expression_columns
@@ -95,13 +97,22 @@ class _Outcomes(NamedTuple):
 
 
 def read_audit_table(
-    data: pd.DataFrame | Path, options: TableOptions, parser_options: ParserOptions
+    data: pd.DataFrame | Path,
+    options: TableOptions,
+    parser_options: ParserOptions,
+    class_score_names: Sequence[str] | None = None,
 ) -> AuditTable:
-    """Read the rows that `options` describe from the frame or the file `data`."""
+    """Read the rows that `options` describe from the frame or the file `data`.
+
+    Each class's column of scores is named after the class, so a table that has them is read a
+    second time, with those columns in `class_score_names`.
+    """
     options.validate_task(options.task or "binary")
     outputs = _validate_outputs(options)
     source = data.name if isinstance(data, Path) else "the table"
-    table, notes = _load_table(data, source, options, outputs, parser_options)
+    table, notes = _load_table(
+        data, source, options, outputs, parser_options, class_score_names or ()
+    )
     original = evaluate_expression(table, options.sensitive, f"{source}, --sensitive")
     groups = cross_group_mappings(table, options.sensitive, options.groups, f"{source}, --groups")
     sensitive, is_listed = merge_groups(original, groups, f"{source}, --groups")
@@ -117,8 +128,9 @@ def read_audit_table(
         periods = read_periods(table[find_column(table, options.period, location)], location)
     expressions = evaluate_outputs(table, source, options)
     options.validate_task(task := infer_audit_task(expressions, options))
-    if task == "multiclass" and options.score:  # again, to normalize each class's scores
-        table = _load_table(data, source, options, outputs, parser_options, task)[0][is_listed]
+    if task == "multiclass" and options.score and class_score_names is None:
+        names = list_class_score_names(expressions, options.score)
+        return read_audit_table(data, options, parser_options, names)
     if task == "binary":
         read = _read_binary_outputs(table, source, options, expressions, outputs, weights)
     else:
@@ -164,17 +176,16 @@ def _load_table(
     options: TableOptions,
     outputs: OutputColumns,
     parser_options: ParserOptions,
-    task: Task | None = None,
+    class_score_names: Sequence[str],
 ) -> tuple[pd.DataFrame, list[str]]:
-    """Return the normalized table, and a note on the incomplete rows that were dropped.
-
-    If `task` is multiclass, each class's column of scores is normalized too.
-    """
+    """Return the normalized table, and a note on the incomplete rows that were dropped."""
     required = list_expression_columns(
         options.sensitive, options.prediction, options.score, options.sample_weight, options.period
     )
     names = [*list_expression_columns(options.target), *required]
-    used_forms, required_forms = (set(map(normalize_label, group)) for group in (names, required))
+    used_forms, required_forms = (
+        set(map(normalize_label, [*group, *class_score_names])) for group in (names, required)
+    )
     settings = [
         *list_thresholds(options.target, options.sensitive),
         *list_group_settings(options.sensitive, options.groups),
@@ -182,9 +193,7 @@ def _load_table(
     ]
 
     def is_used(name: str) -> bool:
-        form = normalize_label(name)
-        prefix = f"{normalize_label(options.score)}_"
-        return form in used_forms or (task == "multiclass" and form.startswith(prefix))
+        return normalize_label(name) in used_forms
 
     if isinstance(data, Path):
         file = read_table_file(data, parser_options, is_used, expected=names, settings=settings)

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from fairveil.core.errors import UserError, format_names
-from fairveil.core.parsing.values import count_labels, parse_numeric
+from fairveil.core.parsing.values import count_labels, normalize_label, parse_numeric
 from fairveil.models.data import Predictions
 from fairveil.models.goals import Task
 from fairveil.models.target import MAX_CLASS_COUNT, AmountTarget, MulticlassTarget, Target
@@ -82,6 +82,13 @@ def infer_audit_task(expressions: OutputExpressions, options: TableOptions) -> T
 def has_third_label(values: pd.Series) -> bool:
     distinct = values.dropna().drop_duplicates()
     return len(distinct) > 8 * MAX_CLASS_COUNT or len(count_labels(distinct)) > 2
+
+
+def list_class_score_names(expressions: OutputExpressions, prefix: str) -> list[str]:
+    """Return the name of each class's column of scores, in every spelling of the class."""
+    columns = (expression.values.dropna().unique() for expression in expressions if expression)
+    spellings = {name for names in columns for name in names}
+    return sorted(f"{prefix}_{name}" for name in {*spellings, *map(normalize_label, spellings)})
 
 
 def read_task_outputs(

@@ -79,7 +79,7 @@ class ConfigurationFactory:
         fixed: Point = {"method.kind": "existing"}
         varied_prefixes: tuple[str, ...] = ("data.", "method.threshold", "method.selection_rate")
         if self.data.get("baseline_prediction"):
-            threshold = 0.5 if self.data.get("task", "binary") == "binary" else "auto"
+            threshold = 0.5 if others[0].data.task == "binary" else "auto"
             fixed |= {"method.threshold": threshold, "method.selection_rate": None}
             varied_prefixes = ("data.",)
         epsilons = list(filter(None, (other.method.privacy.epsilon for other in others)))

@@ -74,8 +74,8 @@ def check_study(study: Study, console: Console) -> None:
 def _plan_trials(study: Study, tables: Mapping[str, LabeledTable]) -> None:
     """Validate the trials as `run` does, if the study has anything that planning could refuse.
 
-    The planner is slow to import, so it is skipped for unweighted tables with methods that have no
-    ε, no encryption and no request for a GPU.
+    The planner is slow to import, so it is skipped for one split of unweighted tables, with methods
+    that have no ε, no encryption and no request for a GPU.
     """
     methods = [configuration.method for configuration in study.distinct_configurations]
     has_plain_tables = tables and all(
@@ -85,7 +85,7 @@ def _plan_trials(study: Study, tables: Mapping[str, LabeledTable]) -> None:
         method.tags.input_types == {"tabular"} and method.config.device != "cuda"
         for method in methods
     )
-    if not (has_plain_tables and has_plain_methods):
+    if study.file.resplit or not (has_plain_tables and has_plain_methods):
         from fairveil.runner.preflight.dry_run import plan_without_running
 
         plan_without_running(study, lambda data: tables[data.model_dump_json()])

@@ -254,3 +254,17 @@ def test_a_positive_label_keeps_an_audit_of_several_labels_binary():
 def test_an_encrypted_audit_is_binary(tmp_path):
     with pytest.raises(UserError, match="two labels, so --task cannot be regression"):
         invoke_fairveil("audit", "a.rows", "--key=s.key", "--task=regression", "--out", tmp_path)
+
+
+@pytest.mark.parametrize("is_file", [False, True])
+def test_drop_incomplete_omits_a_row_that_lacks_a_class_score(is_file, tmp_path):
+    table = WORKERS.assign(p_comment=None)  # it has the scores' prefix, but names no class
+    scores = np.random.default_rng(0).dirichlet(np.ones(4), len(table))
+    table[[f"p_{grade}" for grade in GRADES]] = scores
+    table.loc[7, "p_top"] = np.nan
+    table.to_csv(path := tmp_path / "t.csv", index=False)
+    result = audit(path if is_file else table, **CLASSES, score="p", drop_incomplete=True)
+    assert "1 incomplete rows are left out." in result.findings
+    complete = table.drop(index=7)
+    areas = [metrics.roc_auc_score(complete["grade"] == g, complete[f"p_{g}"]) for g in GRADES]
+    assert result.results.loc[0, "auc"] == pytest.approx(np.mean(areas))

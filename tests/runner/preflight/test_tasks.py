@@ -1,13 +1,14 @@
 """`fairveil init` and `fairveil check`, for a target with several classes and for an amount."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from fairveil.core.errors import UserError
-from fairveil.runner.config.study import load_study
+from fairveil.runner.config.study import create_study, load_study
 from tests.support.commands import invoke_fairveil
 from tests.support.graded_tables import generate_workers
 
@@ -117,3 +118,20 @@ def test_check_describes_an_amount_and_its_outliers(draft, tmp_path):
     assert "'wage' is an amount" in output
     assert re.search(r"[1-6] training row\(s\) lie outside that range", output)
     assert "Expect very roughly" in output
+
+
+def test_check_refuses_resplit_with_a_time_column_as_run_does(draft, tmp_path):
+    draft(INPUTS.assign(year=2000 + WORKERS.index % 20, grade=WORKERS["grade"]))
+    with pytest.raises(UserError, match="fixes the split"):
+        invoke_fairveil("check", tmp_path / "s.yaml", "data.time_column=year", "resplit=true")
+
+
+@pytest.mark.parametrize(
+    ("data", "grid", "threshold"),
+    [({"task": None}, {}, 0.5), ({}, {"data.task": ["multiclass"]}, "auto")],
+)
+def test_existing_predictions_get_the_threshold_of_the_resolved_task(data, grid, threshold):
+    data = {"path": "t.csv", "target": "y", "sensitive": "sex", "baseline_prediction": "p"} | data
+    raw = {"name": "study", "data": data, "method": {"kind": "logistic"}, "grid": [grid]}
+    existing = create_study(raw, {}, Path.cwd()).configurations[-1].method
+    assert (existing.kind, existing.settings["threshold"]) == ("existing", threshold)

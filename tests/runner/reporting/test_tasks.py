@@ -244,3 +244,12 @@ def test_constant_model_has_a_page(task, expected, page, tmp_path):
 )
 def test_amount_has_the_decimals_of_its_scale(amount, scale, expected):
     assert format_amount(amount, scale) == expected
+
+
+def test_results_have_the_probe_columns_even_if_no_trial_has_a_latent(results):
+    expected = {
+        "multiclass": {"probe_accuracy", "probe_dp_gap", "probe_tpr_gap"},
+        "regression": {"probe_r2", "probe_dp_gap"},
+    }
+    columns = build_results_table(results).filter(like="probe_").columns
+    assert set(columns) == expected[results.trials[0].dataset.task]
