@@ -53,17 +53,18 @@ class GroupComparison:
     @cached_property
     def sizes(self) -> np.ndarray:
         """Each group's number of rows, which is Kish's effective one under weights."""
-        return self.metrics.count_rows(self._get_matrices("positive_rate")[0]).round()
+        return self.metrics.count_rows(self._get_effective_counts("positive_rate")[0]).round()
 
     @cached_property
     def small_groups(self) -> dict[str, int]:
-        """The sizes of the groups that are set apart: none, unless two groups then remain."""
+        """The size of each group under `min_group_size`. It is empty unless two others remain."""
         if (self.sizes >= self.min_group_size).sum() < 2:
             return {}
         pairs = zip(self.attribute.values, self.sizes, strict=True)
         return {group: int(size) for group, size in pairs if 0 < size < self.min_group_size}
 
     def include_small_groups(self) -> Self:
+        """Return a copy that compares the very small groups too."""
         return replace(self, min_group_size=0)
 
     def find_disparity(
@@ -75,7 +76,7 @@ class GroupComparison:
         off than another. So a group with an extreme but uncertain rate hides no clear disparity.
         If `rate` has a value for each class or amount, the result is the widest of theirs.
         """
-        matrices, criterion = self._get_matrices(rate)
+        matrices, criterion = self._get_effective_counts(rate)
         noise = self.attribute.scale_noise(self.counts.noise_multiplier)
         comparisons = np.array(
             [
@@ -105,7 +106,7 @@ class GroupComparison:
 
     def check_four_fifths_rule(self, *, is_positive_favorable: bool) -> BoundCheck | None:
         """Check the ratio of the favorable decision's rates, or return None if it is undefined."""
-        matrices, criterion = self._get_matrices("positive_rate")
+        matrices, criterion = self._get_effective_counts("positive_rate")
         matrices = matrices[self._list_compared_indices(self.metrics.count_rows(matrices))]
         matrices = matrices if is_positive_favorable else matrices[..., ::-1]
         if len(matrices) < 2 or not matrices[..., 1].any():
@@ -153,7 +154,7 @@ class GroupComparison:
             [names[index] for index in order if is_tied[index] and index not in (worst, best)],
         )
 
-    def _get_matrices(self, rate: RateName) -> tuple[np.ndarray, Criterion]:
+    def _get_effective_counts(self, rate: RateName) -> tuple[np.ndarray, Criterion]:
         """Return the effective counts, and the criterion that compares `rate` on them."""
         bound = MaxGap(self.attribute, _get_criterion(rate), 1, self.metrics)
         matrices = self.counts.compute_effective_counts(bound)

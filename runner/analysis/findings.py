@@ -54,7 +54,7 @@ class GroupFindings(ABC):
     @property
     def headline(self) -> str:
         if self.is_constant:
-            return f"Every row gets the same {self.wording.output_name}."
+            return f"Every row gets the same {self.wording.metrics.output_name}."
         return self._describe_main_disparity()
 
     def list_main_facts(self) -> list[Fact]:
@@ -118,7 +118,8 @@ class DifferenceFindings(GroupFindings):
         return {} if self.is_constant else {item.rate: item for item in found if item}
 
     def _describe_main_disparity(self) -> str:
-        if not (disparity := next((d for d in self.disparities.values() if d.is_clear), None)):
+        clear = (disparity for disparity in self.disparities.values() if disparity.is_clear)
+        if not (disparity := next(clear, None)):
             return NO_DIFFERENCE
         first, *_, last = map(quote_name, disparity.values)
         event = self.wording.describe_event(disparity, self.evaluation)

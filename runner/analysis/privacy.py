@@ -112,6 +112,7 @@ def describe_coverage(
 
 
 def describe_total_privacy(total: TotalPrivacy | None, manifest: StudyManifest) -> list[str]:
+    """Return sentences on what `total` charges beyond one model's ε, or none if it is None."""
     if not total:
         return []
     lines = []

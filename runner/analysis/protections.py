@@ -31,6 +31,7 @@ class Setup(Enum):
 
 
 def get_setup(trial: RecordedTrial) -> Setup:
+    """Return who held the training rows of `trial`, and in which form."""
     configuration = trial.configuration
     if configuration.is_existing:
         return Setup.EXTERNAL

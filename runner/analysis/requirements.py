@@ -73,6 +73,7 @@ def is_contradicted(recommendation: Recommendation, trial: pd.Series, goal: Fair
 
 
 def list_test_warnings(trial: pd.Series, goal: FairnessGoal) -> Iterator[str]:
+    """Yield a warning if `trial` misses the selection rate of `goal`, or is nearly perfect."""
     rate = trial.get("positive_rate", goal.selection_rate)
     if goal.selection_rate and abs(rate - goal.selection_rate) > MAX_RATE_ERROR:
         yield f"It selects {rate:.1%} of the test rows, where {goal.selection_rate:.1%} was set."

@@ -70,6 +70,7 @@ class RecordedTrial:
         return get_task_wording(target, TargetNames(dataset.target, dataset.label_names))
 
     def to_row(self) -> dict[str, Any]:
+        """Return this trial's row of `results.csv`, without the optional columns that it lacks."""
         names = [*TASK_COLUMNS[self.dataset.task].required, *REQUIRED_COLUMNS]
         record, row = self.record, self.identifiers | dict.fromkeys(names, np.nan)
         row |= {"status": str(record.status), **record.metrics}
@@ -253,7 +254,9 @@ class StudyResults:
         """
         wordings = {name: trial.wording for name, (trial, _) in self.first_finished.items()}
         summary = self.summary.assign(
-            text=[_format_mean(r, wordings[r.configuration]) for r in self.summary.itertuples()]
+            text=[
+                _format_mean(row, wordings[row.configuration]) for row in self.summary.itertuples()
+            ]
         )
         wide = summary.pivot(index="configuration", columns="metric", values="text")
         by_name: dict[str, list[TrialRecord]] = {}
@@ -275,6 +278,7 @@ def _format_mean(row: Any, wording: TaskWording[Any]) -> str:
 
 
 def _format_note(records: list[TrialRecord]) -> str:
+    """Count the notable outcomes among a configuration's `records`, as in "1 of 3 failed"."""
     outputs = [record.output for record in records if record.output]
     statuses = [output.constraint_status for output in outputs]
     counts = {

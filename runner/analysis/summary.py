@@ -163,11 +163,18 @@ def _describe_bounded_rates(
 def _describe_widest_gap(
     findings: GroupFindings, rates: Sequence[RateName], min_gap: float | None
 ) -> str:
-    """Describe the widest disparity in `rates`, which must be clear and over any `min_gap`."""
+    """Describe the widest disparity in `rates`, or return an empty string if there is none.
+
+    If `min_gap` is set, only a disparity that is clear and wider than it counts.
+    """
     disparities = filter(
         None, (findings.comparison.find_disparity(rate, is_high_worse=False) for rate in rates)
     )
-    shown = (d for d in disparities if min_gap is None or (d.is_clear and d.gap.value > min_gap))
+    shown = (
+        disparity
+        for disparity in disparities
+        if min_gap is None or (disparity.is_clear and disparity.gap.value > min_gap)
+    )
     widest = max(shown, key=lambda disparity: disparity.gap.value, default=None)
     return findings.wording.describe_disparity(widest, findings.evaluation) if widest else ""
 

@@ -1,4 +1,7 @@
-"""Derive an audited model's decisions, with or without the true labels."""
+"""Read an audited model's decisions between two labels, with or without the true labels."""
+
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -6,7 +9,100 @@ import pandas as pd
 from fairveil.core.errors import UserError, format_names
 from fairveil.core.parsing.labels import CONVENTIONAL_LABELS, find_positive_labels
 from fairveil.core.parsing.values import factorize_labels
-from fairveil.tasks.splits.roles import evaluate_expression
+from fairveil.models.data import Predictions
+from fairveil.models.target import BINARY_TARGET
+from fairveil.runner.audit.settings import TableOptions, validate_complete
+from fairveil.runner.audit.targets import (
+    TASK_HINT,
+    ModelOutputs,
+    OutputExpressions,
+    has_third_label,
+)
+from fairveil.tasks.splits.extra_columns import OutputColumns, read_numbers
+from fairveil.tasks.splits.roles import ColumnExpression, encode_target, evaluate_expression
+
+
+class _Outcomes(NamedTuple):
+    """The target of the rows whose outcome is known."""
+
+    is_known: np.ndarray
+    target: ColumnExpression
+    labels: np.ndarray
+    names: tuple[str, ...]
+
+
+def read_binary_outputs(
+    table: pd.DataFrame,
+    source: str,
+    options: TableOptions,
+    expressions: OutputExpressions,
+    outputs: OutputColumns,
+    weights: np.ndarray | None,
+) -> ModelOutputs:
+    """Read two labels. An error on a table that has more of them also names `--task`."""
+    try:
+        outcomes = _read_outcomes(expressions.target, source, options)
+        decisions, scores, rule = _read_decisions(
+            table, source, options, outputs, outcomes, weights
+        )
+    except UserError as error:
+        columns = (expression.values for expression in expressions if expression)
+        if isinstance(options.positive, tuple) or not any(map(has_third_label, columns)):
+            raise
+        raise UserError(f"{error} {TASK_HINT}") from None
+    labels, is_labeled = np.zeros(len(table), int), np.zeros(len(table), bool)
+    if outcomes:
+        labels[outcomes.is_known], is_labeled = outcomes.labels, outcomes.is_known
+    names, predictions = outcomes.names if outcomes else (), Predictions(decisions, scores)
+    return ModelOutputs(BINARY_TARGET, names, labels, is_labeled, predictions, rule)
+
+
+def _read_outcomes(
+    target: ColumnExpression | None, source: str, options: TableOptions
+) -> _Outcomes | None:
+    """Return the known outcomes, or None if they are too few to compare."""
+    if not target:
+        return None
+    is_known = target.values.notna().to_numpy()
+    if not is_known.all():
+        target = replace(target, values=target.values[is_known])
+        if len(factorize_labels(target.values)[1]) < 2:
+            return None
+    labels, names = encode_target(target, options.positive, source, "--positive")
+    return _Outcomes(is_known, target, labels, names)
+
+
+def _read_decisions(
+    table: pd.DataFrame,
+    source: str,
+    options: TableOptions,
+    outputs: OutputColumns,
+    outcomes: _Outcomes | None,
+    weights: np.ndarray | None,
+) -> tuple[np.ndarray, np.ndarray | None, str]:
+    """Return the decisions, the scores, and a sentence on the rule that gives the decisions."""
+    if outcomes and options.prediction:
+        return *outputs.read(table, source, outcomes.names, outcomes.target, outcomes.labels), ""
+    scores = read_numbers(table, options.score, f"{source}, --score") if options.score else None
+    if options.prediction:
+        location = f"{source}, --prediction"
+        decisions, rule = read_unlabeled_decisions(
+            table, options.prediction, options.positive, location
+        )
+        return decisions, scores, rule
+    assert scores is not None
+    if options.selection_rate:
+        decisions, rule = select_top_scores(
+            scores, weights, options.selection_rate, str(options.score)
+        )
+        return decisions, scores, rule
+    if options.threshold is None and (scores.min() < 0 or scores.max() > 1):
+        raise UserError(
+            f"{source}: {options.score!r} is no probability. Give --threshold, --selection-rate "
+            "or --prediction."
+        )
+    threshold = 0.5 if options.threshold is None else options.threshold
+    return scores > threshold, scores, outputs.describe_rule(scores)
 
 
 def select_top_scores(
@@ -37,11 +133,7 @@ def read_unlabeled_decisions(
     """
     decisions = evaluate_expression(table, expression, location)
     values = decisions.values
-    if len(empty := values.index[values.isna()]):
-        raise UserError(
-            f"{location}: {values.name!r} is empty in {len(empty)} row(s), first in row "
-            f"{empty[0]}. Fill them in, or leave them out with --drop-incomplete."
-        )
+    validate_complete(values, location)
     if decisions.satisfied_label:
         rule = f"A decision is positive where {decisions.satisfied_label}."
         return (values == decisions.satisfied_label).to_numpy(), rule

@@ -58,10 +58,10 @@ def count_decisions(rows: AuditRows) -> WeightedCounts:
     """Count `rows` for the checks of bounds. A pending row counts under parity alone."""
     if rows.target.task == "regression":  # no bound reads the true amounts
         return _measure_rows(rows).get_weighted_counts()
-    count_rows = _count_two_labels if rows.target.task == "binary" else _count_classes
-    weights = count_rows(rows, rows.weights).astype(float)
+    count_by_group = _count_two_labels if rows.target.task == "binary" else _count_classes
+    weights = count_by_group(rows, rows.weights).astype(float)
     return WeightedCounts(
-        weights, weights if rows.weights is None else count_rows(rows, rows.weights**2)
+        weights, weights if rows.weights is None else count_by_group(rows, rows.weights**2)
     )
 
 

@@ -15,6 +15,7 @@ from fairveil.core.parsing.values import (
     parse_numeric,
     round_number,
 )
+from fairveil.runner.audit.settings import validate_complete
 
 MAX_PERIOD_COUNT = 400
 MAX_DAY_COUNT = 31  # more distinct days than this are grouped by calendar month
@@ -50,11 +51,7 @@ class Periods:
 
 def read_periods(values: pd.Series, location: str) -> Periods:
     """Return the periods of the normalized column `values`. `location` starts an error message."""
-    if len(empty := values.index[values.isna()]):
-        raise UserError(
-            f"{location}: {values.name!r} is empty in {len(empty)} row(s), first in row "
-            f"{empty[0]}. Fill them in, or leave them out with --drop-incomplete."
-        )
+    validate_complete(values, location)
     codes, distinct = pd.factorize(values)
     texts = convert_to_text(pd.Series(distinct)).str.replace(_COMPACT_DATE, r"\1-\2-\3", regex=True)
     is_date = texts.str.fullmatch(YEAR_FIRST_PATTERN).to_numpy()

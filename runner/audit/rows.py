@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -13,22 +13,17 @@ from fairveil.core.parsing.columns import find_column
 from fairveil.core.parsing.normalization import normalize_frame
 from fairveil.core.parsing.options import ParserOptions
 from fairveil.core.parsing.values import factorize_labels, normalize_label
-from fairveil.models.data import Predictions
 from fairveil.models.fairness.attributes import Attribute, list_attributes
 from fairveil.models.fairness.metrics.base import TaskMetrics
 from fairveil.models.fairness.metrics.lookup import get_task_metrics
-from fairveil.models.goals import Task
-from fairveil.models.target import BINARY_TARGET, Target
+from fairveil.models.target import Target
 from fairveil.runner.analysis.wording import TargetNames, shorten_name
-from fairveil.runner.audit.decisions import read_unlabeled_decisions, select_top_scores
+from fairveil.runner.audit.decisions import read_binary_outputs
 from fairveil.runner.audit.periods import Periods, read_periods
 from fairveil.runner.audit.settings import TableOptions
 from fairveil.runner.audit.targets import (
-    TASK_HINT,
     ModelOutputs,
-    OutputExpressions,
     evaluate_outputs,
-    has_third_label,
     infer_audit_task,
     list_class_score_names,
     read_task_outputs,
@@ -36,12 +31,11 @@ from fairveil.runner.audit.targets import (
 from fairveil.tasks.expressions import THRESHOLD_PATTERN, list_expression_columns
 from fairveil.tasks.io.column_settings import list_group_settings, list_thresholds
 from fairveil.tasks.io.tables import read_table_file
-from fairveil.tasks.splits.extra_columns import OutputColumns, read_numbers, read_weights
+from fairveil.tasks.splits.extra_columns import OutputColumns, read_weights
 from fairveil.tasks.splits.roles import (
     ColumnExpression,
     cross_group_mappings,
     encode_sensitive,
-    encode_target,
     evaluate_expression,
     merge_groups,
 )
@@ -87,15 +81,6 @@ class AuditTable:
     names: TargetNames
 
 
-class _Outcomes(NamedTuple):
-    """The target of the rows whose outcome is known."""
-
-    is_known: np.ndarray
-    target: ColumnExpression
-    labels: np.ndarray
-    names: tuple[str, ...]
-
-
 def read_audit_table(
     data: pd.DataFrame | Path,
     options: TableOptions,
@@ -108,7 +93,7 @@ def read_audit_table(
     second time, with those columns in `class_score_names`.
     """
     options.validate_task(options.task or "binary")
-    outputs = _validate_outputs(options)
+    outputs = _create_output_columns(options)
     source = data.name if isinstance(data, Path) else "the table"
     table, notes = _load_table(
         data, source, options, outputs, parser_options, class_score_names or ()
@@ -132,14 +117,22 @@ def read_audit_table(
         names = list_class_score_names(expressions, options.score)
         return read_audit_table(data, options, parser_options, names)
     if task == "binary":
-        read = _read_binary_outputs(table, source, options, expressions, outputs, weights)
+        model_outputs = read_binary_outputs(table, source, options, expressions, outputs, weights)
     else:
-        read = read_task_outputs(table, source, options, expressions, task)
+        model_outputs = read_task_outputs(table, source, options, expressions, task)
     attributes = list_attributes(str(sensitive.values.name), group_names)
     rows = AuditRows(
-        attributes, group_ids, read.target, read.labels, read.is_labeled, *read.predictions, weights
+        attributes,
+        group_ids,
+        model_outputs.target,
+        model_outputs.labels,
+        model_outputs.is_labeled,
+        *model_outputs.predictions,
+        weights,
     )
-    has_outcomes, outcome_note = read.is_labeled.any(), _describe_pending(expressions.target, read)
+    has_outcomes = model_outputs.is_labeled.any()
+    notes = [model_outputs.rule, *notes, _describe_pending(expressions.target, model_outputs)]
+    notes += [periods.note] if periods else []
     subject = f"{shorten_name(str(options.prediction or options.score))!r} in {source}"
     subject += f", for {shorten_name(str(options.target))}" if has_outcomes else ""
     return AuditTable(
@@ -148,12 +141,13 @@ def read_audit_table(
         periods,
         sensitive.columns,
         f"{subject}, on {len(rows):,} rows, by {shorten_name(attributes[0].name)}",
-        list(filter(None, [read.rule, *notes, outcome_note, periods.note if periods else ""])),
-        TargetNames(str(options.target) if has_outcomes else "", read.label_names),
+        list(filter(None, notes)),
+        TargetNames(str(options.target) if has_outcomes else "", model_outputs.label_names),
     )
 
 
-def _validate_outputs(options: TableOptions) -> OutputColumns:
+def _create_output_columns(options: TableOptions) -> OutputColumns:
+    """Return the columns of decisions and scores. Raise `UserError` if their options conflict."""
     outputs = OutputColumns(options.prediction, options.score, options.threshold)
     if options.selection_rate and (options.prediction or options.threshold is not None):
         other = "--prediction" if options.prediction else "--threshold"
@@ -212,19 +206,19 @@ def _load_table(
     return complete, [f"{dropped_count:,} incomplete rows are left out."] if dropped_count else []
 
 
-def _describe_pending(target: ColumnExpression | None, read: ModelOutputs) -> str:
+def _describe_pending(target: ColumnExpression | None, model_outputs: ModelOutputs) -> str:
     """Return a note on the rows whose outcome is pending, or an empty string if there are none."""
-    is_amount = read.target.task == "regression"
+    is_amount = model_outputs.target.task == "regression"
     needing_labels = "the figures that need true " + (
         "amounts, such as the errors" if is_amount else "labels, such as accuracy"
     )
     if not target:
         return f"There is no --target, so {needing_labels}, are left out."
-    if read.is_labeled.all():
+    if model_outputs.is_labeled.all():
         return ""
     pending_count, row_count = target.values.isna().sum(), len(target.values)
     note = f"{target.values.name!r} is empty in {pending_count:,} of {row_count:,} rows"
-    if not read.is_labeled.any():
+    if not model_outputs.is_labeled.any():
         note += ", and the others all have one label" if pending_count < row_count else ""
         return f"{note}. The outcomes are taken as pending, so {needing_labels}, are left out."
     measured = "the distributions of predictions" if is_amount else "the rates of decisions"
@@ -232,78 +226,6 @@ def _describe_pending(target: ColumnExpression | None, read: ModelOutputs) -> st
         f"{note}, whose outcomes are taken as pending. They count for {measured}, and not for "
         f"{needing_labels}."
     )
-
-
-def _read_binary_outputs(
-    table: pd.DataFrame,
-    source: str,
-    options: TableOptions,
-    expressions: OutputExpressions,
-    outputs: OutputColumns,
-    weights: np.ndarray | None,
-) -> ModelOutputs:
-    """Read two labels. An error on a table that has more of them also names `--task`."""
-    try:
-        outcomes = _read_outcomes(expressions.target, source, options)
-        decisions, scores, rule = _read_outputs(table, source, options, outputs, outcomes, weights)
-    except UserError as error:
-        columns = (expression.values for expression in expressions if expression)
-        if isinstance(options.positive, tuple) or not any(map(has_third_label, columns)):
-            raise
-        raise UserError(f"{error} {TASK_HINT}") from None
-    labels, is_labeled = np.zeros(len(table), int), np.zeros(len(table), bool)
-    if outcomes:
-        labels[outcomes.is_known], is_labeled = outcomes.labels, outcomes.is_known
-    names, predictions = outcomes.names if outcomes else (), Predictions(decisions, scores)
-    return ModelOutputs(BINARY_TARGET, names, labels, is_labeled, predictions, rule)
-
-
-def _read_outcomes(
-    target: ColumnExpression | None, source: str, options: TableOptions
-) -> _Outcomes | None:
-    """Return the known outcomes, or None if they are too few to compare."""
-    if not target:
-        return None
-    is_known = target.values.notna().to_numpy()
-    if not is_known.all():
-        target = replace(target, values=target.values[is_known])
-        if len(factorize_labels(target.values)[1]) < 2:
-            return None
-    labels, names = encode_target(target, options.positive, source, "--positive")
-    return _Outcomes(is_known, target, labels, names)
-
-
-def _read_outputs(
-    table: pd.DataFrame,
-    source: str,
-    options: TableOptions,
-    outputs: OutputColumns,
-    outcomes: _Outcomes | None,
-    weights: np.ndarray | None,
-) -> tuple[np.ndarray, np.ndarray | None, str]:
-    """Return the decisions, the scores, and a sentence on the rule that gives the decisions."""
-    if outcomes and options.prediction:
-        return *outputs.read(table, source, outcomes.names, outcomes.target, outcomes.labels), ""
-    scores = read_numbers(table, options.score, f"{source}, --score") if options.score else None
-    if options.prediction:
-        location = f"{source}, --prediction"
-        decisions, rule = read_unlabeled_decisions(
-            table, options.prediction, options.positive, location
-        )
-        return decisions, scores, rule
-    assert scores is not None
-    if options.selection_rate:
-        decisions, rule = select_top_scores(
-            scores, weights, options.selection_rate, str(options.score)
-        )
-        return decisions, scores, rule
-    if options.threshold is None and (scores.min() < 0 or scores.max() > 1):
-        raise UserError(
-            f"{source}: {options.score!r} is no probability. Give --threshold, --selection-rate "
-            "or --prediction."
-        )
-    threshold = 0.5 if options.threshold is None else options.threshold
-    return scores > threshold, scores, outputs.describe_rule(scores)
 
 
 def _restore_groups(rows: AuditRows, values: pd.Series) -> AuditRows | None:

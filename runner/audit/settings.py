@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any, Self
 
+import pandas as pd
 from pydantic import ConfigDict, Field
 
 from fairveil.core.errors import UserError
@@ -84,3 +85,12 @@ class TableOptions(_Options):
             )
         if task != "binary" and not self.prediction:
             raise UserError(f"--task {task} needs the model's predictions. Add --prediction.")
+
+
+def validate_complete(values: pd.Series, location: str) -> None:
+    """Raise `UserError` if any of `values` is missing, and point to `--drop-incomplete`."""
+    if len(empty := values.index[values.isna()]):
+        raise UserError(
+            f"{location}: {values.name!r} is empty in {len(empty)} row(s), first in row "
+            f"{empty[0]}. Fill them in, or leave them out with --drop-incomplete."
+        )

@@ -46,6 +46,8 @@ class OutputExpressions(NamedTuple):
 
 
 def evaluate_outputs(table: pd.DataFrame, source: str, options: TableOptions) -> OutputExpressions:
+    """Evaluate the options `--prediction` and `--target` on `table`."""
+
     def evaluate_option(expression: str | None, option: str) -> ColumnExpression | None:
         return evaluate_expression(table, expression, f"{source}, {option}") if expression else None
 
@@ -80,6 +82,7 @@ def infer_audit_task(expressions: OutputExpressions, options: TableOptions) -> T
 
 
 def has_third_label(values: pd.Series) -> bool:
+    """Return whether `values` has over two distinct labels, apart from their spellings."""
     distinct = values.dropna().drop_duplicates()
     return len(distinct) > 8 * MAX_CLASS_COUNT or len(count_labels(distinct)) > 2
 

@@ -101,7 +101,8 @@ def explain(
     validate_output_path(out, overwrite, case)
     _validate_suffix(out, [".png"])
 
-    from fairveil.runner.reporting.explanation_plots import format_contributions, plot_decision
+    from fairveil.runner.reporting.explanation_plots import plot_decision
+    from fairveil.runner.reporting.explanation_wording import format_contributions
     from fairveil.tasks.artifacts.saved_model import load_model
     from fairveil.tasks.explainability.decisions import explain_file
 

@@ -197,12 +197,10 @@ class Study:
 
     @property
     def remaining_proposal_count(self) -> int:
-        is_adaptive = self.search and self.search.is_adaptive
-        return (
-            max(0, self.search.num_samples - len(self.proposed_points))
-            if self.search and is_adaptive
-            else 0
-        )
+        """The number of points that an adaptive search has yet to propose."""
+        if not (self.search and self.search.is_adaptive):
+            return 0
+        return max(0, self.search.num_samples - len(self.proposed_points))
 
     @property
     def planned_trial_count(self) -> int:

@@ -12,7 +12,10 @@ def validate_devices(configurations: Sequence[Configuration], available: Compute
     if not available.core_count:
         raise UserError("the Ray cluster has no CPUs, so no trial could start.")
     # A cluster that belongs to someone else reports its own GPUs when it is contacted.
-    if any(c.method.config.device == "cuda" and not c.data.cluster for c in configurations):
+    if any(
+        configuration.method.config.device == "cuda" and not configuration.data.cluster
+        for configuration in configurations
+    ):
         require_gpu(available.gpu_count, "there is no GPU that PyTorch can use")
 
 

@@ -94,6 +94,7 @@ class TrialPlanner:
     driver_node_only: bool
 
     def plan_trial(self, trial: Trial) -> PlannedTrial:
+        """Prepare and validate the rows of `trial`, and choose its device and encryption plan."""
         method, dataset = trial.configuration.method, self.preparer.prepare_dataset(trial)
         splits, available = dataset.splits, self.available
         method.config.validate_shape(splits.train_row_count, splits.schema.feature_count)
@@ -116,6 +117,7 @@ class TrialPlanner:
         return PlannedTrial(trial, dataset, encryption, device, epoch_count)
 
     def group_trials(self, trials: Iterable[PlannedTrial]) -> list[TrialGroup]:
+        """Group `trials` by their encryption and device. Groups without encryption come first."""
         trials = list(trials)
         groups: dict[tuple[Encryption | None, str], TrialGroup] = {}
         first_encryption = next(

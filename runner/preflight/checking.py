@@ -27,6 +27,7 @@ _LABEL_HEADERS = {"binary": "positive", "multiclass": "classes", "regression": "
 
 
 def check_study(study: Study, console: Console) -> None:
+    """Validate `study`, and print its data's columns and groups and its estimated cost."""
     splits_by_data: dict[str, DatasetSplits | None] = {}
     tables: dict[str, LabeledTable] = {}
     costs, core_count = [], os.process_cpu_count() or 1
@@ -41,14 +42,9 @@ def check_study(study: Study, console: Console) -> None:
             validate_strata(
                 splits.train, method.fairness, splits.metadata.attributes, splits.metadata.name
             )
-            costs.append(
-                (
-                    key,
-                    estimate_trial_cost(
-                        method.config, splits, core_count, explain=study.file.explain
-                    ),
-                )
-            )
+            explain = study.file.explain
+            cost = estimate_trial_cost(method.config, splits, core_count, explain=explain)
+            costs.append((key, cost))
     _plan_trials(study, tables)
     trial_count, repeats = study.planned_trial_count, study.file.repeats
     console.print(

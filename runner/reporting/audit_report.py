@@ -37,11 +37,6 @@ OVERALL_ROWS = [
     "rmse",
     "mae",
 ]
-PERIOD_COLUMNS = {
-    "binary": ["positive_rate", "dp_gap", "selection_rate_ratio", "eo_gap", "accuracy", "auc"],
-    "multiclass": ["dp_gap", "tpr_gap", "accuracy", "balanced_accuracy", "auc"],
-    "regression": ["dp_gap", "mean_gap", "r2", "rmse", "mae"],
-}
 
 
 @dataclass(frozen=True)
@@ -78,7 +73,7 @@ def render_audit_report(
     page: AuditPage, summary: Summary, verdicts: Sequence[str], bounds: pd.DataFrame
 ) -> str:
     """Return the HTML of an audit. `verdicts` are sentences on the checks in the table `bounds`."""
-    evaluation, target = page.overall, page.overall.target
+    evaluation, target, wording = page.overall, page.overall.target, page.findings.wording
     overall = [
         (name, text)
         for name in OVERALL_ROWS
@@ -96,19 +91,19 @@ def render_audit_report(
     )
     periods = (
         {"period": row["period"], "rows": f"{row['rows']:,}"}
-        | {name: format_with_interval(row, name, target) for name in PERIOD_COLUMNS[target.task]}
+        | {name: format_with_interval(row, name, target) for name in wording.columns.by_period}
         for row in page.periods.to_dict("records")
     )
     groups = format_groups(evaluation)
     is_small = groups["group"].isin(page.findings.comparison.small_groups)
     return render_page(
         "audit.html",
-        page.findings.wording.definitions,
+        wording.definitions,
         summary=summary,
         page=page,
         verdicts=verdicts,
         owners=[
-            (name, page.findings.wording.describe_performance(owner), format_groups(owner))
+            (name, wording.describe_performance(owner), format_groups(owner))
             for name, owner in list(page.evaluations.items())[1:]
         ],
         overall=pd.DataFrame(overall, columns=["figure", "value"]),
@@ -122,7 +117,7 @@ def render_audit_report(
         periods=drop_empty_columns(pd.DataFrame(periods)),
         plots=plot_calibration({"": evaluation}),
         bound_plots=plot_bounds(bounds),
-        period_plots=plot_periods(page.periods, page.period_groups, page.attributes, target),
+        period_plots=plot_periods(page.periods, page.period_groups, page.attributes, wording),
         date=date.today().isoformat(),
         version=version("fairveil"),
     )

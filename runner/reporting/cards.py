@@ -13,6 +13,7 @@ TITLE = "Publishing this model"
 
 
 def update_model_cards(results: StudyResults) -> None:
+    """Rewrite the first section of each model card, on the privacy cost of publishing it."""
     total, key_holder_total = results.total_privacy, results.describe_key_holder_cost()
     recommended = {
         recommendation.model: recommendation for recommendation in list_recommendations(results)

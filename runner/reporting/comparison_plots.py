@@ -37,12 +37,10 @@ _LABEL_OFFSETS = [(x, y) for y in (5, -5, 16, -16) for x in (6, -6)]
 
 @use_report_style
 def plot_comparisons(results: StudyResults, recommendation: Recommendation) -> list[Plot]:
+    """Plot the main score against the gaps and, if the study varies ε, the metrics against ε."""
     plots = plot_frontier(results, recommendation)
-    is_legible = (
-        len(_list_values(results, EPSILON))
-        <= MAX_SERIES_COUNT
-        >= len(_group_into_series(results, EPSILON))
-    )
+    epsilons, series = _list_values(results, EPSILON), _group_into_series(results, EPSILON)
+    is_legible = max(len(epsilons), len(series)) <= MAX_SERIES_COUNT
     if EPSILON in results.manifest.configurations[0].varied and is_legible:
         plots += plot_against_epsilon(results, "")
         if f"probe_{results.columns.names.main}" in results.trial_table:

@@ -22,6 +22,7 @@ def create_console() -> Console:
 
 
 def print_summary(results: StudyResults, console: Console) -> None:
+    """Print a study's table of results, its recommendations, and the paths of its outputs."""
     from fairveil.runner.analysis.published import compare_with_published
     from fairveil.runner.analysis.selection import list_recommendations
     from fairveil.runner.analysis.summary import summarize_recommendation

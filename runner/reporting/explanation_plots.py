@@ -3,8 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import batched
-from textwrap import wrap
-from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -12,12 +10,13 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
 from fairveil.models.goals import Task
+from fairveil.runner.reporting.explanation_wording import WORDINGS, format_change, format_size
 from fairveil.runner.reporting.style import (
     COLORS,
     Plot,
-    count_columns,
     render_plot,
     use_report_style,
+    wrap_label,
 )
 from fairveil.tasks.explainability.summary import (
     HORIZONTAL_REGIONS,
@@ -62,41 +61,6 @@ EMBEDDING_CAPTION = (
 CaptionedFigures = Iterator[tuple[str, Figure]]
 
 
-class Wording(NamedTuple):
-    """The phrases that say what a task's contributions explain."""
-
-    noun: str  # for an axis label
-    quantity: str  # for a caption
-    scale: str
-    examples: str  # the real rows that are examples
-    directions: str
-
-
-WORDINGS: dict[Task, Wording] = {
-    "binary": Wording(
-        "score",
-        "score",
-        "Scores run from 0 to 1.",
-        "row of each group and true label",
-        "right toward the positive label, left away from it",
-    ),
-    "multiclass": Wording(
-        "score",
-        "score for the predicted class",
-        "Scores run from 0 to 1.",
-        "row of each true class",
-        "right toward that class, left away from it",
-    ),
-    "regression": Wording(
-        "prediction",
-        "predicted amount",
-        "The numbers are in the amount's own unit.",
-        "rows of each group with a true amount under and over the mean",
-        "right is higher and left is lower, in the amount's own unit",
-    ),
-}
-
-
 @use_report_style
 def plot_explanations(
     explanations: Mapping[str, Explanation], recommended: Sequence[str] = ()
@@ -131,16 +95,6 @@ def plot_decision(example: LocalExplanation) -> Plot:
     else:
         _add_attention_scale(figure, _draw_overlay(axes, example, TITLE_WIDTH), [axes])
     return render_plot("decision", example.title, figure)
-
-
-def format_contributions(example: LocalExplanation) -> list[str]:
-    """Return a line for the base score, and one for each column, from the highest contribution."""
-    assert example.base_score is not None
-    base = _format_size(example.base_score, example.task)
-    lines = [f"{base:>6}  the mean {WORDINGS[example.task].quantity} of typical rows"]
-    for value, label in sorted(zip(example.values, example.labels, strict=True), reverse=True):
-        lines.append(f"{_format_change(value, example.task).replace('−', '-'):>6}  {label}")
-    return lines
 
 
 def _has_mean_row_baseline(explanation: Explanation) -> bool:
@@ -213,20 +167,20 @@ def _draw_group_tables(explanation: Explanation) -> Iterator[Figure]:
     key = [f"{rank}. {explanation.columns[index]}" for rank, index in enumerate(order, 1)]
     for groups in batched(explanation.averages, GROUPS_PER_TABLE, strict=False):
         means = np.array([explanation.averages[group][order] for group in groups])
-        labels = [_wrap_text(group, PANEL_TITLE_WIDTH, 3) for group in groups]
+        labels = [wrap_label(group, PANEL_TITLE_WIDTH) for group in groups]
         row_height = 0.3 + 0.06 * max(label.count("\n") for label in labels)
         figure = Figure(figsize=(WIDTH, 0.35 + row_height * len(groups) + LINE_HEIGHT * len(key)))
         axes = figure.subplots()
         # The wider range keeps every cell light enough for black text.
         axes.imshow(means, cmap="RdBu", vmin=-1.8 * limit, vmax=1.8 * limit, aspect="auto")
         for (row, column), mean in np.ndenumerate(means):
-            text = _format_change(mean, explanation.task)
+            text = format_change(mean, explanation.task)
             axes.text(column, row, text, ha="center", va="center", size=8)
         axes.set_xticks(range(len(order)), [str(rank + 1) for rank in range(len(order))])
         axes.set_yticks(range(len(groups)), labels)
         axes.tick_params(length=0, labelsize=FONT_SIZE, labeltop=True, labelbottom=False)
         axes.spines[:].set_visible(False)
-        lines = "\n".join(_wrap_text(line, 26, line_count=1) for line in key)
+        lines = "\n".join(wrap_label(line, 26, max_line_count=1) for line in key)
         axes.set_xlabel(lines, size=FONT_SIZE, loc="left", multialignment="left")
         yield figure
 
@@ -248,7 +202,7 @@ def _draw_attention_maps(explanation: Explanation) -> Iterator[Figure]:
             axes.set_xticks([0.5, 1.5, 2.5], HORIZONTAL_REGIONS)
             axes.set_yticks([0.5, 1.5, 2.5], VERTICAL_REGIONS)
             axes.tick_params(length=0, labelsize=8, labelleft=index % 2 == 0)
-            axes.set_title(_wrap_text(group, PANEL_TITLE_WIDTH, 3), size=FONT_SIZE)
+            axes.set_title(wrap_label(group, PANEL_TITLE_WIDTH), size=FONT_SIZE)
         _add_attention_scale(figure, image, panels)
         yield figure
 
@@ -264,7 +218,7 @@ def _draw_embeddings(explanation: Explanation) -> CaptionedFigures:
             axes.plot(*all_points.T, ".", markersize=2, markeredgewidth=0, color="#dddddd")
             size = np.clip(100 / np.sqrt(len(points)), 2, 6)
             axes.plot(*points.T, ".", markersize=size, markeredgewidth=0, color=COLORS[0])
-            axes.set_title(_wrap_text(group, PANEL_TITLE_WIDTH + 4, 3), size=FONT_SIZE)
+            axes.set_title(wrap_label(group, PANEL_TITLE_WIDTH + 4), size=FONT_SIZE)
             axes.set(xticks=[], yticks=[])
             axes.spines[:].set(visible=True, color="#bbbbbb")
         _add_footer(figure, "ks", explanation)
@@ -300,10 +254,12 @@ def _draw_bars(
     positions = range(len(values))
     axes.barh(positions, values, 0.7, color=np.where(values > 0, POSITIVE_COLOR, NEGATIVE_COLOR))
     axes.axvline(0, color="black", linewidth=0.6, clip_on=False)
-    axes.set_yticks(positions, [_wrap_text(label, LABEL_WIDTH) for label in labels])
+    axes.set_yticks(
+        positions, [wrap_label(label, LABEL_WIDTH, max_line_count=2) for label in labels]
+    )
     axes.set_ylim(len(values) - 0.5, -0.5)
     numbers = axes.secondary_yaxis("right")
-    format_value = _format_change if is_signed else _format_size
+    format_value = format_change if is_signed else format_size
     numbers.set_yticks(positions, [format_value(value, task) for value in values])
     numbers.spines[:].set_visible(False)
     for labeled in (axes, numbers):
@@ -335,7 +291,7 @@ def _add_attention_scale(figure: Figure, image: AxesImage, panels: list[Axes]) -
 
 
 def _add_title(figure: Figure, name: str, *, is_recommended: bool) -> None:
-    title = ("★ Recommended\n" if is_recommended else "") + _wrap_text(name, TITLE_WIDTH, 3)
+    title = ("★ Recommended\n" if is_recommended else "") + wrap_label(name, TITLE_WIDTH)
     figure.set_figheight(figure.get_figheight() + LINE_HEIGHT * (1.5 + title.count("\n")))
     color = RECOMMENDED_COLOR if is_recommended else "black"
     figure.suptitle(title, size=9, weight="bold", color=color)
@@ -345,34 +301,11 @@ def _add_footer(figure: Figure, metric: str, explanation: Explanation) -> None:
     if not np.isnan(distance := explanation.distances[metric]):
         figure.set_figheight(figure.get_figheight() + LINE_HEIGHT)
         note = ", with privacy noise" if explanation.is_noised else ""
-        text = _format_size(distance, explanation.task) if metric == "fro" else f"{distance:.3f}"
+        text = format_size(distance, explanation.task) if metric == "fro" else f"{distance:.3f}"
         figure.supxlabel(f"{metric} = {text}{note}", size=FONT_SIZE)
-
-
-def _format_size(value: float, task: Task) -> str:
-    return format_amount(value, 3) if task == "regression" else f"{value:z.3f}"
-
-
-def _format_change(value: float, task: Task) -> str:
-    text = _format_size(value, task)
-    return (text if text.startswith("-") else f"+{text}").replace("-", "−")
 
 
 def _wrap_title(example: LocalExplanation, width: int) -> str:
     name, _, decision = example.title.rpartition("\n")
     decision = decision.replace("(score ", "(score\N{NO-BREAK SPACE}")
-    return f"{_wrap_text(name, width)}\n{_wrap_text(decision, width)}"
-
-
-def _wrap_text(text: str, width: int, line_count: int = 2) -> str:
-    """Wrap `text` to `line_count` lines of `width` Latin characters.
-
-    A longer text loses its middle, since a value, or what tells two names apart, is at the end.
-    """
-    text = text.replace("\n", " ")
-    width = max(4, width * len(text) // max(1, count_columns(text)))
-    if len(lines := wrap(text, width, break_on_hyphens=False)) <= line_count:
-        return "\n".join(lines)
-    if len(text) > (limit := width * line_count):
-        text = f"{text[: limit - 1 - limit // 3]}…{text[-(limit // 3) :]}"
-    return "\n".join(map("".join, batched(text, width, strict=False)))
+    return "\n".join(wrap_label(text, width, max_line_count=2) for text in (name, decision))

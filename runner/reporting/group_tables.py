@@ -8,6 +8,7 @@ import pandas as pd
 
 from fairveil.models.fairness.metrics.regression import is_amount_metric
 from fairveil.models.target import BINARY_TARGET, MulticlassTarget, Target
+from fairveil.runner.analysis.columns import get_interval_names
 from fairveil.runner.analysis.task_wording.lookup import get_task_wording
 from fairveil.tasks.output import Evaluation
 
@@ -43,15 +44,13 @@ def format_classes(evaluation: Evaluation) -> pd.DataFrame:
 def format_with_interval(
     figures: Mapping[Any, float], name: str, target: Target = BINARY_TARGET
 ) -> str:
-    """Format the figure `name`. The interval of `dp_gap[sex]` starts at `dp_gap_low[sex]`.
+    """Format the figure `name`, with its interval if `figures` has one. NaN gives an empty string.
 
     An amount's figures need its `target`, which sets their number of decimals.
     """
     if math.isnan(figures[name]):
         return ""
-    metric, bracket, attribute = name.partition("[")
-    keys = name, *(f"{metric}_{end}{bracket}{attribute}" for end in ("low", "high"))
-    wording = get_task_wording(target)
+    keys, wording = (name, *get_interval_names(name)), get_task_wording(target)
     value, *ends = (wording.format_figure(name, figures[key]) for key in keys if key in figures)
     return value + (f" ({' to '.join(ends)})" if ends else "")
 

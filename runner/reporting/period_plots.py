@@ -11,7 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from fairveil.models.fairness.attributes import Attribute
-from fairveil.models.target import MulticlassTarget, Target
+from fairveil.runner.analysis.columns import get_interval_names
+from fairveil.runner.analysis.task_wording.base import TaskWording
 from fairveil.runner.analysis.wording import shorten_name
 from fairveil.runner.reporting.style import (
     COLORS,
@@ -33,11 +34,6 @@ VERDICT_STYLES: dict[str, dict[str, Any]] = {
     "holds": {"color": "#0072B2", "marker": "o", "label": "holds"},
     "inconclusive": {"color": "#777777", "marker": "s", "label": "too few rows to tell"},
     "violated": {"color": "#D55E00", "marker": "D", "label": "violated"},
-}
-_GROUP_NOTES = {
-    "binary": "positive_rate is by group.",
-    "multiclass": "Each class's rate is by group.",
-    "regression": "The mean prediction, and any mean error, are by group.",
 }
 _PANEL_HEIGHT = 2.0  # in inches
 _LABEL_CHARACTER_COUNT = 40  # the characters of tick labels that fit in a panel
@@ -70,44 +66,36 @@ def plot_periods(
     periods: pd.DataFrame,
     period_groups: pd.DataFrame,
     attributes: Sequence[Attribute],
-    target: Target,
+    wording: TaskWording[Any],
 ) -> list[Plot]:
     """Plot each figure that some period has, from `periods.csv` and `period_groups.csv`."""
     if periods.empty:
         return []
     names = list(periods["period"])
     shown = _list_defined(periods, (*GAP_FIGURES, *OVERALL_FIGURES))
-    group_figures = _list_defined(period_groups, _list_group_figures(target))
+    group_figures = _list_defined(period_groups, wording.list_period_group_figures())
     figures, panels = zip(
         *(_create_panel(title, names) for title in [*group_figures, *shown]), strict=True
     )
     by_group = period_groups.groupby("group", sort=False)
     for axes, name in zip(panels, group_figures, strict=False):
-        metric, bracket, class_name = name.partition("[")
-        low, high = (f"{metric}_{end}{bracket}{class_name}" for end in ("low", "high"))
         for index, (group, rows) in enumerate(by_group):
             x, style = _offset_series(names, index, len(by_group)), get_series_style(index)
-            _draw_series(axes, x, rows, name, (low, high), style | {"label": group})
+            _draw_series(axes, x, rows, name, get_interval_names(name), style | {"label": group})
     for axes, name in zip(panels[len(group_figures) :], shown, strict=True):
         series = attributes if name in GAP_FIGURES else attributes[:1]
         for index, attribute in enumerate(series):
-            value, low, high = (attribute.name_metric(name + e) for e in ("", "_low", "_high"))
+            column = attribute.name_metric(name)
             x, style = _offset_series(names, index, len(series)), get_series_style(index)
-            _draw_series(axes, x, periods, value, (low, high), style | {"label": attribute.name})
+            style |= {"label": attribute.name}
+            _draw_series(axes, x, periods, column, get_interval_names(column), style)
     for figure, axes in zip(figures, panels, strict=True):
         if 1 < len(axes.lines) <= len(COLORS):
             add_legend(figure, {str(line.get_label()): line for line in axes.lines})
-    caption = f"Each figure by period, with its 95% interval. {_GROUP_NOTES[target.task]}"
+    caption = f"Each figure by period, with its 95% interval. {wording.period_group_note}"
     if len(by_group) > len(COLORS):
         caption += " The groups are too many for a legend, and period_groups.csv lists them."
     return render_panels("figures by period", caption, figures)
-
-
-def _list_group_figures(target: Target) -> list[str]:
-    """Return the columns of `period_groups.csv` that are plotted with a series for each group."""
-    if isinstance(target, MulticlassTarget):
-        return [f"rate[{name}]" for name in target.class_names]
-    return ["positive_rate"] if target.task == "binary" else ["mean_prediction", "mean_error"]
 
 
 def _list_defined(table: pd.DataFrame, names: Sequence[str]) -> list[str]:

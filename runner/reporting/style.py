@@ -5,7 +5,8 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from textwrap import fill
+from itertools import batched
+from textwrap import wrap
 from typing import Any
 
 import matplotlib as mpl
@@ -14,7 +15,7 @@ from matplotlib import font_manager
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
-from fairveil.runner.analysis.wording import count_columns, shorten_name
+from fairveil.runner.analysis.wording import count_columns
 
 COLORS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#000000"]
 MARKERS = "os^DvPX<>"
@@ -73,10 +74,18 @@ def render_panels(name: str, caption: str, figures: Iterable[Figure]) -> list[Pl
     ]
 
 
-def wrap_label(text: str, max_width: int) -> str:
-    """Shorten `text` to about three lines of `max_width` columns, and wrap it."""
-    text = shorten_name(text, 5 * max_width // 2)
-    return fill(text, max(1, max_width * len(text) // max(1, count_columns(text))))
+def wrap_label(text: str, max_width: int, max_line_count: int = 3) -> str:
+    """Wrap `text` to at most `max_line_count` lines, each as wide as `max_width` Latin characters.
+
+    A longer text loses its middle, since a value, or what tells two names apart, is at the end.
+    """
+    text = text.replace("\n", " ")
+    width = max(4, max_width * len(text) // max(1, count_columns(text)))
+    if len(lines := wrap(text, width, break_on_hyphens=False)) <= max_line_count:
+        return "\n".join(lines)
+    if len(text) > (limit := width * max_line_count):
+        text = f"{text[: limit - 1 - limit // 3]}…{text[-(limit // 3) :]}"
+    return "\n".join(map("".join, batched(text, width, strict=False)))
 
 
 def add_legend(figure: Figure, handles: Mapping[str, Any]) -> None:

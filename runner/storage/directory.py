@@ -73,6 +73,7 @@ def list_report_files(directory: Path) -> list[Path]:
 
 
 def validate_output_directory(directory: Path, overwrite: bool) -> None:
+    """Raise `UserError` if a study in `directory` would replace files that it does not own."""
     if directory.exists() and not directory.is_dir():
         raise UserError(f"--out {directory} is a file. Expected a directory.")
     if (directory / STUDY_FILE).exists():

@@ -17,6 +17,7 @@ EXAMPLE_FILE = "input_example.json"
 
 
 def save_model(files: dict[str, bytes], directory: Path) -> None:
+    """Write `files` to `directory`, with an `MLmodel` file and an input example if one exists."""
     metadata = ModelMetadata.model_validate_json(files[METADATA_FILE])
     inputs = Schema([ColSpec(AnyType(), column) for column in metadata.required_columns])
     model = Model(signature=ModelSignature(inputs, _create_output_schema(metadata)))

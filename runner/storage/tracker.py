@@ -118,6 +118,7 @@ class MlflowTracker:
     def record_trial(
         self, trial: Trial, record: TrialRecord, dataset: DatasetRecord, tags: Mapping[str, str]
     ) -> None:
+        """Log the parameters, metrics, model and figures of `trial` to its child run."""
         key, output, configuration = str(trial.index), record.output, trial.configuration
         note = (
             output.verdict if output else record.error or "Stopped early by the search's scheduler."

@@ -63,10 +63,12 @@ class ResultWriter:
         self._raise_first_error()
 
     def abort(self, error: Exception) -> NoReturn:
+        """Raise `error`, and store it so that it is raised again if Tune wraps it."""
         self._errors.append(error)
         raise error
 
     def close(self, status: str, summary: StudySummary) -> None:
+        """Retry the writes that MLflow rejected, and end the parent run with `status`."""
         checkpoint, trial_count = self._checkpoint, self._study.planned_trial_count
         terminal_count = sum(map(checkpoint.is_terminal, checkpoint.records))
         if terminal_count < trial_count and status != "SCHEDULED":

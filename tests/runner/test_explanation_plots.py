@@ -5,6 +5,7 @@ import pytest
 from matplotlib.text import Text
 
 from fairveil.runner.reporting import explanation_plots
+from fairveil.runner.reporting.explanation_wording import format_contributions
 from fairveil.tasks.explainability.summary import compute_region_fractions, describe_main_inputs
 from fairveil.tasks.output import Explanation, LocalExplanation
 
@@ -122,5 +123,5 @@ def test_plots_say_what_is_explained_in_its_unit(figures, task, scale, phrase, e
     update = {"task": task, "examples": examples, "embeddings": {}}
     plots = explanation_plots.plot_explanations({"a": explanation.model_copy(update=update)})
     assert all(phrase in plot.caption and "positive" not in plot.caption for plot in plots)
-    assert phrase in explanation_plots.format_contributions(examples[0])[0]
+    assert phrase in format_contributions(examples[0])[0]
     assert expected <= {text.get_text() for f in figures.values() for text in list_texts(f)}

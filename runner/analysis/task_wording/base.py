@@ -29,7 +29,7 @@ class TaskWording[T: Target](ABC):
     # Definitions that replace or extend the glossary's, by term. None removes a term.
     definitions: ClassVar[Mapping[str, str | None]] = {}
     baseline_phrase: ClassVar[str]  # the constant model, as in "better than ..."
-    output_name: ClassVar[str] = "prediction"
+    period_group_note: ClassVar[str]  # a sentence on `list_period_group_figures`
     performance_label: ClassVar[str] = "Accuracy"
     linear_model_name: ClassVar[str] = "logistic regression"
     tradeoff_note: ClassVar[str] = (
@@ -59,6 +59,10 @@ class TaskWording[T: Target](ABC):
     @abstractmethod
     def describe_constant_model(self, evaluation: Evaluation) -> str:
         """Return a sentence on a model that gives nearly every row the same prediction."""
+
+    @abstractmethod
+    def list_period_group_figures(self) -> list[str]:
+        """Return the columns of `period_groups.csv` that are plotted with a series per group."""
 
     def describe_performance(self, evaluation: Evaluation, *, is_balanced: bool = False) -> str:
         """Return sentences on how well the model predicts, beside the constant model."""

@@ -25,7 +25,7 @@ class BinaryWording(TaskWording[BinaryTarget]):
         "acc_fair_eo": "accuracy / (1 + ΔEOD)",
     }
     baseline_phrase = "always giving the commoner outcome"
-    output_name = "decision"
+    period_group_note = "positive_rate is by group."
 
     def describe_prediction(self) -> str:
         if not self.names.labels:
@@ -43,6 +43,9 @@ class BinaryWording(TaskWording[BinaryTarget]):
     def describe_constant_model(self, evaluation: Evaluation) -> str:
         rate = evaluation.metrics["positive_rate"]
         return f"It selects {rate:.1%} of rows, so its small gaps mean nothing."
+
+    def list_period_group_figures(self) -> list[str]:
+        return ["positive_rate"]
 
     def describe_performance(self, evaluation: Evaluation, *, is_balanced: bool = False) -> str:
         text, metrics = super().describe_performance(evaluation), evaluation.metrics

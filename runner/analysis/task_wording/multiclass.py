@@ -32,6 +32,7 @@ class MulticlassWording(TaskWording[MulticlassTarget]):
         "useless",
     }
     baseline_phrase = "always giving the commonest class"
+    period_group_note = "Each class's rate is by group."
 
     def describe_prediction(self) -> str:
         names = self.target.class_names
@@ -59,6 +60,9 @@ class MulticlassWording(TaskWording[MulticlassTarget]):
             f"It predicts {quote_name(name)} for {rate:.1%} of rows, so its small gaps mean "
             "nothing."
         )
+
+    def list_period_group_figures(self) -> list[str]:
+        return [f"rate[{name}]" for name in self.target.class_names]
 
     def _get_class_name(self, disparity: Disparity) -> str:
         return self.target.class_names[disparity.comparison_index]

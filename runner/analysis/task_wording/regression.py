@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from fairveil.models.fairness.metrics.regression import is_amount_metric
 from fairveil.models.goals import Criterion
 from fairveil.models.target import AmountTarget
@@ -46,6 +48,7 @@ class RegressionWording(TaskWording[AmountTarget]):
         "useless",
     }
     baseline_phrase = "always predicting the mean amount"
+    period_group_note = "The mean prediction, and any mean error, are by group."
     performance_label = "Error"
     linear_model_name = "linear regression"
     tradeoff_note = (
@@ -80,6 +83,9 @@ class RegressionWording(TaskWording[AmountTarget]):
             f"It predicts one amount for nearly every row, {self._format_amount(float(mean))} on "
             "average, so its small gaps mean nothing."
         )
+
+    def list_period_group_figures(self) -> list[str]:
+        return ["mean_prediction", "mean_error"]
 
     def describe_performance(self, evaluation: Evaluation, *, is_balanced: bool = False) -> str:
         metrics = evaluation.metrics
@@ -129,7 +135,7 @@ class RegressionWording(TaskWording[AmountTarget]):
     def format_edge(self, disparity: Disparity, evaluation: Evaluation) -> str:
         """Format the predicted amount at which `disparity` compares the groups."""
         fraction = evaluation.edges[disparity.comparison_index]
-        return self._format_amount(self.target.low + self._unit * fraction)
+        return self._format_amount(float(self.target.restore_amounts(np.array(fraction))))
 
     def format_figure(self, metric: str, value: float) -> str:
         return self._format_amount(value) if is_amount_metric(metric) else f"{value:.3f}"
@@ -140,9 +146,6 @@ class RegressionWording(TaskWording[AmountTarget]):
     def format_tolerance(self, tolerance: float) -> str:
         return f"{tolerance:g}"
 
-    @property
-    def _unit(self) -> float:
-        return self.target.high - self.target.low
-
     def _format_amount(self, amount: float) -> str:
-        return format_amount(amount, self._unit * self.target.label_std)
+        """Format `amount` with the decimals that suit the standard deviation of the amounts."""
+        return format_amount(amount, (self.target.high - self.target.low) * self.target.label_std)
