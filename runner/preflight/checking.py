@@ -27,6 +27,7 @@ _LABEL_HEADERS = {"binary": "positive", "multiclass": "classes", "regression": "
 
 
 def check_study(study: Study, console: Console) -> None:
+    """Validate `study`, and print its data's columns and groups and its estimated cost."""
     splits_by_data: dict[str, DatasetSplits | None] = {}
     tables: dict[str, LabeledTable] = {}
     costs, core_count = [], os.process_cpu_count() or 1
@@ -41,14 +42,9 @@ def check_study(study: Study, console: Console) -> None:
             validate_strata(
                 splits.train, method.fairness, splits.metadata.attributes, splits.metadata.name
             )
-            costs.append(
-                (
-                    key,
-                    estimate_trial_cost(
-                        method.config, splits, core_count, explain=study.file.explain
-                    ),
-                )
-            )
+            explain = study.file.explain
+            cost = estimate_trial_cost(method.config, splits, core_count, explain=explain)
+            costs.append((key, cost))
     _plan_trials(study, tables)
     trial_count, repeats = study.planned_trial_count, study.file.repeats
     console.print(
@@ -74,8 +70,8 @@ def check_study(study: Study, console: Console) -> None:
 def _plan_trials(study: Study, tables: Mapping[str, LabeledTable]) -> None:
     """Validate the trials as `run` does, if the study has anything that planning could refuse.
 
-    The planner is slow to import, so it is skipped for unweighted tables with methods that have no
-    ε, no encryption and no request for a GPU.
+    The planner is slow to import, so it is skipped for one split of unweighted tables, with methods
+    that have no ε, no encryption and no request for a GPU.
     """
     methods = [configuration.method for configuration in study.distinct_configurations]
     has_plain_tables = tables and all(
@@ -85,7 +81,7 @@ def _plan_trials(study: Study, tables: Mapping[str, LabeledTable]) -> None:
         method.tags.input_types == {"tabular"} and method.config.device != "cuda"
         for method in methods
     )
-    if not (has_plain_tables and has_plain_methods):
+    if study.file.resplit or not (has_plain_tables and has_plain_methods):
         from fairveil.runner.preflight.dry_run import plan_without_running
 
         plan_without_running(study, lambda data: tables[data.model_dump_json()])
