@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fairveil.core.errors import UserError
+from fairveil.core.errors import UserError, select_hint
 from fairveil.models.preprocessing.derivation import MAX_MAGNITUDE
 from fairveil.models.target import KNOT_COUNT, AmountHint, AmountTarget
 
@@ -17,9 +17,15 @@ def derive_amount(amounts: np.ndarray, hint: AmountHint) -> AmountTarget:
     """
     if hint.bounds:
         low, high = hint.bounds
+        if amounts.max() < low or amounts.min() > high:
+            raise UserError(
+                f"{hint.name!r} is from {amounts.min():g} to {amounts.max():g} in the training "
+                f"rows, all outside its declared range of {low:g} to {high:g}. Correct "
+                f"{select_hint('data.bounds', 'target_bounds')}."
+            )
     else:
-        quantiles = [0, TAIL_FRACTION, 1 - TAIL_FRACTION, 1]
-        low, first, last, high = np.quantile(amounts.clip(-MAX_MAGNITUDE, MAX_MAGNITUDE), quantiles)
+        finite = amounts.clip(-MAX_MAGNITUDE, MAX_MAGNITUDE)
+        low, high, (first, last) = finite.min(), finite.max(), _compute_central_interval(finite)
         if span := last - first:
             low, high = max(low, first - span), min(high, last + span)
     if low == high:
@@ -40,6 +46,23 @@ def summarize_histogram(
     ranks = np.linspace(cumulative[0], cumulative[-1], 201)[1::2]
     mean, std = _compute_label_moments(np.interp(ranks, cumulative, edges), low, high)
     return AmountTarget(float(low), float(high), mean, std, KNOT_COUNT)
+
+
+def _compute_central_interval(amounts: np.ndarray) -> tuple[float, float]:
+    """Return the bounds of the middle 98% of `amounts`.
+
+    If most amounts are equal, as with claims of 0, the interval holds that value and the middle 98%
+    of the others. The 99th percentile of all amounts could be among the smallest of those others.
+    """
+    median = np.median(amounts)
+    others = amounts[amounts != median]
+    if not 0 < 2 * len(others) < len(amounts):
+        first, last = np.quantile(amounts, [TAIL_FRACTION, 1 - TAIL_FRACTION])
+        return first, last
+    # There may be under 100 others, and then interpolation would read an outlier.
+    first = np.quantile(others, TAIL_FRACTION, method="higher")
+    last = np.quantile(others, 1 - TAIL_FRACTION, method="lower")
+    return min(first, median), max(last, median)
 
 
 def _compute_label_moments(amounts: np.ndarray, low: float, high: float) -> tuple[float, float]:

@@ -101,7 +101,7 @@ def _estimate_amount(amounts: np.ndarray, hint: AmountHint, sums: PrivateRowSums
         cumulative = _release_cumulative(amounts, edges, sums)
         low, high = _find_range(edges, cumulative, octaves.sum(), sums)
         if max(-low, high) >= _MIN_MAGNITUDE:
-            return summarize_histogram(edges, cumulative, low * (abs(low) > _POWERS[0]), high)
+            return summarize_histogram(edges, cumulative, low if abs(low) > _POWERS[0] else 0, high)
     setting = select_hint("data.bounds", "target_bounds")
     raise UserError(
         f"the training rows are too few to estimate the range of {hint.name!r} at this epsilon, or "

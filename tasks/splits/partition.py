@@ -69,7 +69,10 @@ def partition_rows(
     for purpose, indices in [("training", partition.train), ("test", partition.test)]:
         validate_group_sizes(table, indices, purpose)
         if np.ptp(table.labels[indices]) == 0:
-            raise UserError(f"{name}: all {purpose} rows have one label. Use more rows.")
+            noun = "amount" if data.task == "regression" else "label"
+            raise UserError(
+                f"{name}: all {purpose} rows have one {noun}. Check data.target, or use more rows."
+            )
     for index, class_name in enumerate(table.metadata.label_names):
         if index not in table.labels[partition.train]:
             raise UserError(f"{name}: no training row has the class {class_name!r}. Use more rows.")

@@ -135,6 +135,24 @@ def test_range_within_epsilon_is_near_the_exact_one_and_ignores_an_outlier():
     assert budget.events[0].steps == 2 * (len(X.columns) + 1)
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("nonzero_fraction", [0.005, 0.012, 0.03])
+def test_range_of_mostly_zero_amounts_keeps_their_mean_and_omits_an_outlier(nonzero_fraction, sign):
+    X, rng = load_rows("regression", 6_000)[0], np.random.default_rng(0)
+    y = sign * rng.lognormal(6, 1, len(X)) * (rng.random(len(X)) < nonzero_fraction)
+    hints = SchemaHints(target=AmountHint("y"))
+    target = fit_schema(X[[]], np.append(y[1:], sign * 1e12), hints, ExactBudget(len(y))).target
+    assert y.clip(target.low, target.high).mean() == pytest.approx(y.mean(), rel=0.05)
+    assert target.high - target.low <= 2 * np.abs(y).max()
+
+
+def test_range_within_epsilon_starts_at_an_unsigned_zero():
+    X, y, _ = load_rows("regression", 20_000)
+    amounts, hints = np.where(y > y.median(), y, 0), SchemaHints(target=AmountHint("y"))
+    budget = PrivacyBudget(epsilon=50, delta=1e-5, row_count=len(y))
+    assert f"{fit_schema(X[[]], amounts, hints, budget).target.low:g}" == "0"
+
+
 def test_declared_range_bounds_every_prediction():
     X, y, _ = load_rows("regression", 1_000)
     predicted = LinearRegressor(target_bounds=(6_000, 9_000)).fit(X, y).predict(X)
@@ -149,6 +167,7 @@ def test_declared_range_bounds_every_prediction():
         (BoostingRegressor(max_gap=0.1, fairness="opportunity"), None, "Set it to 'parity'"),
         (BoostingRegressor(positive=1), None, "a regressor has none"),
         (BoostingRegressor(target_bounds=(2, 1)), None, r"must be \[lowest, highest\]"),
+        (BoostingRegressor(target_bounds=(-2, -1)), None, "all outside its .* target_bounds"),
         (BoostingRegressor(), np.inf, "first 'inf' at position 7"),
         (BoostingRegressor(), "unknown", "first 'unknown' at position 7"),
         (BoostingClassifier(selection_rate=0.1), None, "selection_rate is about a positive"),

@@ -56,6 +56,12 @@ def test_bad_target_names_its_cause(tmp_path, task, value, keys, message):
         load_table(tmp_path, table, task, **keys)
 
 
+def test_constant_amount_names_the_target_key(tmp_path):
+    frame = generate_outcomes("regression", 400).assign(outcome=3)
+    with pytest.raises(UserError, match=r"rows have one amount\. Check data\.target"):
+        partition_rows(*load_table(tmp_path, frame, "regression"), 0)
+
+
 @pytest.mark.parametrize("task", DATA)
 def test_saved_model_predicts_what_its_trial_measured(tmp_path, task):
     frame = generate_outcomes(task, 3_000)
