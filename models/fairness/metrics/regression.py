@@ -212,7 +212,8 @@ class RegressionMetrics(TaskMetrics):
         """Release the counts of the clipped amounts, with each term clipped to its limit."""
         limits, weights = self._get_term_limits(), self._get_release_weights()
         assert predictions.scores is not None
-        clipped = predictions._replace(scores=predictions.scores.clip(0, 1))  # as the labels are
+        # Scores are clipped as the labels are. Noise could not hide a NaN, which `clip` keeps.
+        clipped = predictions._replace(scores=np.nan_to_num(predictions.scores).clip(0, 1))
         terms = self._compute_terms(rows.labels, clipped).clip(-limits, limits)
         noised = sums.release(weights * self._sum_terms(predictions, rows, terms), sensitivity=1)
         return _clip_histogram(noised / weights, 0)

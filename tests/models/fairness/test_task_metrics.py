@@ -178,6 +178,12 @@ def test_one_amount_adds_at_most_the_sensitivity_whatever_it_and_its_prediction_
     assert 0.7 < np.linalg.norm(sums.totals[0]) <= 1 + 1e-12
 
 
+@pytest.mark.parametrize("score", [np.nan, np.inf, -np.inf])
+def test_non_finite_prediction_adds_at_most_the_sensitivity(score):
+    release_test_rows(*create_single_amount(30.0, score), sums := RecordingSums())
+    assert np.linalg.norm(sums.totals[0]) <= 1 + 1e-12
+
+
 def test_one_row_of_classes_adds_exactly_the_sensitivity():
     rows, predictions = generate_rows(CLASSES, 0, 20)
     for index in range(20):
