@@ -89,6 +89,8 @@ class RegressionMetrics(TaskMetrics):
     def compute_group_rates(self, counts: np.ndarray) -> dict[str, np.ndarray]:
         target, unit = self.target, self.target.high - self.target.low
         label, score, square, _, gain, distance = self._compute_mean_terms(counts)
+        # No rows have an rmse under their mae. Noise can, mostly through `square`.
+        square = np.maximum(square, gain + distance.clip(0) ** 2)
         squared_error = (square - gain).clip(0)
         return {
             "rows": self.count_rows(counts),

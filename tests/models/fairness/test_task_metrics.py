@@ -147,6 +147,16 @@ def test_intervals_cover_the_population_despite_the_noise(target):
     assert 0.55 < np.std(errors) / task.compute_noise_stds(counts, 8)[task.names.main] < 1.6
 
 
+def test_noise_never_gives_an_rmse_under_the_mae():
+    task = get_task_metrics(PRIVATE_AMOUNT)
+    rows, predictions = generate_rows(PRIVATE_AMOUNT, 0)
+    counts = np.array(
+        [task.release_counts(predictions, rows, create_mechanism(8)) for _ in range(50)]
+    )
+    metrics = task.compute_metric_arrays(counts)
+    assert (metrics["rmse"] >= metrics["mae"] - 1e-9).all()
+
+
 class RecordingSums:
     """Records each sum in units of its sensitivity, and releases it without noise."""
 
