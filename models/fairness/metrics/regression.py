@@ -89,6 +89,8 @@ class RegressionMetrics(TaskMetrics):
     def compute_group_rates(self, counts: np.ndarray) -> dict[str, np.ndarray]:
         target, unit = self.target, self.target.high - self.target.low
         label, score, square, _, gain, distance = self._compute_mean_terms(counts)
+        # No rows have an rmse under their mae. Noise can, mostly through `square`.
+        square = np.maximum(square, gain + distance.clip(0) ** 2)
         squared_error = (square - gain).clip(0)
         return {
             "rows": self.count_rows(counts),
@@ -212,7 +214,8 @@ class RegressionMetrics(TaskMetrics):
         """Release the counts of the clipped amounts, with each term clipped to its limit."""
         limits, weights = self._get_term_limits(), self._get_release_weights()
         assert predictions.scores is not None
-        clipped = predictions._replace(scores=predictions.scores.clip(0, 1))  # as the labels are
+        # Scores are clipped as the labels are. Noise could not hide a NaN, which `clip` keeps.
+        clipped = predictions._replace(scores=np.nan_to_num(predictions.scores).clip(0, 1))
         terms = self._compute_terms(rows.labels, clipped).clip(-limits, limits)
         noised = sums.release(weights * self._sum_terms(predictions, rows, terms), sensitivity=1)
         return _clip_histogram(noised / weights, 0)
