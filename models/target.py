@@ -15,6 +15,7 @@ from fairveil.models.goals import Task
 
 MAX_CLASS_COUNT = 16
 MAX_STRATUM_COUNT = 128
+MAX_AMOUNT = 1e50  # a larger magnitude counts as infinite, since the metrics' sums would overflow
 KNOT_COUNT = 16  # the predicted amounts at which a bound adjusts each group's distribution
 
 

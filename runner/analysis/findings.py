@@ -123,7 +123,7 @@ class DifferenceFindings(GroupFindings):
             return NO_DIFFERENCE
         first, *_, last = map(quote_name, disparity.values)
         event = self.wording.describe_event(disparity, self.evaluation)
-        return f"{first} and {last} differ most, in {event}."
+        return f"The widest clear difference is between {first} and {last}, in {event}."
 
     def _list_disparity_facts(self) -> list[Fact]:
         return [

@@ -9,7 +9,13 @@ from fairveil.core.errors import UserError, format_names
 from fairveil.core.parsing.values import count_labels, normalize_label, parse_numeric
 from fairveil.models.data import Predictions
 from fairveil.models.goals import Task
-from fairveil.models.target import MAX_CLASS_COUNT, AmountTarget, MulticlassTarget, Target
+from fairveil.models.target import (
+    MAX_AMOUNT,
+    MAX_CLASS_COUNT,
+    AmountTarget,
+    MulticlassTarget,
+    Target,
+)
 from fairveil.runner.audit.settings import TableOptions
 from fairveil.tasks.splits.extra_columns import read_numbers
 from fairveil.tasks.splits.roles import (
@@ -124,11 +130,15 @@ def _read_amounts(
     is_labeled: np.ndarray,
 ) -> ModelOutputs:
     """Read amounts. Their range holds every value, so that none is clipped."""
-    predicted = read_numbers(table, str(options.prediction), f"{source}, --prediction")
+    predicted = read_numbers(
+        table, str(options.prediction), f"{source}, --prediction", -MAX_AMOUNT, MAX_AMOUNT
+    )
     amounts = predicted.copy()
     if target:
         column = table.loc[is_labeled, [target.columns[0]]]
-        amounts[is_labeled] = read_numbers(column, target.columns[0], f"{source}, --target")
+        amounts[is_labeled] = read_numbers(
+            column, target.columns[0], f"{source}, --target", -MAX_AMOUNT, MAX_AMOUNT
+        )
     low, high = min(amounts.min(), predicted.min()), max(amounts.max(), predicted.max())
     high = high if high > low else low + max(1, abs(low))
     fractions = (amounts - low) / (high - low)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from fairveil.core.parsing.column_names import is_subject_name
 from fairveil.models.disclosure import DisclosurePolicy
 from fairveil.models.preprocessing.schema import NumericColumn
+from fairveil.models.target import AmountTarget
 from fairveil.runner.execution.planning import PlannedTrial
 from fairveil.runner.execution.preparation import PreparedDataset
 from fairveil.tasks.evaluation.inspection import (
@@ -57,8 +58,12 @@ def _describe_schema(dataset: PreparedDataset) -> Iterator[str]:
         reason = "lost in the privacy noise" if epsilon else "constants, identifiers or free text"
         yield f"Left out, as {reason}: {', '.join(unused)}"
     if epsilon:
-        numeric = (column for column in schema.columns if isinstance(column, NumericColumn))
-        bounds = ", ".join(f"{c.name} {round(c.low, 6) + 0:.4g} to {c.high:.4g}" for c in numeric)
+        ranges = [(c.name, c.low, c.high) for c in schema.columns if isinstance(c, NumericColumn)]
+        if isinstance(target := schema.target, AmountTarget):
+            ranges.append((dataset.splits.metadata.target, target.low, target.high))
+        bounds = ", ".join(
+            f"{name} {round(low, 6) + 0:.4g} to {high:.4g}" for name, low, high in ranges
+        )
         yield (
             f"Part of ε = {epsilon:g} went on estimating the columns "
             f"({bounds or 'all are categories'}). Declaring data.bounds and data.categories gives "

@@ -7,7 +7,7 @@ import pandas as pd
 
 from fairveil.core.errors import UserError, format_names
 from fairveil.core.parsing.values import count_people, parse_numeric
-from fairveil.models.target import MAX_CLASS_COUNT
+from fairveil.models.target import MAX_AMOUNT, MAX_CLASS_COUNT
 from fairveil.tasks.splits.roles import ColumnExpression, encode_values, validate_present
 
 MIN_CLASS_SIZE = 20
@@ -60,7 +60,7 @@ def read_target_amounts(target: ColumnExpression, table: pd.DataFrame, source: s
         )
     validate_present(values := table[target.columns[0]], "target", source)
     amounts = parse_numeric(values)
-    if len(invalid := values[~np.isfinite(amounts)]):
+    if len(invalid := values[~(np.abs(amounts) < MAX_AMOUNT)]):
         raise UserError(
             f"{source}: data.task is regression, so every {values.name!r} must be a finite number, "
             f"but {len(invalid):,} row(s) are not: row {invalid.index[0]} has "

@@ -29,6 +29,8 @@ from fairveil.models.target import KNOT_COUNT, AmountTarget, get_knot_slice
 HISTOGRAM_FRACTION, TERM_FRACTIONS = 0.5, np.array([0.05, 0.07, 0.07, 0.04, 0.22, 0.05])
 TERM_COUNT = len(TERM_FRACTIONS)
 BOOTSTRAP_FOLD_COUNT = 200
+_SQUARE_INDEX = 2 - TERM_COUNT  # of the sum of y² in the counts
+_VARIANCE_PRIOR_ERROR = 0.3  # of a group's variance, relative to that of all the training rows
 _MAIN_METRICS = "rmse", "mae", "r2", "dp_gap", "mean_gap"
 
 
@@ -218,7 +220,14 @@ class RegressionMetrics(TaskMetrics):
         clipped = predictions._replace(scores=np.nan_to_num(predictions.scores).clip(0, 1))
         terms = self._compute_terms(rows.labels, clipped).clip(-limits, limits)
         noised = sums.release(weights * self._sum_terms(predictions, rows, terms), sensitivity=1)
-        return _clip_histogram(noised / weights, 0)
+        counts = _clip_histogram(noised / weights, 0)
+        # The sum of y² is the denominator of R², and few rows leave it mostly noise. The target's
+        # variance is public, so each group's sum is shrunk towards what that implies.
+        squares, sizes = counts[:, 0, _SQUARE_INDEX], self.count_rows(counts).clip(1)
+        expected = sizes * self.target.label_std**2 + counts[:, 0, -TERM_COUNT] ** 2 / sizes
+        noise_ratios = sums.noise_multiplier / weights[_SQUARE_INDEX] / expected
+        squares += (expected - squares) / (1 + (_VARIANCE_PRIOR_ERROR / noise_ratios) ** 2)
+        return counts
 
     def _compute_terms(self, labels: np.ndarray, predictions: Predictions) -> np.ndarray:
         assert predictions.scores is not None

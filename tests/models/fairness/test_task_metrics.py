@@ -157,6 +157,15 @@ def test_noise_never_gives_an_rmse_under_the_mae():
     assert (metrics["rmse"] >= metrics["mae"] - 1e-9).all()
 
 
+def test_noise_that_hides_the_variance_of_few_rows_leaves_it_near_the_public_one():
+    rows, predictions = generate_rows(PRIVATE_AMOUNT, 0, 2_000)
+    target = AmountTarget(10, 60, rows.labels.mean(), rows.labels.std(), KNOT_COUNT)
+    rows, task = EncodedDataset(**vars(rows) | {"target": target}), get_task_metrics(target)
+    draws = [task.release_counts(predictions, rows, create_mechanism(6)) for _ in range(30)]
+    variances = [counts[:, 0, -4].sum() / len(rows) for counts in draws]  # the sums of y²
+    assert np.median(np.abs(np.array(variances) / rows.labels.var() - 1)) < 0.15
+
+
 class RecordingSums:
     """Records each sum in units of its sensitivity, and releases it without noise."""
 

@@ -159,7 +159,7 @@ def test_the_report_and_mlflow_say_which_groups_differ(
     monkeypatch.chdir(tmp_path)
     result = audit(**columns, period="month", max_gap=0.05, out="out", mlflow="audits")
     first_screen = (tmp_path / "out/report.html").read_text().partition("<figure")[0]
-    assert re.search(f"differ most, in {headline}", first_screen)
+    assert re.search(f"widest clear difference is between .*, in {headline}", first_screen)
     assert re.search(sentence, first_screen)
     assert "positive" not in " ".join(result.findings)
     client = mlflow.MlflowClient(uri)

@@ -187,7 +187,7 @@ def test_existing_model_has_findings_on_its_groups(task, key, event, tmp_path):
     table["old"] = grades if task == "multiclass" else 40_000 + 8000 * table["skill"]
     data = {"target": TARGETS[task], "sensitive": "sex", "task": task, key: "old"}
     write_outputs(results := run_trials(table, {"data": data, "method": LINEAR}, tmp_path))
-    assert f"“M” and “F” differ most, in how often {event}" in read_page_text(results)
+    assert f"difference is between “M” and “F”, in how often {event}" in read_page_text(results)
     assert not re.findall(BINARY_WORDS, read_page_text(results))
 
 

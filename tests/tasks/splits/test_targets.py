@@ -44,6 +44,7 @@ def test_classes_ignore_letter_case_and_numbers_are_in_numeric_order(tmp_path):
         ("regression", 1, {"task": "multiclass"}, "set data.task to regression"),
         ("regression", "many", {}, "must be a finite number, .* has 'many'"),
         ("regression", "inf", {}, "must be a finite number, .* has 'inf'"),
+        ("regression", "1e300", {}, "must be a finite number, .* has '1e.?300'"),
         ("regression", None, {}, "is empty in 1 row"),
         ("regression", 1, {"target": "outcome > 5000"}, "is a threshold"),
         ("regression", 1, {"bounds": {"outcome": [0, 1, 2]}}, r"must be \[lowest, highest\]"),
