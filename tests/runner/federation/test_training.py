@@ -41,7 +41,7 @@ def test_grid_gives_every_site_the_same_models_and_true_figures(federation):
     results = federation.run(create_study(method=method, grid=grid, explain=True), tables)
 
     first = federation.directory / "north"
-    assert len(read_models(first)) == 3 * 3
+    assert len(read_models(first)) == 3 * 4
     for name in SITES[1:]:
         assert read_models(federation.directory / name) == read_models(first)
         tables = [
