@@ -78,7 +78,7 @@ class Candidate:
         """Return a clause that explains why the bounds may fail on new rows, and which hold."""
         supported = " and ".join(bound.format_condition() for bound in self.supported_bounds)
         confidence = f"with {100 * self.system.confidence:g}% confidence"
-        if self.target_factor > 1:
+        if self.target_factor > 1 or (self.counts.noise_multiplier and self.measured_factor <= 1):
             return (
                 f"the rows are too few to promise it {confidence}. The tightest bound that they "
                 f"support is {supported}"

@@ -1,5 +1,6 @@
 """Boosting and the baseline on several classes and on an amount, with and without a bound."""
 
+from dataclasses import replace
 from itertools import combinations
 from types import SimpleNamespace
 
@@ -11,7 +12,13 @@ from scipy.stats import ks_2samp
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from fairveil import BoostingClassifier, BoostingRegressor, LinearRegressor, LogisticClassifier
+from fairveil import (
+    BoostingClassifier,
+    BoostingRegressor,
+    EncryptedRegressor,
+    LinearRegressor,
+    LogisticClassifier,
+)
 from fairveil.core.errors import UserError
 from fairveil.models.data import Predictions
 from fairveil.models.fairness.shifts import apply_shifts
@@ -156,6 +163,15 @@ def test_range_within_epsilon_starts_at_an_unsigned_zero():
     amounts, hints = np.where(y > y.median(), y, 0), SchemaHints(target=AmountHint("y"))
     budget = PrivacyBudget(epsilon=50, delta=1e-5, row_count=len(y))
     assert f"{fit_schema(X[[]], amounts, hints, budget).target.low:g}" == "0"
+
+
+def test_a_private_fit_whose_margin_alone_misses_the_bound_blames_the_row_count():
+    X, y, groups = load_rows("regression", 6_000)
+    model = EncryptedRegressor(encryption="none", epsilon=8, max_gap=0.3, random_state=0)
+    candidate = model.fit(X, y, sensitive_features=groups).candidate_
+    close = replace(candidate, measured_factor=0.6, supported_factor=1.1, separate_factors=(1.1,))
+    assert "the rows are too few" in close.describe_shortfall()
+    assert "no useful model" in replace(close, measured_factor=1.05).describe_shortfall()
 
 
 def test_declared_range_bounds_every_prediction():
