@@ -13,8 +13,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from opacus import GradSampleModule
-from opacus.validators import ModuleValidator
 from torch import Tensor, nn
 
 from fairveil.core.errors import UserError
@@ -30,6 +28,7 @@ from fairveil.models.laftr.scaling import SCALING_FRACTION, scale_features
 from fairveil.models.linear.networks import convert_to_features
 from fairveil.models.linear.regression import MomentRegression
 from fairveil.models.nn.array_network import BATCH_SIZE
+from fairveil.models.privacy.opacus_modules import import_opacus
 
 _MAX_GRADIENT_VALUE_COUNT = 2**24  # the most values of per-row gradients that are held at once
 _PROBE_ROW_COUNT = 16
@@ -162,11 +161,11 @@ class RowGradients:
     """The gradients of `config.compute_loss` for each row, as Opacus computes them."""
 
     def __init__(self, config: OpacusClassifier, module: nn.Module) -> None:
-        if errors := ModuleValidator.validate(module.train()):
+        if errors := import_opacus("validators").ModuleValidator.validate(module.train()):
             raise UserError(f"create_module: Opacus cannot train this module. {errors[0]}")
         self.parameters = [value for value in module.parameters() if value.requires_grad]
         self.sizes = [parameter.numel() for parameter in self.parameters]
-        self._module = GradSampleModule(module, loss_reduction="sum")
+        self._module = import_opacus("grad_sample").GradSampleModule(module, loss_reduction="sum")
         self._compute_losses = torch.vmap(config.compute_loss)
 
     def compute(self, rows: EncodedDataset) -> Tensor:

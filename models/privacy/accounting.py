@@ -5,18 +5,18 @@ Releases over Poisson samples go through Opacus's PRV accountant (Gopi et al., 2
 within `PRV_TOLERANCE`. Beyond its numerical range, the looser Rényi bound applies.
 """
 
-import logging
 import math
 import warnings
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache, partial
-from importlib import import_module
-from typing import Any, Self
+from functools import lru_cache, partial
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+from fairveil.models.privacy.opacus_modules import import_opacus
 
 # Below this multiplier the accounting depends on tails beyond 9 standard deviations, near the
 # limit of what `SecureRandom` reaches. A very large ε is therefore left partly unspent.
@@ -147,7 +147,7 @@ def _compute_prv_epsilon(events: tuple[GaussianDpEvent, ...], delta: float, erro
     """
     from scipy.fft import next_fast_len
 
-    prv, delta_error = _import_accountants("analysis.prv"), delta / 1000
+    prv, delta_error = import_opacus("accountants.analysis.prv"), delta / 1000
     step_count = sum(event.steps for event in events)
     # Remark 5.6 and Theorem 5.5 of Gopi et al. give the radius and the mesh.
     single_delta = delta_error / (8 * step_count)
@@ -182,7 +182,7 @@ def _compute_renyi_epsilon(events: Iterable[GaussianDpEvent], delta: float) -> f
     with warnings.catch_warnings():
         # The bound is valid at every order, including the first and the last.
         warnings.filterwarnings("ignore", message="Optimal order is the")
-        epsilon, _ = _import_accountants("analysis.rdp").get_privacy_spent(
+        epsilon, _ = import_opacus("accountants.analysis.rdp").get_privacy_spent(
             orders=list(_ORDERS), rdp=divergences, delta=delta
         )
     return max(float(epsilon), 0.0)
@@ -193,24 +193,10 @@ def _compute_divergences(noise_multiplier: float, sample_rate: float) -> NDArray
     # Here Opacus takes up to a second for fractional orders. The divergence grows with the order,
     # so that of the next whole order bounds it.
     is_slow = 0.4 < sample_rate < 1 and noise_multiplier > 2
-    divergences = _import_accountants("analysis.rdp").compute_rdp(
+    divergences = import_opacus("accountants.analysis.rdp").compute_rdp(
         q=sample_rate,
         noise_multiplier=noise_multiplier,
         steps=1,
         orders=[math.ceil(order) if is_slow else order for order in _ORDERS],
     )
     return np.asarray(divergences, dtype=np.float64)
-
-
-@cache
-def _import_accountants(name: str) -> Any:
-    """Import the module `opacus.accountants.{name}`, and leave logging unconfigured.
-
-    Opacus takes a second to import, so it is imported on first use. It configures the root logger
-    unless that has a handler, so a temporary handler is installed.
-    """
-    logging.root.addHandler(handler := logging.NullHandler())
-    try:
-        return import_module(f"opacus.accountants.{name}")
-    finally:
-        logging.root.removeHandler(handler)

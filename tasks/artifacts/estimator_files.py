@@ -14,6 +14,12 @@ from fairveil.models.external import ExternalPredictor
 from fairveil.tasks.artifacts.pandas_state import PandasState, replace_pandas_objects
 from fairveil.tasks.plugins import PluginLoader
 
+# They hold only data. The user's class inside a `ModulePredictor` still needs trust.
+_OWN_CLASSES = (
+    f"{PandasState.__module__}.{PandasState.__name__}",
+    "fairveil.models.dp_sgd.ModulePredictor",
+)
+
 
 def serialize_predictor(predictor: Predictor) -> bytes:
     """Serialize `predictor` with skops, which raises for an attribute that it cannot store."""
@@ -33,7 +39,7 @@ def load_predictor(path: Path, trusted: Sequence[str]) -> Predictor:
     """
     data = path.read_bytes()
     names = skops.io.get_untrusted_types(data=data)
-    trusted = [*trusted, f"{PandasState.__module__}.{PandasState.__name__}"]
+    trusted = [*trusted, *_OWN_CLASSES]
     if untrusted := [
         name for name in names if not any(f"{name}.".startswith(f"{t}.") for t in trusted)
     ]:

@@ -232,7 +232,7 @@ TABLE_WITH_ERRORS = WORKERS.assign(
         (AMOUNTS | {"fairness": "opportunity"}, "not defined for amounts"),
         (AMOUNTS | {"positive_is": "harmful"}, "--positive-is .* amounts"),
         (AMOUNTS | {"score": "probability"}, "--score names probabilities"),
-        (AMOUNTS | {"target": "infinite"}, "must be a number, but row 5 has 'inf'"),
+        (AMOUNTS | {"target": "infinite"}, "must be a number from .*, but row 5 has 'inf'"),
         (CLASSES | {"task": "regression"}, "must be a number"),
         ({"task": "multiclass", "score": "probability"}, "Add --prediction"),
     ],
