@@ -128,7 +128,7 @@ def test_an_amount_goes_from_init_to_an_audit(tmp_path):
         table.rename(columns={"group": "sex", "outcome": "wage"}).to_csv(name, index=False)
     write_example_files("tasks.md", tmp_path)
     run_commands(read_commands("tasks.md"))
-    assert "task: regression" in Path("draft.yaml").read_text()
+    assert 'task: "regression"' in Path("draft.yaml").read_text()
     assert (pd.read_csv("wages/results.csv")["r2"] > 0.3).tolist() == [True, True]
     assert "the prediction)" in pd.read_csv("scored.csv")["reason_2"][0]
     assert pd.read_csv("audit/results.csv")["dp_gap"][0] < 0.13

@@ -92,7 +92,7 @@ def test_walk_through_survives_kills_and_a_cut_link(tmp_path):
         return table, {path.relative_to(directory): path.read_bytes() for path in paths}, runs
 
     north, south, east = map(read_outputs, machines)
-    assert (len(north[1]), len(north[2])) == (4 * 3, 4)
+    assert (len(north[1]), len(north[2])) == (4 * 4, 4)
     for other in (south, east):
         pd.testing.assert_frame_equal(north[0], other[0])
         assert north[1:] == other[1:]
