@@ -27,6 +27,7 @@ class Terminal(io.StringIO):
 def test_progress_of_a_fit(monkeypatch, stream_type, modules, delay, is_shown):
     monkeypatch.setattr(progress, "DELAY_SECONDS", delay)
     monkeypatch.setattr(sys, "stderr", stream := stream_type())
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)  # the notebook's test imports it
     for name in modules:
         monkeypatch.setitem(sys.modules, name, None)
     table = generate_applicants(200)
