@@ -24,7 +24,7 @@ from tests.support.trials import load_splits, run_method
 
 ESTIMATORS = {"multiclass": LAFTRClassifier, "regression": LAFTRRegressor}
 CLASSES = MulticlassTarget(("a", "b", "c", "d"))
-each_task = pytest.mark.parametrize("task", ESTIMATORS)
+parametrize_by_task = pytest.mark.parametrize("task", ESTIMATORS)
 
 
 def generate_rows(task, row_count=6000, seed=0):
@@ -68,7 +68,7 @@ def test_scikit_learn_checks(estimator, check):
     check(estimator)
 
 
-@each_task
+@parametrize_by_task
 @pytest.mark.parametrize(
     ("epsilon", "uses_moments", "tolerance"),
     [(None, False, 0.02), (3, False, 0.04), (3, True, 0.1)],
@@ -101,7 +101,7 @@ def test_default_fairness_closes_the_gap(task, fairness, max_gap, min_score, eps
     assert score > min_score
 
 
-@each_task
+@parametrize_by_task
 @pytest.mark.parametrize("settings", [{"max_gap": 0.1}, {"max_gap": 0.15, "epsilon": 5}, {}])
 @pytest.mark.filterwarnings("ignore:The model may not meet")
 def test_latent_has_the_final_prediction_and_limits_the_leak(task, settings):
@@ -121,7 +121,7 @@ def test_latent_has_the_final_prediction_and_limits_the_leak(task, settings):
     assert leak < model.config_.max_leak_auc + 0.04
 
 
-@each_task
+@parametrize_by_task
 def test_private_fit_depends_on_rows_only_through_releases(task, monkeypatch):
     """Fit other rows with the first fit's releases, and expect the same model."""
     first, second, released = generate_rows(task, 4000), generate_rows(task, 4000, seed=1), []
@@ -211,7 +211,7 @@ def test_heavy_tailed_amount_gives_a_usable_model(epsilon):
     assert r2_score(test_y.clip(max=limit), model.predict(test_X).clip(max=limit)) > 0.5
 
 
-@each_task
+@parametrize_by_task
 def test_sample_weights_select_the_rows_to_fit(task):
     X, y, _ = generate_rows(task, 4000)
     y[::2] = 3 - y[::2]
@@ -221,13 +221,13 @@ def test_sample_weights_select_the_rows_to_fit(task):
     assert model.score(X[1::2], y[1::2]) > unweighted_score + 0.1
 
 
-@each_task
+@parametrize_by_task
 def test_adequacy_rule_is_refused(task):
     with pytest.raises(ValueError, match=r"adequacy_tries.*two labels.*max_gap"):
         fit_model(task, 200, adequacy_tries=2)
 
 
-@each_task
+@parametrize_by_task
 @pytest.mark.parametrize("settings", [{}, {"max_gap": 0.1}])
 def test_trial_has_curves_probes_and_a_saved_latent(task, settings, tmp_path):
     X, y, groups = generate_rows(task, 720)
